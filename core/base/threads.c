@@ -1,0 +1,39 @@
+#include "base/threads.h"
+
+#include <limits.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/numbers.h"
+
+// Reads the first two numbers of a file. Anything else, such as "max", reads as 0.
+static void read_pair(const char *path, int64_t pair[2]) {
+    char line[64] = "";
+    FILE *file = fopen(path, "r");
+    if (file) {
+        if (!fgets(line, sizeof line, file)) line[0] = '\0';
+        fclose(file);
+    }
+    char *rest;
+    pair[0] = strtoll(line, &rest, 10);
+    pair[1] = strtoll(rest, NULL, 10);
+}
+
+static int64_t quota_cores(void) {
+    int64_t limit[2], period[2];
+    read_pair("/sys/fs/cgroup/cpu.max", limit);
+    if (limit[0] > 0 && limit[1] > 0) return dnn_ceil_div(limit[0], limit[1]);
+    read_pair("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", limit);
+    read_pair("/sys/fs/cgroup/cpu/cpu.cfs_period_us", period);
+    return limit[0] > 0 && period[0] > 0 ? dnn_ceil_div(limit[0], period[0]) : INT_MAX;
+}
+
+int dnn_thread_count(void) {
+    const char *setting = getenv("OMP_NUM_THREADS");
+    int64_t wanted = setting ? strtoll(setting, NULL, 10) : 0;
+    if (wanted > 0) return (int)dnn_min(wanted, CPU_SETSIZE);
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return 1;
+    return (int)dnn_min(CPU_COUNT(&allowed), quota_cores());
+}

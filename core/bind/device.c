@@ -1,0 +1,104 @@
+#include "bind/bind.h"
+#include "program/devices.h"
+
+static const char DEVICE[] = "dnn.Device";
+
+dnn_device *bind_device(lua_State *L, int index) {
+    return *(dnn_device **)luaL_checkudata(L, index, DEVICE);
+}
+
+dnn_device *bind_cpu(lua_State *L) {
+    dnn_device *device;
+    bind_check(L, dnn_device_open("cpu", &device));
+    return device;
+}
+
+// A device has one userdata, so that Lua can compare devices and use them as keys.
+void bind_push_device(lua_State *L, dnn_device *device) {
+    if (lua_rawgetp(L, LUA_REGISTRYINDEX, device) != LUA_TNIL) return;
+    lua_pop(L, 1);
+    *(dnn_device **)bind_new(L, DEVICE, sizeof(void *)) = device;
+    lua_pushvalue(L, -1);
+    lua_rawsetp(L, LUA_REGISTRYINDEX, device);
+}
+
+static int push_failure(lua_State *L) {
+    luaL_pushfail(L);
+    lua_pushstring(L, dnn_message());
+    return 2;
+}
+
+static int open_device(lua_State *L) {
+    dnn_device *device;
+    if (dnn_device_open(luaL_checkstring(L, 1), &device) != DNN_OK) return push_failure(L);
+    bind_push_device(L, device);
+    return 1;
+}
+
+static int list_gpus(lua_State *L) {
+    int count;
+    if (dnn_gpu_count(&count) != DNN_OK) return push_failure(L);
+    lua_createtable(L, count, 0);
+    for (int i = 0; i < count; i++) {
+        char description[160];
+        bind_check(L, dnn_gpu_describe(i, description, sizeof description));
+        lua_pushstring(L, description);
+        lua_rawseti(L, -2, i + 1);
+    }
+    return 1;
+}
+
+static int device_name(lua_State *L) {
+    lua_pushstring(L, bind_device(L, 1)->name);
+    return 1;
+}
+
+static int device_description(lua_State *L) {
+    lua_pushstring(L, bind_device(L, 1)->description);
+    return 1;
+}
+
+static int device_capability(lua_State *L) {
+    lua_pushinteger(L, bind_device(L, 1)->capability);
+    return 1;
+}
+
+static int device_synchronize(lua_State *L) {
+    dnn_device *device = bind_device(L, 1);
+    bind_check(L, device->backend->synchronize(device));
+    return 0;
+}
+
+static void set_size(lua_State *L, const char *name, size_t bytes) {
+    lua_pushinteger(L, (lua_Integer)bytes);
+    lua_setfield(L, -2, name);
+}
+
+static int device_memory(lua_State *L) {
+    dnn_device *device = bind_device(L, 1);
+    lua_newtable(L);
+    set_size(L, "used", device->pool.used);
+    set_size(L, "cached", device->pool.cached);
+    set_size(L, "peak", device->pool.peak);
+    set_size(L, "free", device->backend->free_bytes(device));
+    return 1;
+}
+
+void bind_open_device(lua_State *L) {
+    static const luaL_Reg methods[] = {
+        {"__tostring", device_name},
+        {"name", device_name},
+        {"description", device_description},
+        {"capability", device_capability},
+        {"synchronize", device_synchronize},
+        {"memory", device_memory},
+        {NULL, NULL},
+    };
+    static const luaL_Reg functions[] = {
+        {"open_device", open_device},
+        {"list_gpus", list_gpus},
+        {NULL, NULL},
+    };
+    bind_class(L, DEVICE, methods);
+    luaL_setfuncs(L, functions, 0);
+}

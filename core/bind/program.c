@@ -1,0 +1,124 @@
+// Programs as userdata, built from the list of steps that the compiler emits.
+#include "program/program.h"
+
+#include "base/numbers.h"
+#include "bind/bind.h"
+
+static const char PROGRAM[] = "dnn.Program";
+
+static const char *const KINDS[] = {
+    "sweep",    "matmul",        "conv",     "conv_data",     "conv_filter",
+    "max_pool", "max_pool_grad", "avg_pool", "avg_pool_grad", "lrn",
+    "lrn_grad", "gather",        "scatter",  "update",        NULL};
+_Static_assert(DNN_COUNT(KINDS) == DNN_OP_KINDS + 1, "every kind of op has a name");
+
+static void read_pair(lua_State *L, int table, const char *name, int pair[2]) {
+    int64_t values[2] = {0};
+    lua_getfield(L, table, name);
+    bind_integers(L, -1, values, 2);
+    lua_pop(L, 1);
+    pair[0] = (int)values[0];
+    pair[1] = (int)values[1];
+}
+
+static void read_window(lua_State *L, int table, dnn_window *window) {
+    read_pair(L, table, "size", window->size);
+    read_pair(L, table, "stride", window->stride);
+    read_pair(L, table, "dilation", window->dilation);
+    read_pair(L, table, "pad_before", window->pad_before);
+    read_pair(L, table, "pad_after", window->pad_after);
+    window->groups = bind_int_field(L, table, "groups");
+    window->count_pad = bind_flag_field(L, table, "count_pad");
+}
+
+static void read_lrn(lua_State *L, int table, dnn_lrn *lrn) {
+    lrn->size = bind_int_field(L, table, "size");
+    lrn->alpha = bind_number_field(L, table, "alpha");
+    lrn->beta = bind_number_field(L, table, "beta");
+    lrn->k = bind_number_field(L, table, "k");
+}
+
+// An operand is a view, or false where an optional one is absent.
+static void read_operands(lua_State *L, int list, const dnn_device *device, dnn_op *op) {
+    luaL_checktype(L, list, LUA_TTABLE);
+    int count = (int)lua_rawlen(L, list);
+    op->operands = bind_allocate(L, (size_t)count, sizeof *op->operands);
+    op->count = count;
+    for (int i = 0; i < count; i++) {
+        dnn_tensor *operand = &op->operands[i];
+        lua_rawgeti(L, list, i + 1);
+        if (lua_toboolean(L, -1)) bind_view(L, -1, operand);
+        if (operand->storage && operand->storage->device != device)
+            luaL_error(L, "a tensor on %s cannot be used on %s", operand->storage->device->name,
+                       device->name);
+        lua_pop(L, 1);
+    }
+}
+
+static void read_op(lua_State *L, int step, const dnn_device *device, dnn_op *op) {
+    op->kind = bind_choice_field(L, step, "kind", KINDS);
+    op->tf32 = bind_flag_field(L, step, "tf32");
+    lua_getfield(L, step, "operands");
+    read_operands(L, step + 1, device, op);
+    if (lua_getfield(L, step, "window") == LUA_TTABLE) read_window(L, step + 2, &op->window);
+    if (lua_getfield(L, step, "lrn") == LUA_TTABLE) read_lrn(L, step + 3, &op->lrn);
+    if (op->kind == DNN_SWEEP) bind_read_sweep(L, step, op);
+    if (op->kind == DNN_UPDATE) bind_read_update(L, step, op);
+}
+
+static int new_program(lua_State *L) {
+    dnn_device *device = bind_device(L, 1);
+    luaL_checktype(L, 2, LUA_TTABLE);
+    bool tune = lua_toboolean(L, 3);
+    int count = (int)lua_rawlen(L, 2);
+    dnn_program *program = bind_new(L, PROGRAM, sizeof *program);
+    int top = lua_gettop(L);
+    program->device = device;
+    program->steps = bind_allocate(L, (size_t)count, sizeof *program->steps);
+    program->count = count;
+    for (int i = 0; i < count; i++) {
+        lua_rawgeti(L, 2, i + 1);
+        read_op(L, top + 1, device, &program->steps[i].op);
+        program->steps[i].op.tune = tune;
+        lua_settop(L, top);
+    }
+    BIND_RETRY(L, dnn_program_prepare(program));
+    return 1;
+}
+
+static dnn_program *open_program(lua_State *L) {
+    dnn_program *program = luaL_checkudata(L, 1, PROGRAM);
+    luaL_argcheck(L, program->device, 1, "the program is closed");
+    return program;
+}
+
+static int program_run(lua_State *L) {
+    bind_check(L, dnn_program_run(open_program(L)));
+    return 0;
+}
+
+static int program_time(lua_State *L) {
+    dnn_program *program = open_program(L);
+    lua_Integer step = luaL_checkinteger(L, 2), repeats = luaL_checkinteger(L, 3);
+    luaL_argcheck(L, step >= 1 && step <= program->count, 2, "there is no such step");
+    luaL_argcheck(L, repeats >= 1 && repeats <= 10000, 3, "out of range");
+    double seconds;
+    bind_check(L, dnn_program_time(program, (int)step - 1, (int)repeats, &seconds));
+    lua_pushnumber(L, seconds);
+    return 1;
+}
+
+static int program_close(lua_State *L) {
+    dnn_program_release(luaL_checkudata(L, 1, PROGRAM));
+    return 0;
+}
+
+void bind_open_program(lua_State *L) {
+    static const luaL_Reg methods[] = {
+        {"run", program_run},    {"time", program_time}, {"__close", program_close},
+        {"__gc", program_close}, {NULL, NULL},
+    };
+    bind_class(L, PROGRAM, methods);
+    lua_pushcfunction(L, new_program);
+    lua_setfield(L, -2, "program");
+}

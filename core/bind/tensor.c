@@ -1,0 +1,190 @@
+// Tensors as userdata: making them, and moving their contents in and out. Lua adds the methods.
+#include "bind/bind.h"
+
+static const char TENSOR[] = "dnn.Tensor";
+static const char *const PUBLIC_DTYPES[] = {"f64", "f32", "f16", "bf16", "i32", "u8", NULL};
+
+dnn_tensor *bind_tensor(lua_State *L, int index) {
+    dnn_tensor *tensor = luaL_checkudata(L, index, TENSOR);
+    luaL_argcheck(L, tensor->storage && tensor->storage->data, index, "the tensor has no memory");
+    return tensor;
+}
+
+static dnn_tensor *host_tensor(lua_State *L, int index) {
+    dnn_tensor *tensor = bind_tensor(L, index);
+    luaL_argcheck(L, tensor->storage->device->is_host, index, "the tensor must be on the CPU");
+    return tensor;
+}
+
+// Lua sees a tensor as a few hundred bytes, and would let dead ones fill the device. So a
+// collection runs whenever the device's memory has grown by half since the last one.
+static void relieve_pressure(lua_State *L, dnn_device *device) {
+    const size_t allowance = (size_t)256 << 20;
+    lua_rawgetp(L, LUA_REGISTRYINDEX, &device->pool);
+    size_t settled = (size_t)lua_tointeger(L, -1);
+    lua_pop(L, 1);
+    if (device->pool.used > settled + settled / 2 + allowance) lua_gc(L, LUA_GCCOLLECT);
+    else if (device->pool.used >= settled) return;
+    lua_pushinteger(L, (lua_Integer)device->pool.used);
+    lua_rawsetp(L, LUA_REGISTRYINDEX, &device->pool);
+}
+
+dnn_tensor *bind_push_tensor(lua_State *L, dnn_device *device, dnn_dtype dtype, int rank,
+                             const int64_t *shape) {
+    relieve_pressure(L, device);
+    dnn_tensor *tensor = bind_new(L, TENSOR, sizeof *tensor);
+    tensor->dtype = dtype;
+    tensor->rank = rank;
+    for (int i = 0; i < rank; i++) tensor->shape[i] = shape[i];
+    BIND_RETRY(L, dnn_tensor_allocate(tensor, device));
+    return tensor;
+}
+
+void bind_view(lua_State *L, int table, dnn_tensor *tensor) {
+    table = lua_absindex(L, table);
+    luaL_checktype(L, table, LUA_TTABLE);
+    tensor->dtype = bind_choice_field(L, table, "dtype", dnn_dtype_names);
+    lua_getfield(L, table, "shape");
+    tensor->rank = bind_integers(L, -1, tensor->shape, DNN_MAX_RANK);
+    lua_getfield(L, table, "strides");
+    if (bind_integers(L, -1, tensor->stride, DNN_MAX_RANK) != tensor->rank)
+        luaL_error(L, "a view needs one stride for each dimension");
+    lua_getfield(L, table, "offset");
+    tensor->offset = luaL_optinteger(L, -1, 0);
+    if (lua_getfield(L, table, "buffer") != LUA_TNIL) {
+        const dnn_tensor *buffer = bind_tensor(L, -1);
+        tensor->offset += buffer->offset;
+        bind_check(L, dnn_tensor_attach(tensor, buffer->storage));
+    }
+    lua_pop(L, 4);
+}
+
+// Pushes a tensor with the dtype and shape that are the arguments from `first` on.
+static dnn_tensor *push_described(lua_State *L, dnn_device *device, int first) {
+    int64_t shape[DNN_MAX_RANK];
+    dnn_dtype dtype = luaL_checkoption(L, first, NULL, PUBLIC_DTYPES);
+    int rank = bind_integers(L, first + 1, shape, DNN_MAX_RANK);
+    return bind_push_tensor(L, device, dtype, rank, shape);
+}
+
+static size_t byte_count(const dnn_tensor *tensor) {
+    return (size_t)dnn_dtype_bytes(tensor->dtype, dnn_tensor_count(tensor));
+}
+
+static int empty(lua_State *L) {
+    push_described(L, bind_device(L, 1), 2);
+    return 1;
+}
+
+static int placeholder(lua_State *L) {
+    bind_new(L, TENSOR, sizeof(dnn_tensor));
+    return 1;
+}
+
+static int view(lua_State *L) {
+    bind_view(L, 1, bind_new(L, TENSOR, sizeof(dnn_tensor)));
+    return 1;
+}
+
+static int describe(lua_State *L) {
+    const dnn_tensor *tensor = bind_tensor(L, 1);
+    bind_push_device(L, tensor->storage->device);
+    lua_pushstring(L, dnn_dtype_names[tensor->dtype]);
+    bind_push_integers(L, tensor->shape, tensor->rank);
+    return 3;
+}
+
+static int reserve(lua_State *L) {
+    const dnn_tensor *tensor = luaL_checkudata(L, 1, TENSOR);
+    lua_Integer bytes = luaL_checkinteger(L, 2);
+    luaL_argcheck(L, tensor->storage && bytes >= 0, 1, "cannot reserve this");
+    BIND_RETRY(L, dnn_storage_reserve(tensor->storage, (size_t)bytes));
+    return 0;
+}
+
+static int copy(lua_State *L) {
+    bind_check(L, dnn_tensor_copy(bind_tensor(L, 1), bind_tensor(L, 2)));
+    return 0;
+}
+
+static int write_bytes(lua_State *L) {
+    const dnn_tensor *tensor = bind_tensor(L, 1);
+    size_t length;
+    const char *bytes = luaL_checklstring(L, 2, &length);
+    luaL_argcheck(L, dnn_tensor_is_dense(tensor) && length <= byte_count(tensor), 2, "too long");
+    dnn_device *device = tensor->storage->device;
+    bind_check(L, device->backend->upload(device, dnn_tensor_data(tensor), bytes, length));
+    return 0;
+}
+
+static int from_bytes(lua_State *L) {
+    size_t length;
+    const char *bytes = luaL_checklstring(L, 3, &length);
+    const dnn_tensor *tensor = push_described(L, bind_cpu(L), 1);
+    luaL_argcheck(L, length == byte_count(tensor), 3, "the length does not match the shape");
+    dnn_tensor_import(tensor, bytes);
+    return 1;
+}
+
+static int to_bytes(lua_State *L) {
+    const dnn_tensor *tensor = host_tensor(L, 1);
+    luaL_Buffer buffer;
+    dnn_tensor_export(tensor, luaL_buffinitsize(L, &buffer, byte_count(tensor)));
+    luaL_pushresultsize(&buffer, byte_count(tensor));
+    return 1;
+}
+
+static int from_numbers(lua_State *L) {
+    luaL_checktype(L, 3, LUA_TTABLE);
+    const dnn_tensor *tensor = push_described(L, bind_cpu(L), 1);
+    void *row_major = lua_newuserdatauv(L, byte_count(tensor), 0);
+    for (int64_t i = 0, count = dnn_tensor_count(tensor); i < count; i++) {
+        luaL_argcheck(L, lua_rawgeti(L, 3, i + 1) == LUA_TNUMBER, 3, "numbers are missing");
+        dnn_write_number(tensor->dtype, row_major, i, lua_tonumber(L, -1));
+        lua_pop(L, 1);
+    }
+    dnn_tensor_import(tensor, row_major);
+    lua_pop(L, 1);
+    return 1;
+}
+
+static int to_numbers(lua_State *L) {
+    const dnn_tensor *tensor = host_tensor(L, 1);
+    void *row_major = lua_newuserdatauv(L, byte_count(tensor), 0);
+    dnn_tensor_export(tensor, row_major);
+    lua_newtable(L);
+    for (int64_t i = 0, count = dnn_tensor_count(tensor); i < count; i++) {
+        double value = dnn_read_number(tensor->dtype, row_major, i);
+        if (tensor->dtype >= DNN_I32) lua_pushinteger(L, (lua_Integer)value);
+        else lua_pushnumber(L, value);
+        lua_rawseti(L, -2, i + 1);
+    }
+    return 1;
+}
+
+static int tensor_gc(lua_State *L) {
+    dnn_tensor_release(luaL_checkudata(L, 1, TENSOR));
+    return 0;
+}
+
+void bind_open_tensor(lua_State *L) {
+    static const luaL_Reg methods[] = {{"__gc", tensor_gc}, {NULL, NULL}};
+    static const luaL_Reg functions[] = {
+        {"empty", empty},
+        {"placeholder", placeholder},
+        {"view", view},
+        {"describe", describe},
+        {"reserve", reserve},
+        {"copy", copy},
+        {"write", write_bytes},
+        {"from_bytes", from_bytes},
+        {"to_bytes", to_bytes},
+        {"from_numbers", from_numbers},
+        {"to_numbers", to_numbers},
+        {NULL, NULL},
+    };
+    bind_class(L, TENSOR, methods);
+    luaL_setfuncs(L, functions, 0);
+    luaL_getmetatable(L, TENSOR);
+    lua_setfield(L, -2, "tensor_metatable");
+}

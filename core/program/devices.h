@@ -1,0 +1,12 @@
+// Finds and opens devices. Nothing of CUDA is loaded until a GPU is asked for.
+#pragma once
+
+#include "tensor/backend.h"
+
+// `name` is "cpu", "cuda:N", or "dry:CAPABILITY" for a GPU that compiles but does not run.
+// One name always gives the same device.
+dnn_status dnn_device_open(const char *name, dnn_device **out);
+
+// Fails, with the reason, if this machine or this build cannot use GPUs.
+dnn_status dnn_gpu_count(int *count);
+dnn_status dnn_gpu_describe(int index, char *description, size_t capacity);

@@ -1,0 +1,24 @@
+// A program: a list of primitives with their operands, prepared once and run many times.
+#pragma once
+
+#include "tensor/backend.h"
+
+// The caller fills in the device and each step's op. The program owns all that they point to.
+typedef struct {
+    dnn_device *device;
+    int count;
+    dnn_step *steps;
+    size_t workspace;
+    bool has_run;
+    void *recording;
+    unsigned recorded_moves;
+} dnn_program;
+
+// Plans and compiles the steps. After a failure it may be called again.
+dnn_status dnn_program_prepare(dnn_program *program);
+dnn_status dnn_program_run(dnn_program *program);
+
+// Runs one step `repeats` times in one launch, waits, and gives the seconds that a run took.
+dnn_status dnn_program_time(dnn_program *program, int step, int repeats, double *seconds);
+
+void dnn_program_release(dnn_program *program);

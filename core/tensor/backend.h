@@ -1,0 +1,67 @@
+// What a backend provides. A device runs the work that it is given in order, and possibly later;
+// only `download` and `synchronize` wait for it.
+#pragma once
+
+#include "tensor/op.h"
+
+typedef struct dnn_step dnn_step;
+
+// One backend's way to compute one kind of op. Only `run` is required.
+typedef struct {
+    dnn_status (*prepare)(dnn_device *device, dnn_step *step); // may overwrite the op's results
+    dnn_status (*run)(dnn_device *device, const dnn_step *step, void *workspace);
+    void (*release)(void *plan);
+} dnn_primitive;
+
+// An op made ready to run. Storage can move between runs, so a plan holds no addresses.
+struct dnn_step {
+    dnn_op op;
+    const dnn_primitive *primitive;
+    void *plan;
+    size_t workspace; // the scratch bytes that `run` needs
+};
+
+typedef struct {
+    dnn_status (*allocate)(dnn_device *device, size_t bytes, void **data); // aligned to 64 or more
+    void (*free)(dnn_device *device, void *data);
+    size_t (*free_bytes)(dnn_device *device);
+    dnn_status (*upload)(dnn_device *device, void *to, const void *from, size_t bytes);
+    dnn_status (*download)(dnn_device *device, void *to, const void *from, size_t bytes);
+    dnn_status (*copy)(dnn_device *device, void *to, const void *from, size_t bytes);
+    dnn_status (*synchronize)(dnn_device *device);
+
+    // NULL if the op's dtype is not supported.
+    const dnn_primitive *(*choose)(const dnn_op *op);
+
+    // Optional. Ends a series of `prepare` calls, whose kernels can then be compiled together.
+    dnn_status (*compile)(dnn_device *device);
+
+    // Optional. Steps that run between begin and end are recorded instead, to replay as one launch.
+    dnn_status (*begin_recording)(dnn_device *device);
+    dnn_status (*end_recording)(dnn_device *device, void **recording);
+    dnn_status (*replay)(dnn_device *device, void *recording);
+    void (*drop_recording)(dnn_device *device, void *recording);
+} dnn_backend;
+
+// A backend embeds this at the start of its own state. Devices last as long as the process.
+struct dnn_device {
+    const dnn_backend *backend;
+    char name[16];         // "cpu", "cuda:0"
+    char description[160]; // for people
+    bool is_host;
+    int capability; // 90 for sm_90; 0 for the CPU
+    dnn_pool pool;
+    dnn_storage *workspace; // shared by all steps
+    unsigned moves;         // how often storage has moved, which outdates recordings
+    dnn_device *next;
+};
+
+// What the CUDA plug-in exports, under the name "dnn_cuda_plugin".
+typedef struct {
+    dnn_status (*count)(int *count);
+    dnn_status (*describe)(int index, char *description, size_t capacity);
+    dnn_status (*open)(int index, dnn_device **out);
+
+    // A device that compiles kernels and checks descriptors, but runs nothing and needs no card.
+    dnn_status (*open_dry)(int capability, dnn_device **out);
+} dnn_gpu_plugin;

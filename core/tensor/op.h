@@ -1,0 +1,71 @@
+// The primitives: everything that a backend has to compute.
+#pragma once
+
+#include "tensor/tensor.h"
+
+// Operands are listed inputs first. Those of all but sweep and matmul are dense.
+typedef enum {
+    DNN_SWEEP,         // any number; see sweep.h
+    DNN_MATMUL,        // a [B, M, K], b [B, K, N] -> c [B, M, N]; a and b may be transposed
+    DNN_CONV,          // x, w -> y
+    DNN_CONV_DATA,     // dy, w -> dx
+    DNN_CONV_FILTER,   // x, dy -> dw
+    DNN_MAX_POOL,      // x -> y, and each maximum's place in its window (u8 or i32)
+    DNN_MAX_POOL_GRAD, // dy, places -> dx
+    DNN_AVG_POOL,      // x -> y
+    DNN_AVG_POOL_GRAD, // dy -> dx
+    DNN_LRN,           // x -> y
+    DNN_LRN_GRAD,      // x, dy -> dx
+    DNN_GATHER,        // x [A, N, B], indices [M] -> y [A, M, B]; indices are 1-based and clamped
+    DNN_SCATTER,       // y [A, M, B], indices [M] -> x [A, N, B], summing in order
+    DNN_UPDATE,        // see optim/update.h
+    DNN_OP_KINDS
+} dnn_op_kind;
+
+// Of a convolution or a pool. Each pair is height, then width.
+typedef struct {
+    int size[2], stride[2], dilation[2], pad_before[2], pad_after[2];
+    int groups;
+    int count_pad; // whether padding counts in an average
+} dnn_window;
+
+// y = x * (k + alpha / size * sum of x^2 over `size` neighbouring channels) ^ -beta
+typedef struct {
+    int size;
+    double alpha, beta, k;
+} dnn_lrn;
+
+typedef struct {
+    dnn_op_kind kind;
+    int count;
+    dnn_tensor *operands;
+    bool tf32; // f32 products may round their inputs to 10 bits
+    bool tune; // the op will run many times, so timing the alternatives pays
+    dnn_window window;
+    dnn_lrn lrn;
+    struct dnn_sweep *sweep;
+    struct dnn_update *update;
+} dnn_op;
+
+// A convolution's three tensors by role, whichever of them is the result.
+typedef struct {
+    const dnn_tensor *x, *w, *y;
+} dnn_conv_roles;
+
+static inline dnn_conv_roles dnn_conv_operands(const dnn_op *op) {
+    const dnn_tensor *t = op->operands;
+    if (op->kind == DNN_CONV_DATA) return (dnn_conv_roles){&t[2], &t[1], &t[0]};
+    if (op->kind == DNN_CONV_FILTER) return (dnn_conv_roles){&t[0], &t[2], &t[1]};
+    return (dnn_conv_roles){&t[0], &t[1], &t[2]};
+}
+
+// Whether the matrices of a matmul's input lie column by column.
+static inline bool dnn_is_transposed(const dnn_tensor *matrix) {
+    return matrix->shape[2] > 1 && matrix->stride[2] != 1;
+}
+
+// The distance between rows, or between columns if it is transposed.
+static inline int64_t dnn_leading_stride(const dnn_tensor *matrix) {
+    if (dnn_is_transposed(matrix)) return matrix->stride[2];
+    return matrix->shape[1] > 1 ? matrix->stride[1] : matrix->shape[2];
+}

@@ -1,0 +1,120 @@
+// Sizes round up to one of eight classes per power of two, which wastes at most an eighth, and a
+// released block waits in its class's list. Blocks beyond the last class are few and costly to
+// waste, so they are allocated exactly and freed at once.
+#include "tensor/storage.h"
+
+#include <stdlib.h>
+
+#include "base/numbers.h"
+#include "tensor/backend.h"
+
+enum { SMALLEST_BLOCK = 512, SMALLEST_POWER = 9 };
+static const size_t CACHE_ALLOWANCE = (size_t)1 << 30;
+static const double MIB = 1 << 20;
+
+// Rounds `*bytes` up and returns its class, or -1 for a block that is too large to cache.
+static int size_class(size_t *bytes) {
+    int64_t size = dnn_max((int64_t)*bytes, SMALLEST_BLOCK);
+    size = dnn_round_up(size, dnn_floor_power(size) / 8);
+    int64_t power = dnn_floor_power(size);
+    int index = 8 * (__builtin_ctzll(power) - SMALLEST_POWER) + (int)((size - power) / (power / 8));
+    if (index >= DNN_SIZE_CLASSES) return -1;
+    *bytes = (size_t)size;
+    return index;
+}
+
+void dnn_pool_trim(dnn_device *device) {
+    dnn_pool *pool = &device->pool;
+    for (int i = 0; i < DNN_SIZE_CLASSES; i++) {
+        while (pool->waiting[i]) {
+            dnn_storage *block = pool->waiting[i];
+            pool->waiting[i] = block->next;
+            device->backend->free(device, block->data);
+            free(block);
+        }
+    }
+    pool->cached = 0;
+}
+
+static void count_use(dnn_pool *pool, size_t bytes) {
+    pool->used += bytes;
+    if (pool->used > pool->peak) pool->peak = pool->used;
+}
+
+static dnn_status allocate(dnn_device *device, size_t bytes, void **data) {
+    dnn_pool *pool = &device->pool;
+    if (pool->cached > pool->used + CACHE_ALLOWANCE) dnn_pool_trim(device);
+    dnn_status status = device->backend->allocate(device, bytes, data);
+    if (status == DNN_NO_MEMORY) {
+        dnn_pool_trim(device);
+        status = device->backend->allocate(device, bytes, data);
+    }
+    if (status == DNN_OK) count_use(pool, bytes);
+    if (status != DNN_NO_MEMORY) return status;
+    return dnn_no_memory("%s is out of memory: %.0f MiB more are needed, %.0f are free and dnnlua "
+                         "holds %.0f; use a smaller batch, or drop tensors that you no longer need",
+                         device->name, (double)bytes / MIB,
+                         (double)device->backend->free_bytes(device) / MIB,
+                         (double)pool->used / MIB);
+}
+
+dnn_status dnn_storage_new(dnn_device *device, size_t bytes, dnn_storage **out) {
+    dnn_pool *pool = &device->pool;
+    int index = size_class(&bytes);
+    dnn_storage *block = index >= 0 ? pool->waiting[index] : NULL;
+    if (block) {
+        pool->waiting[index] = block->next;
+        pool->cached -= bytes;
+        count_use(pool, bytes);
+    } else {
+        block = malloc(sizeof *block);
+        if (!block) return dnn_no_host_memory();
+        *block = (dnn_storage){.device = device, .bytes = bytes};
+        dnn_status status = allocate(device, bytes, &block->data);
+        if (status != DNN_OK) {
+            free(block);
+            return status;
+        }
+    }
+    block->references = 1;
+    *out = block;
+    return DNN_OK;
+}
+
+void dnn_storage_release(dnn_storage *storage) {
+    if (!storage || --storage->references > 0) return;
+    dnn_device *device = storage->device;
+    dnn_pool *pool = &device->pool;
+    pool->used -= storage->bytes;
+    int index = storage->data ? size_class(&storage->bytes) : -1;
+    if (index < 0) {
+        device->backend->free(device, storage->data);
+        free(storage);
+        return;
+    }
+    storage->next = pool->waiting[index];
+    pool->waiting[index] = storage;
+    pool->cached += storage->bytes;
+}
+
+static dnn_status refill(dnn_storage *storage, size_t bytes) {
+    size_class(&bytes);
+    DNN_TRY(allocate(storage->device, bytes, &storage->data));
+    storage->bytes = bytes;
+    return DNN_OK;
+}
+
+dnn_status dnn_storage_reserve(dnn_storage *storage, size_t bytes) {
+    if (bytes <= storage->bytes) return DNN_OK;
+    dnn_device *device = storage->device;
+    size_t before = storage->bytes;
+    // The old block goes first, because both may not fit.
+    device->backend->free(device, storage->data);
+    device->pool.used -= before;
+    device->moves++;
+    storage->data = NULL;
+    storage->bytes = 0;
+    dnn_status status = refill(storage, bytes);
+    if (status != DNN_OK) refill(storage, before);
+    return status;
+}

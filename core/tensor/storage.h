@@ -1,0 +1,33 @@
+// Reference-counted device memory, from a caching allocator. A device runs its work in order, so
+// a block may be handed out again as soon as it is released. Only the Lua thread calls these.
+#pragma once
+
+#include <stddef.h>
+
+#include "base/status.h"
+
+typedef struct dnn_device dnn_device;
+
+typedef struct dnn_storage {
+    dnn_device *device;
+    void *data;
+    size_t bytes;
+    int references;
+    struct dnn_storage *next; // while it waits in the pool
+} dnn_storage;
+
+enum { DNN_SIZE_CLASSES = 8 * 20 };
+
+typedef struct {
+    dnn_storage *waiting[DNN_SIZE_CLASSES];
+    size_t used, cached, peak;
+} dnn_pool;
+
+dnn_status dnn_storage_new(dnn_device *device, size_t bytes, dnn_storage **out);
+void dnn_storage_release(dnn_storage *storage);
+
+// Makes room for `bytes`. If the block has to move, its contents are lost.
+dnn_status dnn_storage_reserve(dnn_storage *storage, size_t bytes);
+
+// Gives the cached blocks back to the system.
+void dnn_pool_trim(dnn_device *device);

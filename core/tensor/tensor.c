@@ -1,0 +1,107 @@
+#include "tensor/tensor.h"
+
+#include "tensor/backend.h"
+
+static const int64_t MOST_ELEMENTS = (int64_t)1 << 48;
+
+static void dense_strides(const dnn_tensor *tensor, int64_t *stride) {
+    static const int nhwc[] = {0, 2, 3, 1};
+    int64_t step = 1;
+    for (int i = tensor->rank - 1; i >= 0; i--) {
+        int dim = tensor->rank == 4 ? nhwc[i] : i;
+        stride[dim] = step;
+        step *= tensor->shape[dim];
+    }
+}
+
+static dnn_status check_shape(const dnn_tensor *tensor) {
+    int64_t count = 1;
+    for (int i = 0; i < tensor->rank; i++) {
+        if (tensor->shape[i] < 1) return dnn_fail("a tensor's sizes must be at least 1");
+        if (tensor->shape[i] > MOST_ELEMENTS / count)
+            return dnn_fail("a tensor cannot have more than 2^48 elements");
+        count *= tensor->shape[i];
+    }
+    return DNN_OK;
+}
+
+dnn_status dnn_tensor_allocate(dnn_tensor *tensor, dnn_device *device) {
+    DNN_TRY(check_shape(tensor));
+    dense_strides(tensor, tensor->stride);
+    tensor->offset = 0;
+    int64_t bytes = dnn_dtype_bytes(tensor->dtype, dnn_tensor_count(tensor));
+    return dnn_storage_new(device, (size_t)bytes, &tensor->storage);
+}
+
+static bool fits(const dnn_tensor *tensor, int64_t bytes) {
+    int64_t span = 1;
+    for (int i = 0; i < tensor->rank; i++) {
+        if (tensor->stride[i] < 0 || tensor->stride[i] > MOST_ELEMENTS / tensor->shape[i])
+            return false;
+        span += tensor->stride[i] * (tensor->shape[i] - 1);
+    }
+    return tensor->offset >= 0 && tensor->offset % dnn_dtype_bytes(tensor->dtype, 1) == 0 &&
+           tensor->offset <= bytes - dnn_dtype_bytes(tensor->dtype, span);
+}
+
+dnn_status dnn_tensor_attach(dnn_tensor *tensor, dnn_storage *storage) {
+    DNN_TRY(check_shape(tensor));
+    if (!fits(tensor, (int64_t)storage->bytes)) return dnn_fail("a view lies outside its storage");
+    tensor->storage = storage;
+    storage->references++;
+    return DNN_OK;
+}
+
+void dnn_tensor_release(dnn_tensor *tensor) {
+    dnn_storage_release(tensor->storage);
+    tensor->storage = NULL;
+}
+
+int64_t dnn_tensor_count(const dnn_tensor *tensor) {
+    int64_t count = 1;
+    for (int i = 0; i < tensor->rank; i++) count *= tensor->shape[i];
+    return count;
+}
+
+bool dnn_tensor_is_dense(const dnn_tensor *tensor) {
+    int64_t stride[DNN_MAX_RANK] = {0};
+    dense_strides(tensor, stride);
+    for (int i = 0; i < tensor->rank; i++)
+        if (tensor->shape[i] > 1 && tensor->stride[i] != stride[i]) return false;
+    return true;
+}
+
+dnn_status dnn_tensor_copy(const dnn_tensor *to, const dnn_tensor *from) {
+    if (to->dtype != from->dtype || dnn_tensor_count(to) != dnn_tensor_count(from) ||
+        !dnn_tensor_is_dense(to) || !dnn_tensor_is_dense(from))
+        return dnn_fail("a raw copy needs dense tensors of one dtype and size");
+    dnn_device *target = to->storage->device, *source = from->storage->device;
+    void *into = dnn_tensor_data(to), *data = dnn_tensor_data(from);
+    size_t bytes = (size_t)dnn_dtype_bytes(to->dtype, dnn_tensor_count(to));
+    if (source == target) return target->backend->copy(target, into, data, bytes);
+    if (source->is_host) return target->backend->upload(target, into, data, bytes);
+    if (target->is_host) return source->backend->download(source, into, data, bytes);
+    return dnn_fail("a raw copy from %s to %s must pass through the CPU", source->name,
+                    target->name);
+}
+
+// Visits dimension `dim` and those after it, and returns where the row-major side has got to.
+static char *transfer(const dnn_tensor *tensor, int dim, char *strided, char *flat, bool export) {
+    int64_t size = dnn_dtype_bytes(tensor->dtype, 1), run = 1;
+    if (dim == tensor->rank - 1 && tensor->stride[dim] == 1) run = tensor->shape[dim++];
+    if (dim == tensor->rank) {
+        memcpy(export ? flat : strided, export ? strided : flat, (size_t)(run * size));
+        return flat + run * size;
+    }
+    for (int64_t i = 0; i < tensor->shape[dim]; i++)
+        flat = transfer(tensor, dim + 1, strided + i * tensor->stride[dim] * size, flat, export);
+    return flat;
+}
+
+void dnn_tensor_export(const dnn_tensor *tensor, void *row_major) {
+    transfer(tensor, 0, dnn_tensor_data(tensor), row_major, true);
+}
+
+void dnn_tensor_import(const dnn_tensor *tensor, const void *row_major) {
+    transfer(tensor, 0, dnn_tensor_data(tensor), (char *)row_major, false);
+}
