@@ -1,0 +1,75 @@
+-- Turns an error into what the user reads: the message, and the user's own frames if they help.
+local places = require "dnnlua.cli.places"
+
+local errors = {}
+
+local MOST_FRAMES = 12
+local DEEPEST_LEVEL = 300 -- after a stack overflow, a walk to the bottom takes minutes
+
+---@param problem any
+---@return string
+local function message_of(problem)
+  local metatable = debug.getmetatable(problem)
+  if type(problem) == "string" or type(problem) == "number" or (metatable or {}).__tostring then
+    return tostring(problem)
+  end
+  return ("an error was raised with a %s for its message"):format(type(problem))
+end
+
+---Whether the message is complete as it is: the library's end in "(train.lua:14)", and
+---error(message, 0) asks for no place.
+---@param problem any
+---@param raiser function
+---@return boolean
+local function is_complete(problem, raiser)
+  if type(problem) ~= "string" then return false end
+  if problem:match "^[^\n]-%S:%d+: " then return false end
+  return raiser == error or problem:match ":%d+%)$" ~= nil
+end
+
+---@param frame debuginfo
+---@return boolean
+local function is_users(frame)
+  return frame.what ~= "C" and frame.source:find(places.library, 1, true) ~= 2
+end
+
+---@param frame debuginfo
+---@return string
+local function describe_frame(frame)
+  local place = ("  at %s:%d"):format(frame.short_src, frame.currentline)
+  return frame.name and ("%s, in %s"):format(place, frame.name) or place
+end
+
+---@param first integer the level to start from, as the caller counts
+---@return string[]
+local function user_frames(first)
+  local lines = {}
+  for level = first + 1, DEEPEST_LEVEL do
+    local frame = debug.getinfo(level, "Sln")
+    if not frame then break end
+    if is_users(frame) then lines[#lines + 1] = describe_frame(frame) end
+    if #lines > MOST_FRAMES then
+      lines[#lines] = "  ..."
+      break
+    end
+  end
+  return lines
+end
+
+---A message handler for xpcall.
+---@param problem any
+---@return string
+function errors.describe(problem)
+  local message = message_of(problem)
+  if os.getenv "DNNLUA_TRACEBACK" == "1" then return debug.traceback(message, 2) end
+  if is_complete(problem, debug.getinfo(2, "f").func) then return message end
+  return table.concat({ message, table.unpack(user_frames(2)) }, "\n")
+end
+
+---@param message string
+function errors.print(message)
+  io.stdout:flush() -- so that a log of both streams keeps their order
+  io.stderr:write("dnnlua: ", message, "\n")
+end
+
+return errors

@@ -1,0 +1,113 @@
+# Compiles the core. The Makefile runs this as a make of its own, so that it looks for the
+# optional libraries only after `make setup` has installed them.
+
+CFLAGS ?= -O3 -g
+ONEDNN ?= auto
+CUDA ?= auto
+CUDA_HOME ?= /usr/local/cuda
+
+# What is installed
+
+# $(call has,HEADERS,FLAGS) is "yes" if the compiler finds every header.
+hash := \#
+has = $(shell printf '$(hash)if !__has_include(<%s>)\n$(hash)error\n$(hash)endif\n' $1 | \
+	$(CC) $(CPPFLAGS) $2 -E - >/dev/null 2>&1 && echo yes)
+
+PACKAGES := lua5.4 libpng libjpeg zlib
+ifneq ($(shell pkg-config --exists $(PACKAGES) && echo yes),yes)
+$(error the build needs pkg-config and the headers of $(PACKAGES); run `make setup`)
+endif
+
+# A toolkit that the system's packages installed needs no paths.
+CUDA_INCLUDE := $(addprefix -isystem ,$(wildcard $(CUDA_HOME)/include))
+CUDA_LIB := $(firstword $(wildcard $(CUDA_HOME)/lib64 $(CUDA_HOME)/lib))
+
+WITH_ONEDNN := $(if $(filter no,$(ONEDNN)),,$(call has,dnnl.h))
+WITH_CUDA := $(if $(filter no,$(CUDA)),,$(call has,cuda.h nvrtc.h cublasLt.h cudnn.h,$(CUDA_INCLUDE)))
+
+# Sources and flags
+
+KERNELS := $(wildcard core/cpu/kernels/*.c)
+SOURCES := $(filter-out core/cuda/% $(if $(WITH_ONEDNN),,core/cpu/onednn.c),$(wildcard core/*/*.c))
+CUDA_SOURCES := $(if $(WITH_CUDA),$(wildcard core/cuda/*.c))
+
+OBJECTS := $(patsubst %.c,$(BUILD)/%.o,$(SOURCES) $(KERNELS)) $(KERNELS:%.c=$(BUILD)/%.wide.o)
+CUDA_OBJECTS := $(CUDA_SOURCES:%.c=$(BUILD)/%.o)
+
+LANGUAGE := -std=c11 -D_GNU_SOURCE $(if $(WITH_ONEDNN),-DDNN_ONEDNN) -Icore $(CUDA_INCLUDE) \
+	$(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES))) $(CPPFLAGS)
+WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wno-unused-parameter
+# Without these two, compilers keep branches and calls in loops that they could vectorise.
+MATH := -fno-math-errno -fno-trapping-math
+COMPILE := $(CC) $(LANGUAGE) -fPIC -fopenmp -MMD -MP $(WARNINGS) $(MATH) $(CFLAGS)
+LINK := $(CC) -fopenmp $(CFLAGS) $(LDFLAGS)
+
+# Like any Lua module, the core takes Lua's functions from the program that loads it.
+LUA_LIBS := $(shell pkg-config --libs lua5.4)
+LIBS := $(shell pkg-config --libs $(filter-out lua5.4,$(PACKAGES))) \
+	$(if $(WITH_ONEDNN),-ldnnl) -lm -ldl
+CUDA_LIBS := $(foreach lib,$(CUDA_LIB),-L$(lib) -Wl,-rpath,$(lib)) -lcudnn -lcublasLt -lnvrtc -lm
+
+# Rules
+
+CORE := $(BUILD)/lib/libdnnlua.so
+PLUGIN := $(BUILD)/lib/libdnnlua_cuda.so
+
+.PHONY: all tidy always
+.DELETE_ON_ERROR:
+say = $(if $(V),,@echo '$1';)
+
+all: $(BUILD)/bin/dnnlua $(BUILD)/lua $(if $(CUDA_SOURCES),$(PLUGIN))
+ifeq ($(WITH_CUDA),)
+	@rm -f $(PLUGIN)
+	@echo 'Built the CPU backend only: $(if $(filter no,$(CUDA)),CUDA=no,found no CUDA Toolkit \
+	with cuDNN in $(CUDA_HOME) or on the system (CUDA_HOME names another place)).'
+endif
+ifeq ($(WITH_ONEDNN)$(filter no,$(ONEDNN)),)
+	@echo 'Built without oneDNN, which was not found: convolutions on the CPU will be slow.'
+endif
+	@:
+
+$(BUILD)/lua:
+	@mkdir -p $(@D)
+	@ln -sfnr lua $@
+
+$(BUILD)/bin/dnnlua: $(BUILD)/core/main.o $(CORE)
+	@mkdir -p $(@D)
+	$(call say,link $@) $(LINK) -o $@ $^ -Wl,-rpath,'$$ORIGIN/../lib' $(LUA_LIBS)
+
+$(CORE): $(OBJECTS) $(BUILD)/link.settings
+	@mkdir -p $(@D)
+	$(call say,link $@) $(LINK) -shared -Wl,-soname,$(@F) -o $@ $(OBJECTS) $(LIBS)
+
+# The driver's functions stay undefined and bind lazily, so that the plug-in loads without one.
+$(PLUGIN): $(CUDA_OBJECTS) $(CORE)
+	$(call say,link $@) $(LINK) -shared -o $@ $^ -Wl,-z,lazy -Wl,-rpath,'$$ORIGIN' $(CUDA_LIBS)
+
+# This one embeds the kernels' text with .incbin, which -MMD does not see.
+$(BUILD)/core/cuda/sources.o: $(wildcard core/cuda/kernels/*) core/tensor/scalar.h core/optim/rule.h
+
+$(BUILD)/%.o: %.c $(BUILD)/compile.settings
+	@mkdir -p $(@D)
+	$(call say,compile $<) $(COMPILE) -c -o $@ $<
+
+$(BUILD)/%.wide.o: %.c $(BUILD)/compile.settings
+	@mkdir -p $(@D)
+	$(call say,compile $< for f64) $(COMPILE) -DDNN_WIDE -c -o $@ $<
+
+# These files change only when their text does, so new flags or features trigger a rebuild.
+$(BUILD)/compile.settings: export SETTINGS := $(COMPILE)
+$(BUILD)/link.settings: export SETTINGS := $(LINK) $(LUA_LIBS) $(LIBS) $(CUDA_LIBS) \
+	$(SOURCES) $(KERNELS) $(CUDA_SOURCES)
+$(BUILD)/compile.settings $(BUILD)/link.settings: always
+	@mkdir -p $(@D)
+	@echo "$$SETTINGS" | cmp -s - $@ || echo "$$SETTINGS" >$@
+
+# clang-tidy reads each file as the compiler does.
+TIDY := $(addprefix tidy/,core/main.c $(SOURCES) $(KERNELS) $(CUDA_SOURCES))
+.PHONY: $(TIDY)
+tidy: $(TIDY)
+$(TIDY): tidy/%:
+	@clang-tidy --quiet $* -- $(LANGUAGE) -fopenmp -fno-caret-diagnostics
+
+-include $(patsubst %.o,%.d,$(BUILD)/core/main.o $(OBJECTS) $(CUDA_OBJECTS))
