@@ -1,11 +1,64 @@
 # doc/install.md describes the targets and the variables.
 
 BUILD ?= build
+SETUP ?= yes
 
 MAKEFLAGS += --no-print-directory
-COMPILE := -f scripts/setup/build.mk
+RULES := -f scripts/setup/build.mk
+PACKAGES := $(if $(filter no,$(SETUP)),:,scripts/setup/packages.sh)
+TEST := tests/run.lua $(if $(JOBS),--jobs $(JOBS)) $(if $(WRAP),--wrap '$(WRAP)') $(TESTS)
 
-.PHONY: all
+.PHONY: all setup ready run test test-sanitize test-gpu dist lint format lint-tools clean
 
 all:
-	@$(MAKE) $(COMPILE) BUILD=$(BUILD)
+	@$(MAKE) $(RULES) BUILD=$(BUILD)
+
+setup:
+	@$(PACKAGES)
+
+ready: setup
+	@$(MAKE) $(RULES) BUILD=$(BUILD)
+
+run: ready
+	$(BUILD)/bin/dnnlua examples/train.lua
+
+test: ready
+	@$(BUILD)/bin/dnnlua $(TEST)
+
+# A finding gets a status of its own, which no test expects of a program that it starts.
+# The shadow gap is where NVIDIA's driver maps its memory.
+test-sanitize: export ASAN_OPTIONS = \
+	detect_leaks=1:exitcode=99:allocator_may_return_null=1:protect_shadow_gap=0
+test-sanitize: export UBSAN_OPTIONS = print_stacktrace=1:exitcode=99
+test-sanitize: setup
+	@$(MAKE) $(RULES) BUILD=$(BUILD)/sanitize \
+		CFLAGS='-O1 -g -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all'
+	@$(BUILD)/sanitize/bin/dnnlua $(TEST)
+
+# Builds and installs nothing, since a GPU server may have neither Lua nor a network.
+test-gpu:
+ifneq ($(wildcard $(BUILD)/dist/Makefile),)
+	@echo 'Testing $(BUILD)/dist.'
+	@diff -rq lua $(BUILD)/dist/lua && diff -rq tests $(BUILD)/dist/tests || \
+		echo 'It is out of date; `make dist` renews it.'
+	@$(MAKE) -C $(BUILD)/dist test-gpu
+else ifneq ($(wildcard $(BUILD)/bin/dnnlua),)
+	@DNNLUA_TEST_GPU=1 $(BUILD)/bin/dnnlua $(TEST) --tags gpu
+else
+	$(error there is nothing to test yet; run `make` or `make dist` first)
+endif
+
+# Without oneDNN, which is larger than all the rest and of no use to a GPU.
+dist: setup
+	@$(MAKE) $(RULES) BUILD=$(BUILD)/portable ONEDNN=no
+	@scripts/setup/dist.sh $(BUILD)/portable $(BUILD)/dist
+
+lint format: lint-tools
+	@$(MAKE) -f scripts/setup/lint.mk --keep-going BUILD=$(BUILD) $@
+
+lint-tools: setup
+	@$(PACKAGES) lint
+	@$(if $(filter no,$(SETUP)),:,$(MAKE) -f scripts/setup/lint.mk tools)
+
+clean:
+	rm -rf $(BUILD)

@@ -3,6 +3,7 @@ local places = require "dnnlua.cli.places"
 
 local errors = {}
 
+local PLACE = "^([^\n:]+:%d+): " -- what Lua puts before a message
 local MOST_FRAMES = 12
 local DEEPEST_LEVEL = 300 -- after a stack overflow, a walk to the bottom takes minutes
 
@@ -23,8 +24,8 @@ end
 ---@return boolean
 local function is_complete(problem, raiser)
   if type(problem) ~= "string" then return false end
-  if problem:match "^[^\n]-%S:%d+: " then return false end
-  return raiser == error or problem:match ":%d+%)$" ~= nil
+  if problem:match ":%d+%)$" then return true end
+  return raiser == error and not problem:match(PLACE)
 end
 
 ---@param frame debuginfo
@@ -37,7 +38,8 @@ end
 ---@return string
 local function describe_frame(frame)
   local place = ("  at %s:%d"):format(frame.short_src, frame.currentline)
-  return frame.name and ("%s, in %s"):format(place, frame.name) or place
+  if frame.what == "main" or not frame.name then return place end
+  return ("%s, in %s"):format(place, frame.name)
 end
 
 ---@param first integer the level to start from, as the caller counts
@@ -63,7 +65,9 @@ function errors.describe(problem)
   local message = message_of(problem)
   if os.getenv "DNNLUA_TRACEBACK" == "1" then return debug.traceback(message, 2) end
   if is_complete(problem, debug.getinfo(2, "f").func) then return message end
-  return table.concat({ message, table.unpack(user_frames(2)) }, "\n")
+  local frames = user_frames(2)
+  if #frames == 1 and message:match(PLACE) == frames[1]:match "at (.*)" then return message end
+  return table.concat({ message, table.unpack(frames) }, "\n")
 end
 
 ---@param message string

@@ -26,7 +26,11 @@ end
 
 ---@param request dnn.cli.Request
 local function prepare(request)
-  setmetatable(_G, { __index = function(_, k) if k == "dnn" then return (require "dnnlua") end end })
+  setmetatable(_G, {
+    __index = function(_, k)
+      if k == "dnn" then return (require "dnnlua") end
+    end,
+  })
   if request.device then require("dnnlua").use(request.device) end
   if request.precision then require("dnnlua.precision").force(request.precision) end
 end

@@ -1,0 +1,68 @@
+#!/bin/sh
+# dist.sh BUILD DIST: makes DIST a folder that runs anywhere, given glibc and NVIDIA's libraries.
+set -eu
+
+build=$1
+dist=$2
+
+# The kept libraries, then busted and what it requires.
+modules="argparse dkjson lfs busted cliargs luassert mediator pl say system term"
+
+fail() {
+    echo "dist: $*" >&2
+    exit 1
+}
+
+copy_project() {
+    mkdir -p "$dist/lib/lua"
+    for path in "$build/bin" "$build/lib" lua scripts examples tests doc README.md LICENSE; do
+        if [ -e "$path" ]; then cp -RL "$path" "$dist"; fi
+    done
+    cp scripts/setup/dist.mk "$dist/Makefile"
+}
+
+# A module is any of NAME.lua, NAME.so and a folder NAME, wherever Lua looks for them.
+copy_module() {
+    found=""
+    for folder in $module_folders; do
+        for path in "$folder/$1.lua" "$folder/$1.so" "$folder/$1"; do
+            if [ -e "$path" ]; then cp -RLn "$path" "$dist/lib/lua" && found=yes; fi
+        done
+    done
+    [ -n "$found" ] || fail "the Lua module $1 is missing; run \`make setup\`"
+}
+
+binaries() { find "$dist/bin" "$dist/lib" -type f \( -name dnnlua -o -name '*.so*' \); }
+
+# All that the CUDA plug-in needs beyond the core is NVIDIA's.
+copy_shared_libraries() {
+    binaries | grep -v libdnnlua_cuda | xargs -d '\n' ldd | awk '$2 == "=>" { print $1, $3 }' |
+        while read -r name path; do
+            case $name in
+            libdnnlua.so | libc.so.* | libm.so.* | libdl.so.* | libpthread.so.* | librt.so.*) ;;
+            *) cp -L "$path" "$dist/lib/$name" ;;
+            esac
+        done
+}
+
+relocate() {
+    strip --strip-unneeded "$1"
+    lib=\$ORIGIN/$(realpath --relative-to "$(dirname "$1")" "$dist/lib")
+    case $1 in
+    *libdnnlua_cuda.so) patchelf --force-rpath --set-rpath "$lib:/usr/local/cuda/lib64" "$1" ;;
+    *) patchelf --set-rpath "$lib" "$1" ;;
+    esac
+}
+
+command -v patchelf >/dev/null || fail "patchelf is missing; run \`make setup\`"
+module_folders=$("$build/bin/dnnlua" -e '
+    for folder in (package.path .. ";" .. package.cpath .. ";"):gmatch "([^;]*)/%?[^;]*;" do
+      if folder:sub(1, 1) == "/" then print(folder) end
+    end')
+
+rm -rf "$dist"
+copy_project
+for module in $modules; do copy_module "$module"; done
+copy_shared_libraries
+binaries | while read -r binary; do relocate "$binary"; done
+echo "$dist is ready: $(du -sh "$dist" | cut -f1)."

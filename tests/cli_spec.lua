@@ -1,0 +1,204 @@
+local Sandbox = require "tests.runner.sandbox"
+local shell = require "tests.runner.shell"
+
+describe("the dnnlua program", function()
+  local box, program
+
+  before_each(function()
+    box, program = Sandbox.new(), shell.dnnlua
+  end)
+  after_each(function() box:remove() end)
+
+  local function dnnlua(words)
+    table.insert(words, 1, program)
+    return box:run(words)
+  end
+
+  local function assert_prints(out, words)
+    assert.same({ status = 0, out = out, err = "" }, dnnlua(words))
+  end
+
+  local function assert_fails(status, message, words)
+    local err = "dnnlua: " .. message .. "\n"
+    assert.same({ status = status, out = "", err = err }, dnnlua(words))
+  end
+
+  describe("runs", function()
+    it("a script, with arg and ... as lua gives them", function()
+      box:write("a.lua", "#!/usr/bin/env dnnlua\nprint(arg[-1], arg[0], arg[1], #arg, ...)")
+      assert_prints("x=1\ta.lua\t--cpu\t2\t--cpu\tb c\n", { "-e", "x=1", "a.lua", "--cpu", "b c" })
+    end)
+
+    it("each -e in turn, with dnn at hand", function()
+      local words = { "-e", "x = dnn", "-e", "print(x == require 'dnnlua')" }
+      assert_prints("true\n", words)
+    end)
+
+    it("piped input as a script", function()
+      assert_prints("3\n", { input = "local x = 3\nprint(x)" })
+      assert_prints("a\n", { "-", "a", input = "print(...)" })
+    end)
+
+    it("through a link", function()
+      box:run { "ln", "-s", program, "link" }
+      program = "./link"
+      assert_prints("dnnlua " .. require("dnnlua").version .. "\n", { "--version" })
+    end)
+
+    it("finalisers before it exits", function()
+      local code = "x = setmetatable({}, { __gc = function() print 'done' end })"
+      assert_prints("done\n", { "-e", code })
+    end)
+  end)
+
+  describe("at the prompt", function()
+    it("prints the values of expressions, after the script", function()
+      box:write("a.lua", "x = 20")
+      assert_prints("> 21\tnil\n> > 2\n> \n", { "-i", "a.lua", input = "x + 1, nil\nx = 2\nx\n" })
+    end)
+
+    it("reads on until the input is complete", function()
+      local input = "for i = 1, 2 do\nprint(i)\nend\n1 +\n2\n"
+      assert_prints("> >> >> 1\n2\n> >> 3\n> \n", { "-i", input = input })
+    end)
+
+    it("survives errors", function()
+      local result = dnnlua { "-i", input = "error 'oops'\nx = = 1\n7\n" }
+      assert.same({
+        status = 0,
+        out = "> > > 7\n> \n",
+        err = "dnnlua: stdin:1: oops\ndnnlua: stdin:1: unexpected symbol near '='\n",
+      }, result)
+    end)
+  end)
+
+  describe("on Ctrl-C", function()
+    local PRESS = "io.popen('kill -INT $PPID'):close() for _ = 1, 1e9 do end print 'went on'\n"
+
+    it("stops the script", function()
+      box:write("a.lua", PRESS)
+      assert_fails(1, "interrupted!\n  at a.lua:1", { "a.lua" })
+    end)
+
+    it("returns to the prompt, every time", function()
+      local result = dnnlua { "-i", input = PRESS .. PRESS .. "7\n" }
+      assert.equal("> > > 7\n> \n", result.out)
+    end)
+  end)
+
+  describe("reports", function()
+    it("a Lua error with the user's frames", function()
+      box:write("a.lua", "local function f() error 'oops' end\nf()")
+      assert_fails(1, "a.lua:1: oops\n  at a.lua:1, in f\n  at a.lua:2", { "a.lua" })
+    end)
+
+    it("a message that names its own place as it is", function()
+      box:write("a.lua", "local function f() error('bad shape (a.lua:2)', 0) end\nf()")
+      assert_fails(1, "bad shape (a.lua:2)", { "a.lua" })
+    end)
+
+    it("every frame under DNNLUA_TRACEBACK=1", function()
+      local result = box:run { "DNNLUA_TRACEBACK=1", program, "-e", "error('oops', 0)" }
+      assert.matches("^dnnlua: oops\nstack traceback:.*cli/init%.lua", result.err)
+    end)
+
+    it("an error that is no string", function()
+      local message = "an error was raised with a table for its message\n  at (command line):1"
+      assert_fails(1, message, { "-e", "error {}" })
+    end)
+
+    it("a stack overflow briefly", function()
+      local result = dnnlua { "-e", "local function f() f() end f()" }
+      assert.matches("stack overflow.*\n  %.%.%.\n$", result.err)
+      assert.is_true(#result.err < 1000)
+    end)
+
+    it("a script that is missing or does not compile", function()
+      assert_fails(1, "cannot open a.lua: No such file or directory", { "a.lua" })
+      box:write("a.lua", "x = = 1")
+      assert_fails(1, "a.lua:1: unexpected symbol near '='", { "a.lua" })
+    end)
+
+    it("a GPU that is not there, before the script runs", function()
+      local result = dnnlua { "--gpu", "99", "-e", "print 'ran'" }
+      assert.same({ 1, "" }, { result.status, result.out })
+      assert.matches("^dnnlua: .*99", result.err)
+    end)
+
+    for _, case in ipairs {
+      { { "--gpus" }, 'unknown option "--gpus"' },
+      { { "-e" }, "-e needs Lua code" },
+      { { "--gpu", "a.lua" }, '--gpu needs a card\'s number, not "a.lua"' },
+      { { "--cpu=1" }, "--cpu takes no value" },
+      { { "--cpu", "--gpu=0" }, "give only one --gpu or --cpu" },
+      { { "--precision=fp8" }, '--precision needs fp32, tf32, bf16 or fp16, not "fp8"' },
+      { { "tiem" }, '"tiem" is neither a command nor a script' },
+    } do
+      it("wrong usage: " .. table.concat(case[1], " "), function()
+        local words, problem = table.unpack(case)
+        assert_fails(2, problem .. "; see dnnlua --help", words)
+      end)
+    end
+  end)
+
+  describe("loads CUDA", function()
+    -- The loader logs each library that it looks for, found or not.
+    local function looks_for_cuda(...)
+      local result = box:run { "LD_DEBUG=libs", program, ... }
+      assert.equal(0, result.status)
+      return result.err:find "library=libcuda" ~= nil or result.err:find "libdnnlua_cuda" ~= nil
+    end
+
+    it("neither for --help nor to require the library", function()
+      assert.is_false(looks_for_cuda("--gpu", "0", "--help"))
+      assert.is_false(looks_for_cuda("-e", "require 'dnnlua'"))
+    end)
+
+    it("to list the cards", function()
+      local code = "require('dnnlua.core').list_gpus()"
+      assert.is_true(looks_for_cuda("-e", code))
+    end)
+  end)
+
+  -- A second installation, with a command of our own and a library that prints what it is told.
+  describe("with a command", function()
+    before_each(function()
+      local prefix = program:match "^(.*)/bin/"
+      box:write("lua/dnnlua/init.lua", "return { use = print }")
+      box:write("lua/dnnlua/precision.lua", "return { force = print }")
+      box:write(
+        "scripts/greet.lua",
+        [[-- Greets someone.
+        local parser = require("dnnlua.cli.arguments").parser("greet", "Says hello.")
+        parser:argument "name"
+        print("hello " .. parser:parse().name)]]
+      )
+      box:run { "install", "-D", program, "bin/dnnlua" }
+      box:run { "ln", "-s", prefix .. "/lib", "lib" }
+      box:run { "ln", "-s", prefix .. "/lua/dnnlua/cli", "lua/dnnlua/cli" }
+      program = "bin/dnnlua"
+    end)
+
+    it("lists it in --help", function()
+      local result = dnnlua { "--help" }
+      assert.matches("\n  greet +Greets someone%.\n", result.out)
+    end)
+
+    it("applies the device options first, wherever they are", function()
+      assert_prints("cuda:1\nbf16\nhello a\n", { "greet", "--precision=bf16", "a", "--gpu", "1" })
+      assert_prints("cpu\nhello a\n", { "--cpu", "greet", "a" })
+      assert_prints("hello --cpu\n", { "greet", "--", "--cpu" })
+    end)
+
+    it("shows its help without opening a device", function()
+      local result = dnnlua { "greet", "--gpu", "0", "--help" }
+      assert.equal(0, result.status)
+      assert.matches("^Usage: dnnlua greet .*Says hello.*%-%-precision", result.out)
+    end)
+
+    it("exits with 2 on its wrong usage", function()
+      local message = "missing argument 'name'; see dnnlua greet --help"
+      assert_fails(2, message, { "greet" })
+    end)
+  end)
+end)

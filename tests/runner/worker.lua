@@ -1,0 +1,78 @@
+-- worker.lua INDEX COUNT JOURNAL ARGS: runs busted on every COUNTth test, from the INDEXth.
+package.path = require("lfs").currentdir() .. "/?.lua;" .. package.path
+
+local index, count = tonumber(arg[1]), tonumber(arg[2])
+local record = require("tests.runner.journal").writer(arg[3])
+
+local function full_name(busted, element)
+  local name = element.name or element.descriptor or "busted"
+  local parent = busted.parent(element)
+  if not parent or not parent.descriptor or parent.descriptor == "file" then return name end
+  return full_name(busted, parent) .. " " .. name
+end
+
+-- Busted's filters come before this one. `order` lets the summary check that every process saw
+-- the same list; if not, some tests would run twice and others never.
+local seen, order = 0, 0
+local function take_turn(name)
+  for i = 1, #name do
+    order = (order * 31 + name:byte(i)) % 0x7fffffff
+  end
+  seen = seen + 1
+  return nil, (seen - index) % count == 0
+end
+
+local function show(...) io.stdout:write(table.concat { ... }):flush() end
+
+local function subscribe(busted)
+  local function on(channel, listener)
+    busted.subscribe(channel, function(...)
+      listener(...)
+      return nil, true
+    end)
+  end
+
+  local reason, problems
+  local function on_problem(element, _, message, trace)
+    if tostring(message):match "interrupted!$" then os.exit(130) end
+    local details = tostring(message) .. (trace and trace.traceback or ""):gsub("%s+$", "")
+    if problems then return table.insert(problems, details) end
+    record { kind = "broken", name = full_name(busted, element), message = details }
+  end
+
+  -- A failure is shown at once, so that it survives a run that is cut short.
+  local function on_test_end(test, _, status)
+    local name = full_name(busted, test)
+    if status == "success" or status == "pending" then
+      record { kind = status == "success" and "passed" or "skipped", name = name, message = reason }
+      show(status == "success" and "." or "s")
+    else
+      record { kind = "failed", name = name }
+      show("\n\nFAILED ", name, "\n", table.concat(problems or {}, "\n"), "\n\n")
+    end
+    reason, problems = nil, nil
+  end
+
+  busted.subscribe({ "register", "it" }, take_turn, { priority = 1 })
+  busted.subscribe({ "register", "pending" }, take_turn, { priority = 1 })
+  on({ "test", "start" }, function(test)
+    problems = {}
+    record { kind = "started", name = full_name(busted, test) }
+  end)
+  on({ "pending" }, function(_, _, message) reason = message:gsub("^%S+:%d+: ", "") end)
+  on({ "failure" }, on_problem)
+  on({ "error" }, on_problem)
+  on({ "test", "end" }, on_test_end)
+  on({ "exit" }, function()
+    record { kind = "finished", order = order }
+    os.exit(0, true) -- the journal has the verdict; any other status is a crash's or a tool's
+  end)
+end
+
+-- To busted, all this is an output handler.
+package.loaded["tests.runner.events"] = function()
+  return { subscribe = function() subscribe(require "busted") end }
+end
+
+_G.arg = { [0] = "tests/run.lua", "--config-file=tests/runner/settings.lua", table.unpack(arg, 4) }
+require "busted.runner" { standalone = false }
