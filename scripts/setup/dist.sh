@@ -34,12 +34,12 @@ copy_module() {
 
 binaries() { find "$dist/bin" "$dist/lib" -type f \( -name dnnlua -o -name '*.so*' \); }
 
-# All that the CUDA plug-in needs beyond the core is NVIDIA's.
+# glibc's parts must be the server's own, and all that the CUDA plug-in adds is NVIDIA's.
 copy_shared_libraries() {
     binaries | grep -v libdnnlua_cuda | xargs -d '\n' ldd | awk '$2 == "=>" { print $1, $3 }' |
         while read -r name path; do
-            case $name in
-            libdnnlua.so | libc.so.* | libm.so.* | libdl.so.* | libpthread.so.* | librt.so.*) ;;
+            case ${name%%.so*} in
+            libdnnlua | libc | libm | libmvec | libdl | libpthread | librt | libresolv | libutil) ;;
             *) cp -L "$path" "$dist/lib/$name" ;;
             esac
         done
