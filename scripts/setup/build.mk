@@ -46,7 +46,9 @@ LINK := $(CC) -fopenmp $(CFLAGS) $(LDFLAGS)
 LUA_LIBS := $(shell pkg-config --libs lua5.4)
 LIBS := $(shell pkg-config --libs $(filter-out lua5.4,$(PACKAGES))) \
 	$(if $(WITH_ONEDNN),-ldnnl) -lm -ldl
-CUDA_LIBS := $(foreach lib,$(CUDA_LIB),-L$(lib) -Wl,-rpath,$(lib)) -lcudnn -lcublasLt -lnvrtc -lm
+# NVRTC opens its builtins by name. An RPATH of ours reaches that search; a RUNPATH would not.
+CUDA_LIBS := $(foreach lib,$(CUDA_LIB),-L$(lib) -Wl,-rpath,$(lib)) -Wl,--disable-new-dtags \
+	-lcudnn -lcublasLt -lnvrtc -lm
 
 # Rules
 
