@@ -69,7 +69,8 @@ local function subscribe(busted)
   end)
 end
 
--- To busted, all this is an output handler.
+-- To busted, all this is an output handler, and those load the language of its messages.
+require "busted.languages.en"
 package.loaded["tests.runner.events"] = function()
   return { subscribe = function() subscribe(require "busted") end }
 end
