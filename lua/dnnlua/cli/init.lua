@@ -26,12 +26,9 @@ end
 
 ---@param request dnn.cli.Request
 local function prepare(request)
-  setmetatable(_G, {
-    __index = function(_, k)
-      if k == "dnn" then return (require "dnnlua") end
-    end,
-  })
-  if request.device then require("dnnlua").use(request.device) end
+  local dnn = require "dnnlua"
+  _G.dnn = dnn
+  if request.device then dnn.use(request.device) end
   if request.precision then require("dnnlua.precision").force(request.precision) end
 end
 
