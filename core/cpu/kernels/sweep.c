@@ -18,7 +18,7 @@ typedef struct {
     int64_t split_rows, splits;  // rows in a task, and tasks down the rows
     int64_t parts, result_lanes; // a fold's partial results are [kept_groups, parts, result_lanes]
     size_t partial_bytes, scratch; // the latter in values, for each thread
-} plan;
+} sweep_plan;
 
 // Where a block lies.
 typedef struct {
@@ -28,7 +28,7 @@ typedef struct {
 
 typedef struct {
     const dnn_op *op;
-    const plan *plan;
+    const sweep_plan *plan;
     real *scratch;
     const real *values[DNN_MAX_INSTRUCTIONS];
 } worker;
@@ -178,7 +178,7 @@ static void run_block(worker *self, const block *where, bool is_first) {
     }
 }
 
-static int64_t partials_per_fold(const plan *plan) {
+static int64_t partials_per_fold(const sweep_plan *plan) {
     return plan->walk.kept_groups * plan->parts * plan->result_lanes;
 }
 
@@ -195,7 +195,7 @@ static void save_partials(const worker *self, int fold, int64_t lanes, double *o
 }
 
 static void run_task(worker *self, int64_t task, double *partials) {
-    const plan *plan = self->plan;
+    const sweep_plan *plan = self->plan;
     const dnn_walk *walk = &plan->walk;
     const dnn_sweep *sweep = self->op->sweep;
     int64_t lane = task % plan->tiles * plan->width, strip = task / plan->tiles;
@@ -216,7 +216,7 @@ static void run_task(worker *self, int64_t task, double *partials) {
         save_partials(self, fold, where.lanes, partials + fold * partials_per_fold(plan) + place);
 }
 
-static void finish_fold(const dnn_op *op, const plan *plan, const dnn_result *fold,
+static void finish_fold(const dnn_op *op, const sweep_plan *plan, const dnn_result *fold,
                         const double *partials) {
     const dnn_walk *walk = &plan->walk;
     const dnn_tensor *result = &op->operands[fold->operand];
@@ -236,7 +236,7 @@ static void finish_fold(const dnn_op *op, const plan *plan, const dnn_result *fo
 }
 
 static dnn_status run(dnn_device *device, const dnn_step *step, void *workspace) {
-    const plan *plan = step->plan;
+    const sweep_plan *plan = step->plan;
     const dnn_sweep *sweep = step->op.sweep;
     double *partials = workspace;
     real *scratch = (real *)((char *)workspace + plan->partial_bytes);
@@ -252,7 +252,7 @@ static dnn_status run(dnn_device *device, const dnn_step *step, void *workspace)
     return DNN_OK;
 }
 
-static void divide_work(plan *plan) {
+static void divide_work(sweep_plan *plan) {
     const dnn_walk *walk = &plan->walk;
     plan->width = dnn_min(walk->lanes, BLOCK);
     plan->tiles = dnn_ceil_div(walk->lanes, plan->width);
@@ -268,7 +268,7 @@ static void divide_work(plan *plan) {
 
 static dnn_status prepare(dnn_device *device, dnn_step *step) {
     const dnn_sweep *sweep = step->op.sweep;
-    plan *plan = step->plan = malloc(sizeof *plan);
+    sweep_plan *plan = step->plan = malloc(sizeof *plan);
     if (!plan) return dnn_no_host_memory();
     dnn_walk_plan(&step->op, &plan->walk);
     dnn_walk_invariants(sweep, &plan->walk, plan->invariant);

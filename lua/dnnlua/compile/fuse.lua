@@ -1,0 +1,166 @@
+-- Groups the work into kernels. Each stored value, fold or store joins the earliest sweep that
+-- passes over the same memory and by which its inputs are ready, or else starts a new one.
+local expressions = require "dnnlua.compile.expression"
+local shapes = require "dnnlua.compile.shape"
+
+---@class dnn.Kernel
+---@field position integer
+---@field results dnn.Value[] what it writes
+---@field reads dnn.Value[] the roots that it reads
+---@field call? dnn.Value nil for a sweep, which has the other fields
+---@field shape dnn.Shape
+---@field wide boolean
+---@field folded_shape? dnn.Shape
+---@field folds integer
+---@field operands integer at most
+---@field instructions integer at most
+---@field holds table<dnn.Value, true> what it computes or loads
+
+---@class dnn.Schedule
+---@field kernels dnn.Kernel[]
+---@field writer table<dnn.Value, dnn.Kernel>
+---@field last_reader table<dnn.Value, integer>
+---@field visitors table<dnn.Value, dnn.Kernel[]> the kernels that write or read a value
+
+---@param schedule dnn.Schedule
+---@param kernel table
+---@return dnn.Kernel
+local function append(schedule, kernel)
+  kernel.position, kernel.results, kernel.reads = #schedule.kernels + 1, {}, {}
+  schedule.kernels[kernel.position] = kernel
+  return kernel
+end
+
+---@param schedule dnn.Schedule
+---@param kernel dnn.Kernel
+---@param loads dnn.Value[]
+---@param results dnn.Value[]
+local function add_work(schedule, kernel, loads, results)
+  for _, load in ipairs(loads) do
+    local root = load:root()
+    table.insert(kernel.reads, root)
+    schedule.last_reader[root] = math.max(schedule.last_reader[root] or 0, kernel.position)
+    schedule.visitors[root] = schedule.visitors[root] or {}
+    table.insert(schedule.visitors[root], kernel)
+  end
+  for _, result in ipairs(results) do
+    table.insert(kernel.results, result)
+    schedule.writer[result], schedule.visitors[result] = kernel, { kernel }
+  end
+end
+
+---The first position at which a sweep can evaluate `value`.
+---@param schedule dnn.Schedule
+---@param value dnn.Value
+---@param loads dnn.Value[]
+---@return integer
+local function earliest(schedule, value, loads)
+  local position = 1
+  for _, load in ipairs(loads) do
+    local writer = schedule.writer[load:root()]
+    if writer then
+      local stays_in_registers = expressions.COMPUTED[load.kind] and not load.pinned
+      position = math.max(position, writer.position + (stays_in_registers and 0 or 1))
+    end
+  end
+  if value.base then
+    local writer = schedule.writer[value.base]
+    local last = math.max(writer and writer.position or 0, schedule.last_reader[value.base] or 0)
+    position = math.max(position, last + 1)
+  end
+  return position
+end
+
+---@param kernel dnn.Kernel
+---@param list dnn.Value[]
+---@return integer
+local function count_new(kernel, list)
+  local count = 0
+  for _, value in ipairs(list) do
+    if not kernel.holds[value] then count = count + 1 end
+  end
+  return count
+end
+
+---What a sweep would come to with one more result.
+---@param kernel dnn.Kernel
+---@param expression dnn.Expression
+---@return integer operands
+---@return integer instructions
+local function size_with(kernel, expression)
+  local loads = count_new(kernel, expression.loads)
+  return kernel.operands + loads + expression.operands - #expression.loads + 1,
+    kernel.instructions + loads + count_new(kernel, expression.nodes)
+end
+
+---@param kernel dnn.Kernel
+---@param value dnn.Value
+---@param expression dnn.Expression
+---@return boolean
+local function has_room(kernel, value, expression)
+  if kernel.call or kernel.wide ~= expression.wide then return false end
+  if not shapes.equal(kernel.shape, expressions.top(value).shape) then return false end
+  if value.kind == "fold" and kernel.folded_shape then
+    if kernel.folds == expressions.MOST_FOLDS then return false end
+    if not shapes.equal(kernel.folded_shape, value.shape) then return false end
+  end
+  local operands, instructions = size_with(kernel, expression)
+  return operands <= expressions.MOST_OPERANDS and instructions <= expressions.MOST_INSTRUCTIONS
+end
+
+---@param schedule dnn.Schedule
+---@param value dnn.Value
+---@param expression dnn.Expression
+---@return dnn.Kernel?
+local function find_sweep(schedule, value, expression)
+  local from, best = earliest(schedule, value, expression.loads), nil
+  local count = expressions.top(value):count()
+  for _, load in ipairs(expression.loads) do
+    for _, kernel in ipairs(load:count() == count and schedule.visitors[load:root()] or {}) do
+      local is_better = kernel.position >= from and (not best or kernel.position < best.position)
+      if is_better and has_room(kernel, value, expression) then best = kernel end
+    end
+  end
+  return best
+end
+
+---@param schedule dnn.Schedule
+---@param value dnn.Value
+---@param stored dnn.Stored
+local function add_to_sweep(schedule, value, stored)
+  local expression = expressions.of(value, stored)
+  local kernel = find_sweep(schedule, value, expression)
+    or append(schedule, {
+      shape = expressions.top(value).shape,
+      wide = expression.wide,
+      folds = 0,
+      operands = 0,
+      instructions = 0,
+      holds = {},
+    })
+  kernel.operands, kernel.instructions = size_with(kernel, expression)
+  for _, list in ipairs { expression.loads, expression.nodes } do
+    for _, member in ipairs(list) do
+      kernel.holds[member] = true
+    end
+  end
+  if value.kind == "fold" then
+    kernel.folded_shape, kernel.folds = value.shape, kernel.folds + 1
+  end
+  add_work(schedule, kernel, expression.loads, { value })
+end
+
+---@param graph dnn.Graph
+---@param stored dnn.Stored
+---@return dnn.Kernel[]
+return function(graph, stored)
+  local schedule = { kernels = {}, writer = {}, last_reader = {}, visitors = {} }
+  for _, value in ipairs(graph.values) do
+    if value.kind == "call" then
+      add_work(schedule, append(schedule, { call = value }), value.inputs, value.results)
+    elseif stored[value] or value.kind == "fold" or value.kind == "store" then
+      add_to_sweep(schedule, value, stored)
+    end
+  end
+  return schedule.kernels
+end

@@ -1,0 +1,90 @@
+-- dnn.compile: traces a function once for each kind of call, and replays the program.
+local Variant = require "dnnlua.compile.variant"
+local autograd = require "dnnlua.ops.autograd"
+local devices = require "dnnlua.device"
+local errors = require "dnnlua.util.errors"
+local map_nested = require "dnnlua.compile.nested"
+local options = require "dnnlua.util.options"
+local precision = require "dnnlua.precision"
+local shapes = require "dnnlua.compile.shape"
+local state = require "dnnlua.tensor.state"
+local trace = require "dnnlua.compile.trace"
+
+---Call it like the function that it was made from.
+---@class dnn.Compiled
+---@field package f function
+---@field package wanted_precision? dnn.Precision
+---@field package variants table<string, dnn.Variant[]> by signature
+---@field latest? dnn.Variant the one that ran last; internal
+---@overload fun(...: any): ...
+local Compiled = {}
+Compiled.__index = Compiled
+
+---@param argument any
+---@return string
+local function describe(argument)
+  if type(argument) == "number" then return "number" end
+  if not Variant.is_input(argument) then
+    local is_plain = argument == nil or type(argument) == "boolean" or type(argument) == "string"
+    return (is_plain and "%q" or "%p"):format(argument)
+  end
+  local own = state.of(argument)
+  if own.node and autograd.enabled then
+    errors.raise(
+      "gradients cannot flow out of a compiled function into its argument; "
+        .. "compute the argument inside it, or pass x:detach()"
+    )
+  end
+  own.signature = own.signature or own.device:name() .. own.dtype .. shapes.format(own.shape)
+  return own.signature
+end
+
+---@param arguments table
+---@return string signature what must be the same for a trace to be reused
+---@return (dnn.Tensor|number)[] inputs
+---@return dnn.Device? device of the first tensor
+local function read_call(arguments)
+  local words, inputs, device = { tostring(autograd.enabled) }, {}, nil
+  map_nested(arguments, function(argument)
+    words[#words + 1] = describe(argument)
+    if Variant.is_input(argument) then inputs[#inputs + 1] = argument end
+    device = device or state.is_tensor(argument) and state.of(argument).device or nil
+  end, function(key, depth) words[#words + 1] = depth .. ":" .. tostring(key) end)
+  return table.concat(words, " "), inputs, device
+end
+
+---@param ... any
+---@return any ...
+function Compiled:__call(...)
+  if trace.active then return self.f(...) end
+  local arguments = table.pack(...)
+  local signature, inputs, device = read_call(arguments)
+  local variants, found = self.variants[signature] or {}, nil
+  for _, variant in ipairs(variants) do
+    found = found or variant:is_valid() and variant
+  end
+  if not found then
+    device = device or devices.default()
+    local record = trace.new(device, precision.choose(self.wanted_precision, device))
+    found = Variant.new(self.f, arguments, inputs, record)
+    self.variants[signature], variants[#variants + 1] = variants, found
+  end
+  self.latest = found
+  return found:run(inputs)
+end
+
+---Makes a fast version of `f`, which itself runs only to be traced.
+---
+---Tensor and number arguments are inputs, and Lua values that `f` closes over are constants. It is
+---traced again when a shape, the train or eval mode, or what is frozen changes. It runs on the
+---device of its first tensor argument, or else the default one.
+---@param f function
+---@param settings? { precision: dnn.Precision? }
+---@return dnn.Compiled
+return function(f, settings)
+  settings = options.read("dnn.compile", settings, { precision = { precision.NAMES } })
+  if not (getmetatable(f) or {}).__call then
+    options.check("dnn.compile", "its first argument", f, "function")
+  end
+  return setmetatable({ f = f, wanted_precision = settings.precision, variants = {} }, Compiled)
+end

@@ -1,0 +1,190 @@
+-- Decides which computed values get memory. The others are recomputed inside each sweep that needs
+-- them. Sweeps are bound by bandwidth, so the choice is by the bytes that move.
+--
+-- For batch norm and ReLU this finds by itself that the mask is free to recompute from the input,
+-- which backward reads anyway; and that after a residual add it is cheaper to keep as one bit.
+local expressions = require "dnnlua.compile.expression"
+local shapes = require "dnnlua.compile.shape"
+
+local COMPUTED = expressions.COMPUTED
+
+---@param graph dnn.Graph
+---@param outputs dnn.Value[]
+---@return dnn.Stored
+local function required(graph, outputs)
+  local stored = {}
+  local function store(value)
+    if COMPUTED[value.kind] then stored[value] = value.dtype end
+  end
+  for _, output in ipairs(outputs) do
+    store(output)
+  end
+  for _, value in ipairs(graph.values) do
+    if value.pinned then store(value) end
+    if value.base then store(value.base) end
+    if value.kind == "view" or value.kind == "call" then
+      for _, input in ipairs(value.inputs) do
+        store(input)
+      end
+    end
+  end
+  return stored
+end
+
+---The first few stored values, folds and stores whose sweeps would evaluate `value`.
+---@param graph dnn.Graph
+---@param stored dnn.Stored
+---@param value dnn.Value
+---@return dnn.Value[]
+local function find_sinks(graph, stored, value)
+  local ENOUGH = 12
+  local queue, seen, sinks = { value }, {}, {}
+  for i, node in ipairs(queue) do
+    if #sinks >= ENOUGH or i > expressions.MOST_INSTRUCTIONS then break end
+    for _, user in ipairs(graph.users[node]) do
+      if not seen[user] then
+        seen[user] = true
+        table.insert(expressions.is_inline(user, stored) and queue or sinks, user)
+      end
+    end
+  end
+  return sinks
+end
+
+---@param value dnn.Value
+---@return string
+local function sweep_key(value) return value.stage .. shapes.format(value.shape) end
+
+---For each sweep that would evaluate `value`, the memory that it reads in any case.
+---@param graph dnn.Graph
+---@param stored dnn.Stored
+---@param value dnn.Value
+---@return table<dnn.Value, true>[] sweeps
+---@return table<string, table> by_key
+local function find_sweeps(graph, stored, value)
+  local sweeps, by_key = {}, {}
+  for _, sink in ipairs(find_sinks(graph, stored, value)) do
+    local key = sweep_key(expressions.top(sink))
+    if not by_key[key] then
+      by_key[key] = {}
+      table.insert(sweeps, by_key[key])
+    end
+    for _, load in ipairs(expressions.of(sink, stored, value).loads) do
+      by_key[key][load] = true
+    end
+  end
+  return sweeps, by_key
+end
+
+---Whether writing `bytes` once and reading them back moves less than recomputing does.
+---@param graph dnn.Graph
+---@param stored dnn.Stored
+---@param value dnn.Value
+---@param bytes number
+---@return boolean
+local function pays(graph, stored, value, bytes)
+  local sweeps, by_key = find_sweeps(graph, stored, value)
+  -- One sweep evaluates it either way. A mask can be written by the forward sweep of its stage.
+  local writer = by_key[sweep_key(value)] or not value.is_mask and sweeps[1]
+  local loads, saved = expressions.of(value, stored).loads, -bytes
+  for _, reads_anyway in ipairs(sweeps) do
+    if reads_anyway ~= writer then
+      saved = saved - bytes
+      for _, load in ipairs(loads) do
+        if not reads_anyway[load] then saved = saved + expressions.bytes(load, stored) end
+      end
+    end
+  end
+  return saved > 0
+end
+
+---@param mask dnn.Value
+---@param packs_bits boolean
+---@return "bit"|"u8"
+local function mask_dtype(mask, packs_bits)
+  local innermost = mask.shape[shapes.memory_order(#mask.shape)[#mask.shape]] or 1
+  return packs_bits and innermost % 8 == 0 and "bit" or "u8"
+end
+
+---Masks go first: they are so small that keeping one often makes a larger value unnecessary.
+---@param graph dnn.Graph
+---@param stored dnn.Stored
+---@param packs_bits boolean
+local function store_what_pays(graph, stored, packs_bits)
+  for _, masks in ipairs { true, false } do
+    for _, value in ipairs(graph.values) do
+      local is_candidate = masks and value.is_mask or not masks and #graph.users[value] > 1
+      if is_candidate and value.kind == "map" and not stored[value] then
+        local dtype = value.is_mask and mask_dtype(value, packs_bits) or value.dtype
+        local bytes = value:count() * shapes.BYTES[dtype]
+        if pays(graph, stored, value, bytes) then stored[value] = dtype end
+      end
+    end
+  end
+end
+
+---Whether a store reads each element only to write that same element.
+---@param overwriter dnn.Value
+---@param read dnn.Value
+---@return boolean
+local function is_elementwise(overwriter, read)
+  local target = overwriter.target
+  if not target or not shapes.equal(target.shape, read.shape) then return false end
+  local _, strides, offset = target:layout()
+  local _, read_strides, read_offset = read:layout()
+  return offset == read_offset and shapes.same_strides(read.shape, strides, read_strides)
+end
+
+---A value cannot be recomputed once an input of it has been overwritten.
+---@param graph dnn.Graph
+---@param stored dnn.Stored
+local function store_before_overwrites(graph, stored)
+  local last_evaluated = {}
+  for i = #graph.values, 1, -1 do
+    local value = graph.values[i]
+    local last = value.id
+    if expressions.is_inline(value, stored) then
+      for _, user in ipairs(graph.users[value]) do
+        last = math.max(last, last_evaluated[user])
+      end
+      for _, input in ipairs(value.inputs) do
+        local by = graph.overwriter[input:root()]
+        if by and (last > by.id or last == by.id and not is_elementwise(by, input)) then
+          stored[value], last = value.dtype, value.id
+        end
+      end
+    end
+    last_evaluated[value] = last
+  end
+end
+
+---@param graph dnn.Graph
+---@param stored dnn.Stored
+local function split_large_expressions(graph, stored)
+  for _, value in ipairs(graph.values) do
+    for _, input in ipairs(value.kind == "map" and value.inputs or {}) do
+      if input.kind == "map" and not stored[input] then
+        local whole = expressions.of(value, stored)
+        if
+          whole.operands < expressions.MOST_OPERANDS
+          and #whole.nodes + #whole.loads <= expressions.MOST_INSTRUCTIONS
+        then
+          break
+        end
+        stored[input] = input.dtype
+      end
+    end
+  end
+end
+
+---@param graph dnn.Graph
+---@param outputs dnn.Value[] values that must end up in memory
+---@param packs_bits boolean whether masks may be stored as bits
+---@return dnn.Stored
+return function(graph, outputs, packs_bits)
+  local stored = required(graph, outputs)
+  store_what_pays(graph, stored, packs_bits)
+  store_before_overwrites(graph, stored)
+  split_large_expressions(graph, stored)
+  return stored
+end

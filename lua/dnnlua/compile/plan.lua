@@ -1,0 +1,78 @@
+-- Places values in one arena, where two may overlap if they are never alive together.
+local expressions = require "dnnlua.compile.expression"
+
+local plan = {}
+
+local ALIGNMENT = 256
+
+---The value that first had the memory which this one is in.
+---@param value dnn.Value
+---@return dnn.Value
+function plan.home(value)
+  value = value:root()
+  while value.base do
+    value = value.base
+  end
+  return value
+end
+
+---@class dnn.Block
+---@field home dnn.Value
+---@field bytes integer
+---@field first integer the position of the first kernel that needs it
+---@field last integer
+---@field offset? integer
+
+---The memory that the kernels need beyond existing buffers.
+---@param kernels dnn.Kernel[]
+---@param outputs dnn.Value[]
+---@param stored dnn.Stored
+---@return dnn.Block[]
+function plan.blocks(kernels, outputs, stored)
+  local blocks, by_home = {}, {}
+  local function use(values, position)
+    for _, value in ipairs(values) do
+      local home = plan.home(value)
+      if not by_home[home] and not home.buffer then
+        local bytes = math.ceil(expressions.bytes(home, stored) / ALIGNMENT) * ALIGNMENT
+        by_home[home] = { home = home, bytes = bytes, first = home.kind == "input" and 0 or position }
+        blocks[#blocks + 1] = by_home[home]
+      end
+      if by_home[home] then by_home[home].last = position end
+    end
+  end
+  for position, kernel in ipairs(kernels) do
+    use(kernel.reads, position)
+    use(kernel.results, position)
+  end
+  use(outputs, #kernels + 1)
+  return blocks
+end
+
+---Gives each block the lowest offset that is free during its life, largest blocks first.
+---@param blocks dnn.Block[]
+---@return integer bytes the arena's size
+function plan.pack(blocks)
+  table.sort(blocks, function(a, b)
+    if a.bytes ~= b.bytes then return a.bytes > b.bytes end
+    return a.home.id < b.home.id
+  end)
+  local placed, size = {}, 0 -- by offset
+  for _, block in ipairs(blocks) do
+    local offset, rank = 0, 1
+    for i, other in ipairs(placed) do
+      if other.offset >= offset + block.bytes then break end
+      if other.first <= block.last and block.first <= other.last then
+        offset, rank = math.max(offset, other.offset + other.bytes), i
+      end
+    end
+    while placed[rank] and placed[rank].offset < offset do
+      rank = rank + 1
+    end
+    block.offset, size = offset, math.max(size, offset + block.bytes)
+    table.insert(placed, rank, block)
+  end
+  return size
+end
+
+return plan

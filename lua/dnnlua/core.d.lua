@@ -1,0 +1,125 @@
+---@meta dnnlua.core
+-- The types of the C module (core/bind). It is internal: programs use "dnnlua".
+
+---@alias dnn.Dtype "f64"|"f32"|"f16"|"bf16"|"i32"|"u8"
+---@alias dnn.Shape integer[]
+
+---@class dnn.Memory Bytes.
+---@field used integer held by tensors and programs
+---@field cached integer kept for reuse
+---@field peak integer the most that `used` has been
+---@field free integer left on the device
+
+---@class dnn.Device: userdata
+---@field name fun(self: dnn.Device): string
+---@field description fun(self: dnn.Device): string
+---@field capability fun(self: dnn.Device): integer 90 for sm_90, and 0 for the CPU
+---@field synchronize fun(self: dnn.Device)
+---@field memory fun(self: dnn.Device): dnn.Memory
+
+---@class dnn.core.Program: userdata
+---@field run fun(self: dnn.core.Program)
+---@field time fun(self: dnn.core.Program, step: integer, repeats: integer): number
+
+---@class dnn.core.Optimizer: userdata
+---@field status fun(self: dnn.core.Optimizer): number, number, integer, integer, integer
+
+---@class dnn.core.View
+---@field buffer? dnn.Tensor
+---@field dtype dnn.Dtype|"bit"
+---@field shape dnn.Shape
+---@field strides integer[]
+---@field offset? integer in bytes
+
+---@class dnn.core
+---@field tensor_metatable table
+local core = {}
+
+---@param name string
+---@return dnn.Device? device
+---@return string? why
+function core.open_device(name) end
+
+---@return string[]? descriptions
+---@return string? why
+function core.list_gpus() end
+
+---@param device dnn.Device
+---@param dtype dnn.Dtype
+---@param shape dnn.Shape
+---@return dnn.Tensor
+function core.empty(device, dtype, shape) end
+
+---A tensor without memory, for tracing.
+---@return dnn.Tensor
+function core.placeholder() end
+
+---@param view dnn.core.View
+---@return dnn.Tensor
+function core.view(view) end
+
+---@param tensor dnn.Tensor
+---@return dnn.Device, dnn.Dtype, dnn.Shape
+function core.describe(tensor) end
+
+---Grows a tensor's storage, and may lose its contents. Views follow it.
+---@param tensor dnn.Tensor
+---@param bytes integer
+function core.reserve(tensor, bytes) end
+
+---Copies between dense tensors of one dtype and size.
+---@param to dnn.Tensor
+---@param from dnn.Tensor
+function core.copy(to, from) end
+
+---Overwrites the start of a dense tensor's memory.
+---@param tensor dnn.Tensor
+---@param bytes string
+function core.write(tensor, bytes) end
+
+---@param dtype dnn.Dtype
+---@param shape dnn.Shape
+---@param bytes string row-major
+---@return dnn.Tensor on_cpu
+function core.from_bytes(dtype, shape, bytes) end
+
+---@param on_cpu dnn.Tensor
+---@return string row_major
+function core.to_bytes(on_cpu) end
+
+---@param dtype dnn.Dtype
+---@param shape dnn.Shape
+---@param numbers number[] row-major
+---@return dnn.Tensor on_cpu
+function core.from_numbers(dtype, shape, numbers) end
+
+---@param on_cpu dnn.Tensor
+---@return number[] row_major
+function core.to_numbers(on_cpu) end
+
+---@param device dnn.Device
+---@param steps table[]
+---@param tune? boolean
+---@return dnn.core.Program
+function core.program(device, steps, tune) end
+
+---@param device dnn.Device
+---@param rule table
+---@return dnn.core.Optimizer optimizer
+---@return dnn.Tensor control
+function core.optimizer(device, rule) end
+
+---@return number seconds
+function core.clock() end
+
+---@param file file*
+---@return integer? columns nil if it is not a terminal
+function core.terminal_width(file) end
+
+---@return integer
+function core.thread_count() end
+
+---@return string?
+function core.cache_folder() end
+
+return core

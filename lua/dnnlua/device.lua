@@ -1,0 +1,74 @@
+-- Finds devices by name, and keeps the default one.
+local core = require "dnnlua.core"
+local errors = require "dnnlua.util.errors"
+
+local devices = {}
+
+---@type dnn.Device?
+local default
+
+---@param name string
+---@return dnn.Device
+local function open(name)
+  local device, why = core.open_device(name)
+  if not device then errors.raise("cannot use %s: %s", name, why) end
+  return device --[[@as dnn.Device]]
+end
+
+---@param id integer
+---@return dnn.Device
+local function open_gpu(id)
+  local cards, why = core.list_gpus()
+  if not cards then
+    errors.raise("cannot use GPU %d: %s", id, why)
+  elseif not cards[id + 1] then
+    for i, card in ipairs(cards) do
+      cards[i] = ("%d: %s"):format(i - 1, card)
+    end
+    errors.raise("there is no GPU %d; choose from %s", id, table.concat(cards, "; "))
+  end
+  return open("cuda:" .. id)
+end
+
+---@param which string|dnn.Device "cpu", "cuda" or "cuda:N"
+---@return dnn.Device
+function devices.get(which)
+  if (getmetatable(which) or {}).__name == "dnn.Device" then
+    return which --[[@as dnn.Device]]
+  end
+  if which == "cpu" then return open "cpu" end
+  local id = which == "cuda" and "0" or type(which) == "string" and which:match "^cuda:(%-?%d+)$"
+  if not id then errors.raise('a device is "cpu" or "cuda:N", not %s', errors.show(which)) end
+  return open_gpu(math.tointeger(tonumber(id)) or -1)
+end
+
+---Chooses the device on which new tensors are made.
+---@param which string|dnn.Device "cpu", "cuda" or "cuda:N"
+---@return dnn.Device
+function devices.use(which)
+  default = devices.get(which)
+  return default
+end
+
+---The device on which new tensors are made: unless one was chosen, the first GPU or else the CPU.
+---@return dnn.Device
+function devices.default()
+  if default then return default end
+  local cards, why = core.list_gpus()
+  if not cards then io.stderr:write("dnnlua: using the CPU, because ", why, "\n") end
+  return devices.use(cards and "cuda:0" or "cpu")
+end
+
+---Describes the usable GPUs. The first entry is GPU 0.
+---@return string[] descriptions
+---@return string? why the reason, if there are none
+function devices.gpus()
+  local cards, why = core.list_gpus()
+  return cards or {}, why
+end
+
+---@param device dnn.Device
+---@return boolean
+function devices.is_gpu(device) return device:capability() > 0 end
+
+return devices

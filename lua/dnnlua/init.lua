@@ -1,0 +1,52 @@
+-- dnnlua's public API. Loading it opens no device.
+require "dnnlua.tensor"
+
+local autograd = require "dnnlua.ops.autograd"
+local checks = require "dnnlua.tensor.checks"
+local core = require "dnnlua.core"
+local create = require "dnnlua.tensor.create"
+local devices = require "dnnlua.device"
+local pointwise = require "dnnlua.ops.pointwise"
+local random = require "dnnlua.ops.random"
+local rearrange = require "dnnlua.ops.rearrange"
+local state = require "dnnlua.tensor.state"
+
+---@class dnn
+local dnn = {
+  version = "0.1.0",
+
+  use = devices.use,
+  device = devices.default,
+  gpus = devices.gpus,
+  seed = random.seed,
+  clock = core.clock,
+
+  tensor = create.tensor,
+  from_bytes = create.from_bytes,
+  zeros = create.zeros,
+  ones = create.ones,
+  full = create.full,
+  range = create.range,
+  rand = create.rand,
+  randn = create.randn,
+  parameter = create.parameter,
+  is_tensor = state.is_tensor,
+
+  cat = rearrange.cat,
+  stack = rearrange.stack,
+  where = pointwise.where,
+  no_grad = autograd.no_grad,
+  compile = require "dnnlua.compile",
+
+  ops = require "dnnlua.ops",
+  nn = require "dnnlua.nn",
+  optim = require "dnnlua.optim",
+}
+
+---Waits until the default device has done all its work.
+function dnn.synchronize()
+  devices.default():synchronize()
+  checks.verify()
+end
+
+return dnn

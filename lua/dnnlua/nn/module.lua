@@ -1,0 +1,227 @@
+-- Modules: functions of tensors that own parameters, buffers and other modules.
+--
+-- A module remembers the order in which its fields were assigned. Those that hold modules are its
+-- children; parameters are trained; other tensors are buffers, which are saved but not trained.
+local errors = require "dnnlua.util.errors"
+local matches = require "dnnlua.util.glob"
+local options = require "dnnlua.util.options"
+local scope = require "dnnlua.util.scope"
+local state = require "dnnlua.tensor.state"
+local summarise = require "dnnlua.nn.summary"
+local trace = require "dnnlua.compile.trace"
+
+---@class dnn.Module
+---@field kind string its class's name
+---@field training boolean
+---@field init? fun(self: dnn.Module, ...: any)
+---@field forward fun(self: dnn.Module, ...: any): ...
+---@field describe? fun(self: dnn.Module): string its settings, for printing
+---@field package _keys (string|integer)[]
+---@field package _listed table<string|integer, true>
+---@field [string] any
+---@overload fun(...: any): ...
+local Module = {}
+
+---@param object any
+---@return boolean
+local function is_module(object)
+  return (getmetatable(object) or {}).__name == "dnn.Module"
+end
+
+---Calls `visit` for the modules and tensors in a field, which may also be a list of them.
+---@param name string
+---@param item any
+---@param visit fun(name: string, item: dnn.Module|dnn.Tensor)
+local function visit_field(name, item, visit)
+  if is_module(item) or state.is_tensor(item) then
+    visit(name, item)
+  elseif type(item) == "table" and not getmetatable(item) then
+    for i, entry in ipairs(item) do
+      if is_module(entry) or state.is_tensor(entry) then visit(name .. "." .. i, entry) end
+    end
+  end
+end
+
+---Calls `visit` for each child, parameter and buffer of this module alone, in order.
+---@param visit fun(name: string, item: dnn.Module|dnn.Tensor)
+function Module:each_member(visit)
+  for _, key in ipairs(self._keys) do
+    visit_field(tostring(key), rawget(self, key), visit)
+  end
+end
+
+---Lists this module, as "", and everything below it. What is shared is listed once.
+---@param root dnn.Module
+---@param is_wanted fun(item: any): boolean?
+---@param globs? string|string[]
+---@return any[] items
+---@return string[] paths
+local function list(root, is_wanted, globs)
+  local items, paths, seen = {}, {}, {}
+  local function visit(path, item)
+    if seen[item] then return end
+    seen[item] = true
+    if is_wanted(item) and (not globs or matches(path, globs)) then
+      items[#items + 1], paths[#paths + 1] = item, path
+    end
+    if is_module(item) then
+      local prefix = path == "" and "" or path .. "."
+      item:each_member(function(name, member) visit(prefix .. name, member) end)
+    end
+  end
+  visit("", root)
+  return items, paths
+end
+
+---@param item any
+---@return boolean?
+local function is_parameter(item) return state.is_tensor(item) and state.of(item).is_parameter end
+
+---@param globs? string|string[] paths of parameters or of layers; `*` and `?` are wildcards
+---@return dnn.Tensor[] parameters
+---@return string[] paths
+function Module:parameters(globs) return list(self, is_parameter, globs) end
+
+---Parameters and buffers.
+---@param globs? string|string[]
+---@return dnn.Tensor[] tensors
+---@return string[] paths
+function Module:tensors(globs) return list(self, state.is_tensor, globs) end
+
+---This module and all below it.
+---@param globs? string|string[]
+---@return dnn.Module[] modules
+---@return string[] paths
+function Module:modules(globs) return list(self, is_module, globs) end
+
+---The layer, parameter or buffer at a dotted path.
+---@param path string
+---@return any
+function Module:get(path)
+  options.check("get", "the path", path, "string")
+  local items, paths = list(self, function() return true end)
+  for i, candidate in ipairs(paths) do
+    if candidate == path then return items[i] end
+  end
+  errors.raise('the net has no "%s"; did you mean "%s"?', path, errors.nearest(path, paths))
+end
+
+---@param mode? boolean true by default
+---@return self
+function Module:train(mode)
+  for _, module in ipairs(self:modules()) do
+    module.training = mode ~= false
+  end
+  return self
+end
+
+---Makes batch norm use its running statistics, and turns dropout off.
+---@return self
+function Module:eval() return self:train(false) end
+
+---@class dnn.Selection Without either, everything is selected.
+---@field only? string|string[] paths or globs
+---@field except? string|string[]
+
+---@param name string
+---@param module dnn.Module
+---@param selection? dnn.Selection
+---@param requires_grad boolean
+local function set_trainable(name, module, selection, requires_grad)
+  selection = options.read(name, selection, { only = { "string|table" }, except = { "string|table" } })
+  for _, key in ipairs { "only", "except" } do
+    local globs = selection[key]
+    for _, glob in ipairs(type(globs) == "table" and globs or { globs }) do
+      if #module:parameters(options.check(name, key, glob, "string")) == 0 then
+        local nearest = errors.nearest(glob, select(2, module:modules()))
+        errors.raise('%s: "%s" matches no parameter; did you mean "%s"?', name, glob, nearest)
+      end
+    end
+  end
+  local parameters, paths = module:parameters(selection.only)
+  for i, parameter in ipairs(parameters) do
+    if not matches(paths[i], selection.except or {}) then parameter.requires_grad = requires_grad end
+  end
+end
+
+---Stops training some parameters. Compiled functions then leave out their part of backward.
+---@param selection? dnn.Selection
+---@return self
+function Module:freeze(selection)
+  set_trainable("freeze", self, selection, false)
+  return self
+end
+
+---@param selection? dnn.Selection
+---@return self
+function Module:unfreeze(selection)
+  set_trainable("unfreeze", self, selection, true)
+  return self
+end
+
+---@type { outermost: dnn.Module?, innermost: dnn.Module? }
+local running = {}
+
+function errors.running_layer()
+  if not running.innermost then return nil end
+  local modules, paths = running.outermost:modules()
+  for i = 2, #modules do
+    if modules[i] == running.innermost then return ('layer "%s"'):format(paths[i]) end
+  end
+  return running.innermost.kind
+end
+
+---@param self dnn.Module
+---@param ... any
+---@return any ...
+local function call(self, ...)
+  local _ <close> = scope(running, "outermost", running.outermost or self)
+  local _ <close> = scope(running, "innermost", self)
+  trace.depend(function() return self.training end)
+  return self:forward(...)
+end
+
+---@param self dnn.Module
+---@param key string|integer
+---@param value any
+local function assign(self, key, value)
+  if not self._listed[key] then
+    self._listed[key] = true
+    table.insert(self._keys, key)
+  end
+  rawset(self, key, value)
+end
+
+---@type table<function, true>
+local makers = setmetatable({}, { __mode = "k" })
+
+---Defines a kind of layer. Calling the result makes one, with the arguments going to `init`.
+---@param kind string
+---@param methods { forward: function, init: function?, describe: function?, [string]: any }
+---@return fun(...: any): dnn.Module
+local function define(kind, methods)
+  options.check("nn.define", "the name", kind, "string")
+  options.check("nn.define", "the methods", methods, "table")
+  options.check("nn.define", "forward", methods.forward, "function")
+  local class = options.merge(Module, methods, { kind = kind })
+  local metatable = {
+    __name = "dnn.Module",
+    __index = class,
+    __newindex = assign,
+    __call = call,
+    __tostring = summarise,
+  }
+  local function make(...)
+    local self = setmetatable({ training = true, _keys = {}, _listed = {} }, metatable)
+    if class.init then class.init(self, ...) end
+    return self
+  end
+  makers[make] = true
+  return make
+end
+
+return {
+  define = define,
+  is_module = is_module,
+  is_class = function(object) return makers[object] ~= nil end,
+}

@@ -1,0 +1,80 @@
+-- Normalisation layers. With `affine`, the default, they have a weight of 1 and a bias of 0.
+local arguments = require "dnnlua.ops.arguments"
+local create = require "dnnlua.tensor.create"
+local define = require("dnnlua.nn.module").define
+local describe = require "dnnlua.nn.describe"
+local errors = require "dnnlua.util.errors"
+local norm = require "dnnlua.ops.norm"
+local options = require "dnnlua.util.options"
+local shapes = require "dnnlua.compile.shape"
+
+local layers = {}
+
+local AFFINE = { eps = { "amount", 1e-5 }, affine = { "boolean", true } }
+local BATCH = options.merge(AFFINE, { momentum = { "fraction", 0.1 } })
+local LAYER = options.merge(AFFINE, { dims = { "integer|table" } })
+
+---@param layer dnn.Module
+---@param shape dnn.Shape
+local function add_affine(layer, shape)
+  if not layer.options.affine then return end
+  layer.weight = create.parameter(create.ones(shape))
+  layer.bias = create.parameter(create.zeros(shape))
+end
+
+---For [N, C] and [N, C, H, W] alike.
+---@type fun(channels: integer, options?: { eps: number?, momentum: number?, affine: boolean? }): dnn.Module
+layers.BatchNorm = define("BatchNorm", {
+  init = function(self, channels, given)
+    self.channels = options.check("BatchNorm", "the number of channels", channels, "count")
+    self.options = options.read("BatchNorm", given, BATCH)
+    add_affine(self, { self.channels })
+    self.running_mean = create.zeros(channels)
+    self.running_var = create.ones(channels)
+  end,
+  forward = function(self, x)
+    return norm.batch_norm(x, self.weight, self.bias, {
+      training = self.training,
+      running_mean = self.running_mean,
+      running_var = self.running_var,
+      momentum = self.options.momentum,
+      eps = self.options.eps,
+    })
+  end,
+  describe = function(self) return describe({ self.channels }, self.options, BATCH) end,
+})
+
+---Normalises over the last dimensions, which have the given sizes, or over `dims`: 2 for the
+---channels of images.
+---@type fun(sizes: integer|integer[], options?: { eps: number?, affine: boolean?, dims: integer|integer[]? }): dnn.Module
+layers.LayerNorm = define("LayerNorm", {
+  init = function(self, sizes, given)
+    self.sizes = arguments.list("LayerNorm", "count", sizes or 0)
+    self.options = options.read("LayerNorm", given, LAYER)
+    add_affine(self, self.sizes)
+  end,
+  forward = function(self, x)
+    local dims = self.options.dims or shapes.dims(-#self.sizes, -1)
+    return norm.layer_norm(x, self.weight, self.bias, { dims = dims, eps = self.options.eps })
+  end,
+  describe = function(self) return describe({ self.sizes }, self.options, LAYER) end,
+})
+
+---@type fun(groups: integer, channels: integer, options?: { eps: number?, affine: boolean? }): dnn.Module
+layers.GroupNorm = define("GroupNorm", {
+  init = function(self, groups, channels, given)
+    self.groups = options.check("GroupNorm", "the number of groups", groups, "count")
+    self.channels = options.check("GroupNorm", "the number of channels", channels, "count")
+    if channels % groups ~= 0 then
+      errors.raise("GroupNorm: %d groups must divide %d channels", groups, channels)
+    end
+    self.options = options.read("GroupNorm", given, AFFINE)
+    add_affine(self, { self.channels })
+  end,
+  forward = function(self, x)
+    return norm.group_norm(x, self.groups, self.weight, self.bias, { eps = self.options.eps })
+  end,
+  describe = function(self) return describe({ self.groups, self.channels }, self.options, AFFINE) end,
+})
+
+return layers

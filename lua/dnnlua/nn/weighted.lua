@@ -1,0 +1,83 @@
+-- Layers with weights: convolutions and Linear. They start as PyTorch's do, uniform within
+-- 1 / sqrt(fan-in) of 0.
+local conv = require "dnnlua.ops.conv"
+local create = require "dnnlua.tensor.create"
+local define = require("dnnlua.nn.module").define
+local describe = require "dnnlua.nn.describe"
+local errors = require "dnnlua.util.errors"
+local matmul = require "dnnlua.ops.matmul"
+local options = require "dnnlua.util.options"
+local shapes = require "dnnlua.compile.shape"
+
+local layers = {}
+
+local BIAS = { bias = { "boolean", true } }
+
+---@param layer dnn.Module
+---@param shape dnn.Shape
+---@param has_bias boolean
+local function add_parameters(layer, shape, has_bias)
+  local bound = 1 / math.sqrt(shapes.count(shape, 2))
+  local function drawn(sizes) return create.parameter(create.zeros(sizes)):uniform_(-bound, bound) end
+  layer.weight = drawn(shape)
+  layer.bias = has_bias and drawn { layer.outputs } or nil
+end
+
+---@param layer dnn.Module
+---@param inputs integer
+---@param outputs integer
+local function set_sizes(layer, inputs, outputs)
+  layer.inputs = options.check(layer.kind, "the number of inputs", inputs, "count")
+  layer.outputs = options.check(layer.kind, "the number of outputs", outputs, "count")
+end
+
+---@class dnn.ConvLayerOptions: dnn.ConvOptions
+---@field bias? boolean true by default
+
+---@param kind string
+---@param op function
+---@param spec table<string, dnn.OptionSpec>
+---@param is_transposed boolean
+---@return fun(inputs: integer, outputs: integer, size: integer|integer[], options?: dnn.ConvLayerOptions): dnn.Module
+local function convolution(kind, op, spec, is_transposed)
+  local layer_spec = options.merge(spec, BIAS)
+  return define(kind, {
+    init = function(self, inputs, outputs, size, given)
+      set_sizes(self, inputs, outputs)
+      self.size = options.check(kind, "the size", size, "counts")
+      self.options = options.read(kind, given, layer_spec)
+      local groups, window = self.options.groups, options.pair(size)
+      if inputs % groups ~= 0 or outputs % groups ~= 0 then
+        errors.raise("%s: %d groups must divide %d inputs and %d outputs", kind, groups, inputs, outputs)
+      end
+      local first, second = self.outputs, self.inputs
+      if is_transposed then
+        first, second = second, first
+      end
+      add_parameters(self, { first, second // groups, window[1], window[2] }, self.options.bias)
+      self.options.bias = nil
+    end,
+    forward = function(self, x) return op(x, self.weight, self.bias, self.options) end,
+    describe = function(self)
+      local settings = options.merge(self.options, { bias = self.bias ~= nil })
+      return describe({ self.inputs, self.outputs, self.size }, settings, layer_spec)
+    end,
+  })
+end
+
+layers.Conv2d = convolution("Conv2d", conv.conv2d, conv.OPTIONS, false)
+layers.ConvTranspose2d = convolution("ConvTranspose2d", conv.conv_transpose2d, conv.TRANSPOSED_OPTIONS, true)
+
+---@type fun(inputs: integer, outputs: integer, options?: { bias: boolean }): dnn.Module
+layers.Linear = define("Linear", {
+  init = function(self, inputs, outputs, given)
+    set_sizes(self, inputs, outputs)
+    add_parameters(self, { self.outputs, self.inputs }, options.read("Linear", given, BIAS).bias)
+  end,
+  forward = function(self, x) return matmul.linear(x, self.weight, self.bias) end,
+  describe = function(self)
+    return describe({ self.inputs, self.outputs }, { bias = self.bias ~= nil }, BIAS)
+  end,
+})
+
+return layers

@@ -1,0 +1,61 @@
+-- Makes a function of tensors from a function of values.
+--
+-- An op's whole definition is its lowering. That checks the shapes, describes the result, and
+-- returns the gradient as a closure, whose upvalues are what backward needs.
+local autograd = require "dnnlua.ops.autograd"
+local errors = require "dnnlua.util.errors"
+local state = require "dnnlua.tensor.state"
+
+---@param name string
+---@param kinds string[]
+---@param arguments table
+local function check_kinds(name, kinds, arguments)
+  for i, kind in ipairs(kinds) do
+    local argument = arguments[i]
+    local fits = state.is_tensor(argument)
+      or kind == "operand" and type(argument) == "number"
+      or kind == "optional" and argument == nil
+    if not fits then
+      local wanted = kind == "operand" and "a tensor or a number" or "a tensor"
+      errors.reject(name, "expects %s as argument %d and got %s", wanted, i, errors.show(argument))
+    end
+  end
+end
+
+---Replaces the tensors among the arguments by their values.
+---@param name string
+---@param arguments table
+---@return table values
+---@return dnn.Device
+local function unwrap(name, arguments)
+  local values, device = table.move(arguments, 1, arguments.n, 1, {}), nil
+  for i = 1, arguments.n do
+    if state.is_tensor(arguments[i]) then
+      local own = state.of(arguments[i]).device
+      if device and own ~= device then
+        errors.reject(name, "got tensors on both %s and %s; move one with :to()", device, own)
+      end
+      device, values[i] = own, state.value(arguments[i])
+    end
+  end
+  if not device then errors.reject(name, "expects a tensor among its arguments") end
+  return values, device --[[@as dnn.Device]]
+end
+
+---@param name string
+---@param kinds ("tensor"|"operand"|"optional")[] what its first arguments must be
+---@param lower fun(...: any): dnn.Value, dnn.Backward?
+---@return fun(...: any): dnn.Tensor
+return function(name, kinds, lower)
+  return function(...)
+    local arguments = table.pack(...)
+    check_kinds(name, kinds, arguments)
+    local values, device = unwrap(name, arguments)
+    local value, backward = lower(table.unpack(values, 1, arguments.n))
+    local result = state.wrap(value, device)
+    if backward and value:is_float() then
+      state.of(result).cell.is_derived = autograd.record(result, arguments, backward)
+    end
+    return result
+  end
+end

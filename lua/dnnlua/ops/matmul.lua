@@ -1,0 +1,112 @@
+-- Matrix products.
+local arguments = require "dnnlua.ops.arguments"
+local define = require "dnnlua.ops.define"
+local errors = require "dnnlua.util.errors"
+local primitive = require "dnnlua.ops.primitive"
+local shapes = require "dnnlua.compile.shape"
+local state = require "dnnlua.tensor.state"
+
+local ops = {}
+
+---Copies a batch of matrices unless each lies row by row, or column by column.
+---@param batch dnn.Value [B, rows, columns]
+---@return dnn.Value
+local function arrange(batch)
+  local _, strides = batch:layout()
+  local rows, columns = batch.shape[2], batch.shape[3]
+  local by_rows = (columns == 1 or strides[3] == 1) and (rows == 1 or strides[2] >= columns)
+  local by_columns = (rows == 1 or strides[2] == 1) and strides[3] >= rows and strides[3] > 1
+  return (by_rows or by_columns and columns > 1) and batch or batch:copy()
+end
+
+---@param shape dnn.Shape
+---@return dnn.Shape
+local function leading(shape) return { table.unpack(shape, 1, #shape - 2) } end
+
+---@param batch dnn.Shape
+---@param rows integer
+---@param columns integer
+---@return dnn.Shape
+local function matrices(batch, rows, columns)
+  return shapes.with(shapes.with(batch, #batch + 1, rows), #batch + 2, columns)
+end
+
+---A view of `x` as [B, rows, columns]. A single matrix is repeated without being copied.
+---@param x dnn.Value
+---@param batch dnn.Shape
+---@return dnn.Value
+local function as_batch(x, batch)
+  local rows, columns = x.shape[#x.shape - 1], x.shape[#x.shape]
+  local shape = { shapes.count(batch), rows, columns }
+  x = x:original()
+  if x:count() > rows * columns then return x:expand(matrices(batch, rows, columns)):reshape(shape) end
+  local _, strides, offset = x:layout()
+  return x:view(shape, { 0, strides[#strides - 1], strides[#strides] }, offset)
+end
+
+---The products of the matrices in the last two dimensions. The others broadcast.
+---@param a dnn.Value
+---@param b dnn.Value
+---@param dtype? dnn.Dtype of the result: that of the operands, or f32
+---@return dnn.Value
+local function product(a, b, dtype)
+  local batch = shapes.broadcast(leading(a.shape), leading(b.shape)) --[[@as dnn.Shape]]
+  local rows, columns = a.shape[#a.shape - 1], b.shape[#b.shape]
+  local shape, seen_as = matrices(batch, rows, columns), { shapes.count(batch), rows, columns }
+  local step = { kind = "matmul", tf32 = primitive.allows_tf32() }
+  local result = { shape = #shape == 4 and seen_as or shape, dtype = dtype or a.dtype, seen_as = seen_as }
+  local inputs = { as_batch(a, batch), as_batch(b, batch) }
+  return primitive.call(step, inputs, { result }, arrange):reshape(shape)
+end
+
+---@param x dnn.Value
+---@return dnn.Value
+local function transposed(x) return x:original():transpose(#x.shape - 1, #x.shape) end
+
+---The matrix product. A vector counts as a row on the left and as a column on the right, and
+---dimensions before the last two broadcast.
+---@type fun(a: dnn.Tensor, b: dnn.Tensor): dnn.Tensor
+ops.matmul = define("matmul", { "tensor", "tensor" }, function(a, b)
+  arguments.expect_float("matmul", a)
+  local dtype, a_shape, b_shape = primitive.product_dtype(a), a.shape, b.shape
+  local left, right = state.converted(a, dtype), state.converted(b, dtype)
+  if #a_shape == 1 then left = left:reshape { 1, a_shape[1] } end
+  if #b_shape == 1 then right = right:reshape { b_shape[1], 1 } end
+  local fits = #a_shape > 0
+    and left.shape[#left.shape] == right.shape[#right.shape - 1]
+    and shapes.broadcast(leading(left.shape), leading(right.shape))
+  if not fits then
+    errors.reject("matmul", "cannot multiply %s by %s", shapes.format(a_shape), shapes.format(b_shape))
+  end
+  local y = product(left, right)
+  local full, shape = y.shape, shapes.copy(y.shape)
+  if #b_shape == 1 then table.remove(shape, #full) end
+  if #a_shape == 1 then table.remove(shape, #full - 1) end
+  return y:reshape(shape), function(dy)
+    dy = dy:reshape(full)
+    return product(dy, transposed(right)):sum_to(left.shape):reshape(a_shape),
+      product(transposed(left), dy):sum_to(right.shape):reshape(b_shape)
+  end
+end)
+
+---`x` times the transpose of `weight` [outputs, inputs], plus `bias`, along the last dimension.
+---@type fun(x: dnn.Tensor, weight: dnn.Tensor, bias?: dnn.Tensor): dnn.Tensor
+ops.linear = define("linear", { "tensor", "tensor", "optional" }, function(x, weight, bias)
+  arguments.expect_float("linear", x)
+  arguments.expect_rank("linear", weight, 2, "a weight [outputs, inputs]")
+  local outputs, inputs, shape = weight.shape[1], weight.shape[2], x.shape
+  if shape[#shape] ~= inputs then
+    errors.reject("linear", "expects %d input features and got %s", inputs, shapes.format(shape))
+  end
+  local dtype = primitive.product_dtype(x)
+  local gradient_dtype = weight.dtype == "f32" and dtype ~= "f64" and "f32" or dtype
+  local rows, w = x:cast(dtype):reshape { x:count() // inputs, inputs }, state.converted(weight, dtype)
+  local y = product(rows, transposed(w))
+  if bias then y = (y + arguments.per_channel("linear", bias, y)):cast(dtype) end
+  return y:reshape(shapes.with(shape, #shape, outputs)), function(dy)
+    dy = dy:reshape { rows.shape[1], outputs }
+    return product(dy, w):reshape(shape), product(transposed(dy), rows, gradient_dtype), dy
+  end
+end)
+
+return ops

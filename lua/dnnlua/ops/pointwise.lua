@@ -1,0 +1,157 @@
+-- Arithmetic, comparisons and activations. Operands broadcast, and may be numbers.
+local Value = require "dnnlua.compile.views"
+local define = require "dnnlua.ops.define"
+local options = require "dnnlua.util.options"
+
+local ops = {}
+
+---@param name string
+---@param forward fun(x: dnn.Value, ...: any): dnn.Value
+---@param gradient? fun(dy: dnn.Value, x: dnn.Value, y: dnn.Value, ...: any): dnn.Value
+---@param default? number of its one setting, if it has one
+---@return fun(x: dnn.Tensor, setting?: number): dnn.Tensor
+local function unary(name, forward, gradient, default)
+  return define(name, { "tensor" }, function(x, setting)
+    setting = default and options.check(name, "its setting", setting or default, "number")
+    local y = forward(x, setting)
+    return y, gradient and function(dy) return gradient(dy, x, y, setting) end
+  end)
+end
+
+---@param name string
+---@param forward fun(a: dnn.Operand, b: dnn.Operand): dnn.Value
+---@param gradients? fun(dy: dnn.Value, a: dnn.Value, b: dnn.Value, y: dnn.Value): dnn.Value, dnn.Value
+---@return fun(a: dnn.Tensor|number, b: dnn.Tensor|number): dnn.Tensor
+local function binary(name, forward, gradients)
+  return define(name, { "operand", "operand" }, function(a, b)
+    local y = forward(a, b)
+    return y, gradients and function(dy) return gradients(dy, Value.of(a), Value.of(b), y) end
+  end)
+end
+
+---@param x dnn.Value
+---@return dnn.Value
+local function sign(x) return x:gt(0):where(1, x:lt(0):where(-1.0, 0)):copy(x.shape, x.dtype) end
+
+---@param x dnn.Value
+---@return dnn.Value
+local function softplus(x) return x:maximum(0) + (-x:abs()):exp():log1p() end
+
+---@param x dnn.Value
+---@return dnn.Value
+local function normal_cdf(x) return 0.5 * (1 + (x * math.sqrt(0.5)):erf()) end
+
+---@param x dnn.Value
+---@return dnn.Value
+local function hardsigmoid(x) return (x * (1 / 6) + 0.5):clamp(0, 1) end
+
+-- Sums keep nothing for backward, so their closures must not mention their operands.
+ops.add = define("add", { "operand", "operand" }, function(a, b)
+  return a + b, function(dy) return dy, dy end
+end)
+ops.sub = define("sub", { "operand", "operand" }, function(a, b)
+  return a - b, function(dy) return dy, -dy end
+end)
+
+ops.mul = binary("mul", Value.__mul, function(dy, a, b) return dy * b, dy * a end)
+ops.div = binary("div", Value.__div, function(dy, _, b, y) return dy / b, -dy * y / b end)
+ops.pow = binary("pow", Value.__pow, function(dy, a, b, y)
+  local lowered = a ^ (b.number and b.number - 1 or b - 1)
+  return b:eq(0):where(0, dy * b * lowered), a:eq(0):where(0, dy * y * a:log())
+end)
+ops.maximum = binary("maximum", Value.maximum, function(dy, a, b)
+  local is_first = a:ge(b)
+  return is_first:where(dy, 0), is_first:where(0, dy)
+end)
+ops.minimum = binary("minimum", Value.minimum, function(dy, a, b)
+  local is_first = a:le(b)
+  return is_first:where(dy, 0), is_first:where(0, dy)
+end)
+
+ops.lt, ops.le, ops.eq = binary("lt", Value.lt), binary("le", Value.le), binary("eq", Value.eq)
+ops.gt, ops.ge, ops.ne = binary("gt", Value.gt), binary("ge", Value.ge), binary("ne", Value.ne)
+ops.isfinite = unary("isfinite", Value.isfinite)
+
+---`yes` where the condition is not 0, and `no` elsewhere.
+---@type fun(condition: dnn.Tensor, yes: dnn.Tensor|number, no: dnn.Tensor|number): dnn.Tensor
+ops.where = define("where", { "tensor", "operand", "operand" }, function(condition, yes, no)
+  return condition:where(yes, no),
+    function(dy) return nil, condition:where(dy, 0), condition:where(0, dy) end
+end)
+
+---@type fun(x: dnn.Tensor, low?: number, high?: number): dnn.Tensor
+ops.clamp = define("clamp", { "tensor" }, function(x, low, high)
+  local y = x
+  if low then y = y:maximum(options.check("clamp", "low", low, "number")) end
+  if high then y = y:minimum(options.check("clamp", "high", high, "number")) end
+  return y, function(dy) return x:ge(low or -math.huge):where(x:le(high or math.huge):where(dy, 0), 0) end
+end)
+
+ops.neg = unary("neg", Value.__unm, function(dy) return -dy end)
+ops.abs = unary("abs", Value.abs, function(dy, x) return dy * sign(x) end)
+ops.sign = unary("sign", sign)
+ops.floor = unary("floor", Value.floor)
+ops.ceil = unary("ceil", function(x) return -(-x):floor() end)
+ops.exp = unary("exp", Value.exp, function(dy, _, y) return dy * y end)
+ops.expm1 = unary("expm1", Value.expm1, function(dy, x) return dy * x:exp() end)
+ops.log = unary("log", Value.log, function(dy, x) return dy / x end)
+ops.log1p = unary("log1p", Value.log1p, function(dy, x) return dy / (1 + x) end)
+ops.sqrt = unary("sqrt", Value.sqrt, function(dy, _, y) return 0.5 * dy / y end)
+ops.sin = unary("sin", Value.sin, function(dy, x) return dy * x:cos() end)
+ops.cos = unary("cos", Value.cos, function(dy, x) return -dy * x:sin() end)
+ops.tanh = unary("tanh", Value.tanh, function(dy, _, y) return dy * (1 - y * y) end)
+ops.sigmoid = unary("sigmoid", Value.sigmoid, function(dy, _, y) return dy * y * (1 - y) end)
+ops.softplus = unary("softplus", softplus, function(dy, x) return dy * x:sigmoid() end)
+ops.erf = unary(
+  "erf",
+  Value.erf,
+  function(dy, x) return dy * (-x * x):exp() * (2 / math.sqrt(math.pi)) end
+)
+
+ops.relu = unary(
+  "relu",
+  function(x) return x:maximum(0) end,
+  function(dy, x) return x:gt(0):where(dy, 0) end
+)
+ops.relu6 = unary(
+  "relu6",
+  function(x) return x:clamp(0, 6) end,
+  function(dy, x) return x:lt(6):where(x, 0):gt(0):where(dy, 0) end
+)
+ops.leaky_relu = unary(
+  "leaky_relu",
+  function(x, slope) return x:gt(0):where(x, x * slope) end,
+  function(dy, x, _, slope) return x:gt(0):where(dy, dy * slope) end,
+  0.01
+)
+ops.elu = unary(
+  "elu",
+  function(x, alpha) return x:gt(0):where(x, x:expm1() * alpha) end,
+  function(dy, x, _, alpha) return x:gt(0):where(dy, dy * x:exp() * alpha) end,
+  1
+)
+ops.hardsigmoid = unary(
+  "hardsigmoid",
+  hardsigmoid,
+  function(dy, x) return x:abs():lt(3):where(dy * (1 / 6), 0) end
+)
+ops.hardswish = unary(
+  "hardswish",
+  function(x) return x * hardsigmoid(x) end,
+  function(dy, x) return dy * (hardsigmoid(x) + x:abs():lt(3):where(x * (1 / 6), 0)) end
+)
+ops.gelu = unary(
+  "gelu",
+  function(x) return x * normal_cdf(x) end,
+  function(dy, x) return dy * (normal_cdf(x) + x * (-0.5 * x * x):exp() / math.sqrt(2 * math.pi)) end
+)
+ops.silu = unary("silu", function(x) return x * x:sigmoid() end, function(dy, x)
+  local gate = x:sigmoid()
+  return dy * gate * (1 + x * (1 - gate))
+end)
+ops.mish = unary("mish", function(x) return x * softplus(x):tanh() end, function(dy, x)
+  local gate = softplus(x):tanh()
+  return dy * (gate + x * x:sigmoid() * (1 - gate * gate))
+end)
+
+return ops

@@ -1,0 +1,45 @@
+-- How ops reach the primitives: in which dtype, and with what layout.
+local Value = require "dnnlua.compile.views"
+local devices = require "dnnlua.device"
+local precision = require "dnnlua.precision"
+local shapes = require "dnnlua.compile.shape"
+local trace = require "dnnlua.compile.trace"
+
+local primitive = {}
+
+---The dtype in which a convolution or matrix product of `x` runs.
+---@param x dnn.Value
+---@return dnn.Dtype
+function primitive.product_dtype(x)
+  local half = trace.active and precision.HALF[trace.active.precision]
+  return x.dtype ~= "f64" and half or x.dtype
+end
+
+---@return boolean
+function primitive.allows_tf32() return trace.active ~= nil and trace.active.precision == "tf32" end
+
+---Calls a primitive. The CPU's have no 16-bit forms, so there it rounds around the f32 one.
+---@param step table
+---@param inputs dnn.Value[]
+---@param results dnn.ResultSpec[]
+---@param arrange? fun(input: dnn.Value): dnn.Value lays an input out; the default is dense
+---@return dnn.Value ...
+function primitive.call(step, inputs, results, arrange)
+  local device = inputs[1].device or inputs[#inputs].device --[[@as dnn.Device]]
+  local function is_emulated(dtype) return shapes.BYTES[dtype] == 2 and not devices.is_gpu(device) end
+  local operands, dtypes = {}, {}
+  for i, input in ipairs(inputs) do
+    operands[i] = (arrange or Value.dense)(is_emulated(input.dtype) and input:pin():widened() or input)
+  end
+  for i, result in ipairs(results) do
+    dtypes[i] = result.dtype
+    if is_emulated(result.dtype) then result.dtype = "f32" end
+  end
+  local values = {}
+  for i, value in ipairs(Value.call(step, operands, results)) do
+    values[i] = value.dtype == dtypes[i] and value or value:cast(dtypes[i]):pin()
+  end
+  return table.unpack(values)
+end
+
+return primitive

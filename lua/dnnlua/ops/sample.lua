@@ -1,0 +1,95 @@
+-- Ops that drop or repeat elements: dropout and upsampling.
+local Value = require "dnnlua.compile.views"
+local arguments = require "dnnlua.ops.arguments"
+local create = require "dnnlua.tensor.create"
+local define = require "dnnlua.ops.define"
+local errors = require "dnnlua.util.errors"
+local options = require "dnnlua.util.options"
+local random = require "dnnlua.ops.random"
+local shapes = require "dnnlua.compile.shape"
+
+local ops = {}
+
+---Zeroes each element with probability `p`, and scales the others by 1 / (1 - p).
+---@type fun(x: dnn.Tensor, p: number): dnn.Tensor
+ops.dropout = define("dropout", { "tensor" }, function(x, p)
+  arguments.expect_float("dropout", x)
+  local gain = options.check("dropout", "p", p, "fraction") < 1 and 1 / (1 - p) or 0
+  local is_kept = random.uniform(x.shape, x.device):ge(p)
+  return is_kept:where(x * gain, 0), function(dy) return is_kept:where(dy * gain, 0) end
+end)
+
+---Shows images as [N, H, rows, W, columns, C], which is their order in memory.
+---@param x dnn.Value
+---@param rows integer
+---@param columns integer
+---@return dnn.Value
+local function as_cells(x, rows, columns)
+  local n, c, h, w = table.unpack(x.shape)
+  return x:reshape({ n, c, h // rows, rows, w // columns, columns }):permute { 1, 3, 4, 5, 6, 2 }
+end
+
+local repeat_pixels = define("upsample", { "tensor" }, function(x, rows, columns)
+  local n, c, h, w = table.unpack(x.shape)
+  local y = Value.blank({ n, c, h * rows, w * columns }, x.dtype)
+  return as_cells(y, rows, columns):assign(as_cells(x, 1, 1)), function(dy)
+    local shape = { n, c, h, w }
+    return as_cells(dy, rows, columns):sum({ 3, 5 }):view(shape, shapes.strides(shape), 0)
+  end
+end)
+
+---@param x dnn.Tensor
+---@param dim 3|4
+---@param size integer
+---@param settings dnn.UpsampleOptions
+---@return dnn.Tensor
+local function resample(x, dim, size, settings)
+  local old, before, after, weights = x:size(dim), {}, {}, {}
+  for i = 0, size - 1 do
+    local place = math.max((i + 0.5) * old / size - 0.5, 0)
+    if settings.align_corners then place = i * (old - 1) / math.max(size - 1, 1) end
+    if settings.mode == "nearest" then place = i * old // size end
+    before[i + 1], weights[i + 1] = math.floor(place) + 1, place % 1
+    after[i + 1] = math.min(before[i + 1] + 1, old)
+  end
+  local function pick(indices)
+    indices = create.tensor(indices, { dtype = "i32", device = x.device })
+    return x:index_select(dim, indices, { checked = false })
+  end
+  local near = pick(before)
+  if settings.mode == "nearest" then return near end
+  local blend = create.tensor(weights, { dtype = x.dtype == "f64" and "f64" or "f32", device = x.device })
+  return near + (pick(after) - near) * blend:reshape(dim == 3 and { size, 1 } or { size })
+end
+
+---@class dnn.UpsampleOptions Give either `scale` or `size`.
+---@field scale? integer|integer[]
+---@field size? integer|integer[]
+---@field mode? "nearest"|"bilinear"
+---@field align_corners? boolean
+
+ops.UPSAMPLE_OPTIONS = {
+  scale = { "counts" },
+  size = { "counts" },
+  mode = { { "nearest", "bilinear" }, "nearest" },
+  align_corners = { "boolean", false },
+}
+
+---@param x dnn.Tensor
+---@param settings dnn.UpsampleOptions
+---@return dnn.Tensor
+function ops.upsample(x, settings)
+  settings = options.read("upsample", settings, ops.UPSAMPLE_OPTIONS)
+  local shape = options.check("upsample", "its input", x, "tensor").shape
+  if #shape ~= 4 then
+    errors.reject("upsample", "expects images [N, C, H, W] and got %s", shapes.format(shape))
+  elseif (settings.scale == nil) == (settings.size == nil) then
+    errors.reject("upsample", "needs either a scale or a size")
+  end
+  local scale = options.pair(settings.scale or 1)
+  if settings.scale and settings.mode == "nearest" then return repeat_pixels(x, scale[1], scale[2]) end
+  local size = options.pair(settings.size or { shape[3] * scale[1], shape[4] * scale[2] })
+  return resample(resample(x, 3, size[1], settings), 4, size[2], settings)
+end
+
+return ops

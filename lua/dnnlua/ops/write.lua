@@ -1,0 +1,106 @@
+-- The ops that write in place. No gradient flows through them.
+local Value = require "dnnlua.compile.views"
+local autograd = require "dnnlua.ops.autograd"
+local errors = require "dnnlua.util.errors"
+local options = require "dnnlua.util.options"
+local random = require "dnnlua.ops.random"
+local shapes = require "dnnlua.compile.shape"
+local state = require "dnnlua.tensor.state"
+local trace = require "dnnlua.compile.trace"
+
+local ops = {}
+
+---@param name string
+---@param target dnn.TensorState
+---@param source dnn.Tensor|number
+---@return dnn.Operand
+local function read_source(name, target, source)
+  if type(options.check(name, "its argument", source, "tensor|number")) == "number" then
+    return source --[[@as number]]
+  end
+  ---@cast source dnn.Tensor
+  local own = state.of(source)
+  if not shapes.equal(shapes.broadcast(target.shape, own.shape) or { 0 }, target.shape) then
+    local from, to = shapes.format(own.shape), shapes.format(target.shape)
+    errors.reject(name, "cannot broadcast %s to %s", from, to)
+  end
+  if not target.cell.is_parameter and not own.cell.is_parameter and autograd.node(source) then
+    errors.reject(name, "would cut off a gradient; write x = x + y, or pass y:detach()")
+  end
+  if own.device ~= target.device and not trace.active then
+    source = state.transfer(source, target.device)
+  end
+  return state.value(source)
+end
+
+---@param name string
+---@param x dnn.Tensor
+---@param compute fun(old: dnn.Value, own: dnn.TensorState): dnn.Operand
+---@return dnn.Tensor x
+local function write(name, x, compute)
+  local own = state.of(options.check(name, "its target", x, "tensor"))
+  if own.cell.is_derived then
+    errors.reject(name, "cannot change a tensor that gradients flow through; write x = x + y")
+  end
+  state.update(x, function(old) return old:assign(compute(old, own)) end)
+  return x
+end
+
+---@param name string
+---@param combine fun(old: dnn.Value, other: dnn.Operand): dnn.Operand
+---@return fun(x: dnn.Tensor, other: dnn.Tensor|number): dnn.Tensor
+local function combining(name, combine)
+  return function(x, other)
+    return write(name, x, function(old, own) return combine(old, read_source(name, own, other)) end)
+  end
+end
+
+---Broadcasts and converts. The source may be on another device.
+ops.copy_ = combining("copy_", function(_, other) return other end)
+ops.fill_ = combining("fill_", function(_, other) return other end)
+ops.add_, ops.sub_ = combining("add_", Value.__add), combining("sub_", Value.__sub)
+ops.mul_, ops.div_ = combining("mul_", Value.__mul), combining("div_", Value.__div)
+
+---@param x dnn.Tensor
+---@return dnn.Tensor x
+function ops.zero_(x) return ops.fill_(x, 0) end
+
+---@param x dnn.Tensor
+---@param low? number
+---@param high? number
+---@return dnn.Tensor x
+function ops.clamp_(x, low, high)
+  low = options.check("clamp_", "low", low or -math.huge, "number")
+  high = options.check("clamp_", "high", high or math.huge, "number")
+  return write("clamp_", x, function(old) return old:clamp(low, high) end)
+end
+
+---@param x dnn.Tensor
+---@param low? number 0 by default
+---@param high? number 1 by default
+---@return dnn.Tensor x
+function ops.uniform_(x, low, high)
+  low = options.check("uniform_", "low", low or 0, "number")
+  high = options.check("uniform_", "high", high or 1, "number")
+  return write(
+    "uniform_",
+    x,
+    function(_, own) return random.uniform(own.shape, own.device) * (high - low) + low end
+  )
+end
+
+---@param x dnn.Tensor
+---@param mean? number 0 by default
+---@param std? number 1 by default
+---@return dnn.Tensor x
+function ops.normal_(x, mean, std)
+  mean = options.check("normal_", "the mean", mean or 0, "number")
+  std = options.check("normal_", "the deviation", std or 1, "amount")
+  return write(
+    "normal_",
+    x,
+    function(_, own) return random.normal(own.shape, own.device) * std + mean end
+  )
+end
+
+return ops

@@ -1,0 +1,241 @@
+-- What all optimizers share: the loss scale, accumulation, and the call of the update primitive.
+local Value = require "dnnlua.compile.views"
+local autograd = require "dnnlua.ops.autograd"
+local build = require "dnnlua.compile.build"
+local core = require "dnnlua.core"
+local create = require "dnnlua.tensor.create"
+local errors = require "dnnlua.util.errors"
+local grads = require "dnnlua.tensor.grads"
+local options = require "dnnlua.util.options"
+local shapes = require "dnnlua.compile.shape"
+local state = require "dnnlua.tensor.state"
+local trace = require "dnnlua.compile.trace"
+
+---@class dnn.Optimizer
+---@field lr number|dnn.Schedule these three may be changed at any time
+---@field momentum number|dnn.Schedule Adam's first beta
+---@field weight_decay number|dnn.Schedule
+---@field iteration integer the updates so far, skipped ones included
+---@field steps? integer the length that schedules are told; a Solver sets it
+---@field accumulate integer how many calls of `step` make one update; read only
+---@field package name string
+---@field package source dnn.Module|dnn.Tensor[]
+---@field package rule table as core/bind/optimizer.c reads it
+---@field package loss_scale? "dynamic"|number
+---@field package parts integer the calls of `step` since the last update
+---@field package moments table<dnn.TensorState, dnn.Tensor[]>
+---@field package engine? dnn.core.Optimizer
+---@field package control dnn.Tensor
+---@field package has_backward? boolean
+local Optimizer = { __name = "dnn.Optimizer" }
+Optimizer.__index = Optimizer
+
+local INITIAL_SCALE, GROWTH_INTERVAL = 2.0 ^ 16, 2000
+
+---@param name string
+---@param source dnn.Module|dnn.Tensor[]
+---@param settings table the options that all optimizers have
+---@param rule table
+---@return dnn.Optimizer
+function Optimizer.new(name, source, settings, rule)
+  if settings.loss_scale ~= "dynamic" then
+    options.check(name, 'loss_scale, unless it is "dynamic",', settings.loss_scale or 1, "positive")
+  end
+  local self = setmetatable({
+    name = name,
+    source = options.check(name, "the net or list of parameters", source, "table"),
+    rule = rule,
+    lr = settings.lr,
+    momentum = settings.momentum or 0,
+    weight_decay = settings.weight_decay,
+    accumulate = settings.accumulate,
+    loss_scale = settings.loss_scale,
+    iteration = 0,
+    parts = 0,
+    moments = {},
+  }, Optimizer)
+  if #self:parameters() == 0 then errors.raise("%s got no parameters to train", name) end
+  return self
+end
+
+---A net is asked each time, so layers that replace others are trained too.
+---@return dnn.Tensor[]
+function Optimizer:parameters()
+  local source, seen, list = self.source, {}, {}
+  for i, tensor in ipairs(source.parameters and source:parameters() or source) do
+    if not (state.is_tensor(tensor) and state.of(tensor).is_parameter) then
+      errors.raise("%s: entry %d is not a parameter; make it with dnn.parameter", self.name, i)
+    elseif tensor.dtype ~= "f32" then
+      errors.raise("%s trains f32 parameters, not %s; pass precision to dnn.compile", self.name, tensor.dtype)
+    elseif not seen[tensor] then
+      seen[tensor], list[#list + 1] = true, tensor
+    end
+  end
+  return list
+end
+
+---Makes the part that lives on the device. Only now is it known whether the loss needs a scale.
+---@param device dnn.Device
+---@param needs_scale boolean
+---@package
+function Optimizer:start(device, needs_scale)
+  if self.engine and needs_scale and not self.loss_scale then
+    errors.raise('%s began without a loss scale; for fp16, give it loss_scale = "dynamic"', self.name)
+  elseif self.engine and device ~= self.control.device then
+    errors.raise("%s began on %s; make a new one for %s", self.name, self.control.device, device)
+  elseif not self.engine then
+    self.loss_scale = self.loss_scale or needs_scale and "dynamic" or nil
+    local is_dynamic = self.loss_scale == "dynamic"
+    self.rule.loss_scale = is_dynamic and INITIAL_SCALE or self.loss_scale or 1
+    self.rule.growth_interval = is_dynamic and GROWTH_INTERVAL or 0
+    self.engine, self.control = core.optimizer(device, self.rule)
+  end
+end
+
+---Like `loss:backward()`, but with the loss scaled so that fp16 gradients do not vanish.
+---@param loss dnn.Tensor
+function Optimizer:backward(loss)
+  local own = state.of(options.check(self.name, "the loss", loss, "tensor"))
+  if shapes.count(own.shape) ~= 1 then
+    errors.raise("the loss must be one number, not %s; take its mean", shapes.format(own.shape))
+  end
+  self:start(own.device, trace.active ~= nil and trace.active.precision == "fp16")
+  self.has_backward = true
+  autograd.backward(loss, self.loss_scale and state.value(self.control):view({}, {}, 0) or 1)
+end
+
+---A setting's value at some iteration.
+---@param name "lr"|"momentum"|"weight_decay"
+---@param iteration? integer by default that of the next update
+---@return number
+function Optimizer:setting(name, iteration)
+  local setting = self[name]
+  if type(setting) == "function" then setting = setting(iteration or self.iteration, self.steps) end
+  if type(setting) == "number" and setting >= 0 then return setting end
+  return options.check(self.name, name, setting, "amount")
+end
+
+---@param own dnn.TensorState
+---@return dnn.Tensor[]
+---@package
+function Optimizer:moments_of(own)
+  if not self.moments[own] then
+    local method, moments = self.rule.method, {}
+    for i = 1, (method == "sgd" or method == "adagrad") and 1 or 2 do
+      moments[i] = trace.outside(create.zeros, own.shape, { device = own.device })
+    end
+    self.moments[own] = moments
+  end
+  return self.moments[own]
+end
+
+---@class dnn.Update The update primitive's call, as it is put together.
+---@field operands (dnn.Value|false)[]
+---@field multipliers { rate: number, decay: number }[]
+---@field results dnn.ResultSpec[]
+---@field cells dnn.Cell[] one for each result
+
+---@param update dnn.Update
+---@param tensor? dnn.Tensor an operand that the primitive changes
+local function add_changed(update, tensor)
+  local value = tensor and state.value(tensor) or false
+  table.insert(update.operands, value)
+  if value then
+    table.insert(update.results, { shape = value.shape, dtype = value.dtype, base = value })
+    table.insert(update.cells, value.cell)
+  end
+end
+
+---@param update dnn.Update
+---@param parameter dnn.Tensor
+---@param grad dnn.Tensor
+---@package
+function Optimizer:add_slot(update, parameter, grad)
+  local own = state.of(parameter)
+  local moments = self:moments_of(own)
+  add_changed(update, parameter)
+  table.insert(update.operands, state.value(grad):original(true):dense())
+  add_changed(update, moments[1])
+  add_changed(update, moments[2])
+  add_changed(update, trace.depend(function() return own.cell.half end))
+  table.insert(update.multipliers, {
+    rate = trace.depend(function() return own.lr_mult end),
+    decay = trace.depend(function() return own.decay_mult end),
+  })
+end
+
+---@param ahead integer how many calls of `step` come before this one in the same run
+---@package
+function Optimizer:update(ahead)
+  local parameters = self:parameters()
+  local device = parameters[1].device
+  self:start(device, trace.active ~= nil and trace.active.precision == "fp16")
+  local update = { operands = {}, multipliers = {}, results = {}, cells = {} }
+  add_changed(update, self.control)
+  for _, name in ipairs { "lr", "momentum", "weight_decay" } do
+    local function provide()
+      return self:setting(name, self.iteration + (self.parts + ahead) // self.accumulate)
+    end
+    table.insert(update.operands, trace.feed(device, "f32", provide))
+  end
+  for _, parameter in ipairs(parameters) do
+    local grad = parameter.requires_grad and parameter.grad
+    if grad then self:add_slot(update, parameter, grad) end
+  end
+  if #update.multipliers == 0 or self.loss_scale and not self.has_backward then
+    errors.raise("%s has no gradients to step with; call optimizer:backward(loss) first", self.name)
+  end
+  local step = { kind = "update", optimizer = self.engine, multipliers = update.multipliers }
+  local results = Value.call(step, update.operands, update.results)
+  if not trace.active then build.now(device, results) end
+  for i, cell in ipairs(update.cells) do
+    state.advance(cell, results[i])
+  end
+  self:zero_grad()
+end
+
+---Updates the parameters and drops their gradients. With `accumulate`, only every so many calls
+---do, with the mean of the gradients. An update with a gradient that is not finite is skipped.
+function Optimizer:step()
+  local notes = trace.active and trace.active.notes or {}
+  local ahead = notes[self] or 0
+  notes[self] = ahead + 1
+  if trace.depend(function() return (self.parts + ahead + 1) % self.accumulate == 0 end) then
+    self:update(ahead)
+  end
+  trace.after(function()
+    self.parts = (self.parts + 1) % self.accumulate
+    if self.parts == 0 then self.iteration = self.iteration + 1 end
+  end)
+end
+
+---Drops the gradients without an update.
+function Optimizer:zero_grad()
+  for _, parameter in ipairs(self:parameters()) do
+    grads.set(state.of(parameter), nil)
+  end
+end
+
+---@class dnn.OptimizerStatus
+---@field loss_scale number
+---@field gradient_norm number of the last update, before clipping
+---@field steps integer updates that were made
+---@field skipped integer updates that were not, because a gradient was not finite
+---@field skipped_in_a_row integer
+
+---Waits for the device.
+---@return dnn.OptimizerStatus
+function Optimizer:status()
+  if trace.active then errors.raise "an optimizer's status cannot be read inside dnn.compile" end
+  local status = { loss_scale = 1, gradient_norm = 0, steps = 0, skipped = 0, skipped_in_a_row = 0 }
+  if self.engine then
+    status.loss_scale, status.gradient_norm, status.steps, status.skipped, status.skipped_in_a_row =
+      self.engine:status()
+  end
+  return status
+end
+
+---@return string
+function Optimizer:__tostring() return ("%s after %d updates"):format(self.name, self.iteration) end
+
+return Optimizer

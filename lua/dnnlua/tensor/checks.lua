@@ -1,0 +1,61 @@
+-- Checks of numbers that only the device sees, such as labels. A GPU is never waited for on their
+-- account: it notes the fault, and the error is raised when a result is next read.
+local core = require "dnnlua.core"
+local devices = require "dnnlua.device"
+local errors = require "dnnlua.util.errors"
+local shapes = require "dnnlua.compile.shape"
+local state = require "dnnlua.tensor.state"
+local trace = require "dnnlua.compile.trace"
+
+local checks = {}
+
+---@class dnn.Check
+---@field note dnn.Tensor 0, or a faulty number plus BIAS
+---@field explain fun(number: integer): string
+---@field place string
+
+-- Makes every faulty number positive, and leaves whole numbers exact in f32.
+local BIAS = 1 << 23
+
+---@type table<dnn.Check, true>
+local unread = {}
+
+---@param check dnn.Check
+local function verify(check)
+  unread[check] = nil
+  local note = core.to_numbers(state.transfer(check.note, devices.get "cpu"))[1]
+  if note == 0 then return end
+  core.write(check.note, ("f"):pack(0))
+  error(check.explain(math.floor(note) - BIAS) .. check.place, 0)
+end
+
+---Raises the error of any check that has failed. Waits for the devices that ran one.
+function checks.verify()
+  for check in pairs(unread) do
+    verify(check)
+  end
+end
+
+---Fails if `is_faulty` holds anywhere.
+---@param numbers dnn.Value
+---@param is_faulty dnn.Value
+---@param explain fun(number: integer): string given one of the faulty numbers
+function checks.reject(numbers, is_faulty, explain)
+  local device = numbers.device --[[@as dnn.Device]]
+  local check = { note = core.empty(device, "f32", {}), explain = explain, place = errors.place() }
+  core.write(check.note, ("f"):pack(0))
+  local biased = numbers:isfinite():where(numbers:clamp(1 - BIAS, BIAS), 0) + BIAS
+  local worst = is_faulty:where(biased, 0):max(shapes.dims(1, #numbers.shape))
+  state.update(check.note, function(old) return old:reshape(worst.shape):assign(worst:maximum(old)) end)
+  local has_run = false
+  trace.after(function()
+    unread[check] = true
+    -- The first run is checked everywhere, because most faults are in every batch.
+    if not has_run or not devices.is_gpu(device) then
+      has_run = true
+      verify(check)
+    end
+  end)
+end
+
+return checks

@@ -1,0 +1,82 @@
+-- Errors that say what went wrong, and where in the user's program.
+local errors = {}
+
+local LIBRARY = debug.getinfo(1, "S").source:match "^(.*)util/errors%.lua$"
+
+---Set by `nn`: names the layer that is running, if one is.
+---@type fun(): string?
+errors.running_layer = function() return nil end
+
+---The innermost line that is not the library's, as " (train.lua:14)".
+---@return string
+function errors.place()
+  for level = 2, math.huge do
+    local frame = debug.getinfo(level, "Sl")
+    if not frame then break end
+    if frame.currentline > 0 and frame.source:sub(1, #LIBRARY) ~= LIBRARY then
+      return (" (%s:%d)"):format(frame.short_src, frame.currentline)
+    end
+  end
+  return ""
+end
+
+---@param format string
+---@param ... any
+function errors.raise(format, ...) error(format:format(...) .. errors.place(), 0) end
+
+---Raises a sentence whose subject is the running layer, or else `op`.
+---@param op string
+---@param format string such as "expects %d channels"
+---@param ... any
+function errors.reject(op, format, ...)
+  errors.raise("%s %s", errors.running_layer() or op, format:format(...))
+end
+
+---A value as a message quotes it.
+---@param value any
+---@return string
+function errors.show(value)
+  local kind = type(value)
+  if kind == "string" then return '"' .. value .. '"' end
+  if kind == "table" or kind == "function" then return "a " .. kind end
+  if kind ~= "userdata" then return tostring(value) end
+  local name = (getmetatable(value) or {}).__name or "userdata"
+  return "a " .. name:gsub("^dnn%.", ""):lower()
+end
+
+---@param a string
+---@param b string
+---@return integer edits
+local function distance(a, b)
+  local above = {}
+  for j = 0, #b do
+    above[j] = j
+  end
+  for i = 1, #a do
+    local row = { [0] = i }
+    for j = 1, #b do
+      local change = above[j - 1] + (a:byte(i) == b:byte(j) and 0 or 1)
+      row[j] = math.min(change, above[j] + 1, row[j - 1] + 1)
+    end
+    above = row
+  end
+  return above[#b]
+end
+
+---The candidate that is spelled most like `name`.
+---@param name string
+---@param candidates string[]
+---@return string?
+function errors.nearest(name, candidates)
+  local best, least = nil, math.huge
+  for _, candidate in ipairs(candidates) do
+    local related = name:find(candidate, 1, true) or candidate:find(name, 1, true)
+    local edits = distance(name, candidate) / (related and 3 or 1)
+    if edits < least then
+      best, least = candidate, edits
+    end
+  end
+  return best
+end
+
+return errors

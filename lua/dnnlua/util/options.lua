@@ -1,0 +1,145 @@
+-- Checks arguments and tables of named options.
+local core = require "dnnlua.core"
+local errors = require "dnnlua.util.errors"
+
+local options = {}
+
+---@alias dnn.Kind string|string[] names from KINDS joined by "|", or a list of choices
+
+---@class dnn.OptionSpec
+---@field [1] dnn.Kind
+---@field [2]? any the default
+---@field required? boolean
+
+---@param value any
+---@param least number
+---@return boolean
+local function is_whole(value, least)
+  return type(value) == "number" and math.tointeger(value) ~= nil and value >= least
+end
+
+---@param value any
+---@param least number
+---@return boolean
+local function is_pair(value, least)
+  if type(value) ~= "table" then return is_whole(value, least) end
+  return #value == 2 and is_whole(value[1], least) and is_whole(value[2], least)
+end
+
+---@param name string
+---@return fun(value: any): boolean
+local function has_type(name)
+  return function(value) return type(value) == name end
+end
+
+---@type table<string, { [1]: string, [2]: fun(value: any): boolean }>
+local KINDS = {
+  any = { "anything", function() return true end },
+  boolean = { "true or false", has_type "boolean" },
+  string = { "a string", has_type "string" },
+  table = { "a table", has_type "table" },
+  ["function"] = { "a function", has_type "function" },
+  number = { "a number", function(v) return type(v) == "number" and v == v end },
+  positive = { "a number above 0", function(v) return type(v) == "number" and v > 0 end },
+  amount = { "a number of 0 or more", function(v) return type(v) == "number" and v >= 0 end },
+  fraction = {
+    "a number from 0 to 1",
+    function(v) return type(v) == "number" and v >= 0 and v <= 1 end,
+  },
+  integer = { "a whole number", function(v) return is_whole(v, -math.huge) end },
+  whole = { "a whole number of 0 or more", function(v) return is_whole(v, 0) end },
+  count = { "a whole number of 1 or more", function(v) return is_whole(v, 1) end },
+  counts = { "one or two whole numbers of 1 or more", function(v) return is_pair(v, 1) end },
+  wholes = { "one or two whole numbers of 0 or more", function(v) return is_pair(v, 0) end },
+  tensor = { "a tensor", function(v) return getmetatable(v) == core.tensor_metatable end },
+}
+
+local WHOLE = { integer = true, whole = true, count = true }
+
+---Returns `value` if it is of that kind. Whole numbers come back as integers.
+---@generic T
+---@param owner string the function whose argument it is
+---@param name string
+---@param value T
+---@param kind dnn.Kind
+---@return T
+function options.check(owner, name, value, kind)
+  local wanted = {}
+  if type(kind) == "table" then
+    for i, choice in ipairs(kind) do
+      if value == choice then return value end
+      wanted[i] = errors.show(choice)
+    end
+  else
+    for part in kind:gmatch "[^|]+" do
+      if KINDS[part][2](value) then return WHOLE[part] and math.tointeger(value) or value end
+      wanted[#wanted + 1] = KINDS[part][1]
+    end
+  end
+  local expected = table.concat(wanted, " or ")
+  errors.raise("%s: %s must be %s, not %s", owner, name, expected, errors.show(value))
+  return value
+end
+
+---@param map table
+---@return any[]
+function options.sorted_keys(map)
+  local keys = {}
+  for key in pairs(map) do
+    keys[#keys + 1] = key
+  end
+  table.sort(keys, function(a, b) return tostring(a) < tostring(b) end)
+  return keys
+end
+
+---Checks `given` against `spec`, and returns a copy with the defaults filled in.
+---@param owner string the function whose options they are
+---@param given? table
+---@param spec table<string, dnn.OptionSpec>
+---@return table
+function options.read(owner, given, spec)
+  given = options.check(owner, "its options", given == nil and {} or given, "table")
+  local names, result = options.sorted_keys(spec), {}
+  for _, key in ipairs(options.sorted_keys(given)) do
+    if not spec[key] then
+      local nearest = type(key) == "string" and errors.nearest(key, names)
+      local hint = nearest and ('did you mean "%s"?'):format(nearest) or "options are named"
+      errors.raise("%s has no option %s; %s", owner, errors.show(key), hint)
+    end
+  end
+  for _, name in ipairs(names) do
+    local value, option = given[name], spec[name]
+    if value == nil and option.required then
+      errors.raise('%s needs the option "%s"', owner, name)
+    end
+    if value == nil then
+      result[name] = option[2]
+    else
+      result[name] = options.check(owner, name, value, option[1])
+    end
+  end
+  return result
+end
+
+---A spec with the options of all those given. Later ones win.
+---@param ... table<string, dnn.OptionSpec>
+---@return table<string, dnn.OptionSpec>
+function options.merge(...)
+  local merged = {}
+  for _, spec in ipairs { ... } do
+    for name, option in pairs(spec) do
+      merged[name] = option
+    end
+  end
+  return merged
+end
+
+---One number or two, as { height, width }.
+---@param value integer|integer[]
+---@return integer[]
+function options.pair(value)
+  if type(value) == "table" then return { math.tointeger(value[1]), math.tointeger(value[2]) } end
+  return { math.tointeger(value), math.tointeger(value) }
+end
+
+return options
