@@ -13,7 +13,9 @@ local DEEPEST = 32
 local function map(item, change, on_key, depth)
   if type(item) ~= "table" or getmetatable(item) then return change(item) end
   depth = (depth or 0) + 1
-  if depth > DEEPEST then errors.raise "a compiled function cannot take or return a table that holds itself" end
+  if depth > DEEPEST then
+    errors.raise "a compiled function cannot take or return a table that holds itself"
+  end
   local copy = {}
   for _, key in ipairs(options.sorted_keys(item)) do
     if on_key then on_key(key, depth) end

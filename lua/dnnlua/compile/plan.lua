@@ -35,7 +35,8 @@ function plan.blocks(kernels, outputs, stored)
       local home = plan.home(value)
       if not by_home[home] and not home.buffer then
         local bytes = math.ceil(expressions.bytes(home, stored) / ALIGNMENT) * ALIGNMENT
-        by_home[home] = { home = home, bytes = bytes, first = home.kind == "input" and 0 or position }
+        by_home[home] =
+          { home = home, bytes = bytes, first = home.kind == "input" and 0 or position }
         blocks[#blocks + 1] = by_home[home]
       end
       if by_home[home] then by_home[home].last = position end

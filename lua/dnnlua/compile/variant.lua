@@ -46,7 +46,8 @@ function Variant:stand_in(arguments)
       return state.wrap(trace.feed(device, number_dtype, provide), device)
     end
     local like = state.value(argument) -- checks its device
-    local tensor = state.wrap(Value.new { kind = "input", shape = like.shape, dtype = like.dtype }, device)
+    local tensor =
+      state.wrap(Value.new { kind = "input", shape = like.shape, dtype = like.dtype }, device)
     cells[position] = state.of(tensor).cell
     return tensor
   end)
@@ -74,7 +75,9 @@ function Variant:build_program(results, cells, initial)
     outputs[#outputs + 1] = value_of[result]
   end)
   for position = 1, #self.inputs do
-    if cells[position] and cells[position].is_private then table.insert(outputs, cells[position].value) end
+    if cells[position] and cells[position].is_private then
+      table.insert(outputs, cells[position].value)
+    end
   end
   for i, cell in ipairs(self.trace.written) do
     effects[i] = self.trace.contents[cell]
@@ -105,7 +108,10 @@ function Variant.new(f, arguments, inputs, record)
     input_slots = {},
     changed_inputs = {},
     is_slot = {},
-    arguments = map_nested(arguments, function(item) return not Variant.is_input(item) and item end),
+    arguments = map_nested(
+      arguments,
+      function(item) return not Variant.is_input(item) and item end
+    ),
   }, Variant)
   local _ <close> = scope(trace, "active", record)
   local traced, cells = self:stand_in(arguments)
@@ -157,11 +163,17 @@ function Variant:run(inputs)
     state.invalidate(cell)
   end
   -- Results leave the arena, which the next run of any program overwrites.
-  local results = map_nested(self.results, function(result)
-    return self.is_slot[result] and state.transfer(result, self.trace.device) or result
-  end)
+  local results = map_nested(
+    self.results,
+    function(result)
+      return self.is_slot[result] and state.transfer(result, self.trace.device) or result
+    end
+  )
   for position, slot in pairs(self.changed_inputs) do
-    state.update(inputs[position] --[[@as dnn.Tensor]], function(old) return old:assign(state.value(slot)) end)
+    state.update(
+      inputs[position] --[[@as dnn.Tensor]],
+      function(old) return old:assign(state.value(slot)) end
+    )
   end
   for _, action in ipairs(self.trace.after) do
     action()

@@ -65,7 +65,11 @@ end
 function Value:narrow(dim, first, length, step)
   local _, strides, offset = self:layout()
   local spaced = shapes.with(strides, dim, strides[dim] * (step or 1))
-  return self:view(shapes.with(self.shape, dim, length), spaced, offset + (first - 1) * strides[dim])
+  return self:view(
+    shapes.with(self.shape, dim, length),
+    spaced,
+    offset + (first - 1) * strides[dim]
+  )
 end
 
 ---Writes `source` to the memory that this value shows, and returns its root as it is afterwards.

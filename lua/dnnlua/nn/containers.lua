@@ -46,7 +46,11 @@ local function add_all(self, list)
   end
   for position in ipairs(options.sorted_keys(list)) do
     if list[position] == nil then
-      errors.raise("%s: layer %d is nil; to name a layer, use :add(layer, name)", self.kind, position)
+      errors.raise(
+        "%s: layer %d is nil; to name a layer, use :add(layer, name)",
+        self.kind,
+        position
+      )
     end
     add(self, list[position])
   end

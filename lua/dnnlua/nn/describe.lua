@@ -21,7 +21,9 @@ return function(arguments, settings, spec)
   for _, name in ipairs(options.sorted_keys(settings or {})) do
     ---@cast settings -nil
     ---@cast spec -nil
-    if settings[name] ~= spec[name][2] then words[#words + 1] = name .. " = " .. spell(settings[name]) end
+    if settings[name] ~= spec[name][2] then
+      words[#words + 1] = name .. " = " .. spell(settings[name])
+    end
   end
   return table.concat(words, ", ")
 end

@@ -24,9 +24,7 @@ local Module = {}
 
 ---@param object any
 ---@return boolean
-local function is_module(object)
-  return (getmetatable(object) or {}).__name == "dnn.Module"
-end
+local function is_module(object) return (getmetatable(object) or {}).__name == "dnn.Module" end
 
 ---Calls `visit` for the modules and tensors in a field, which may also be a list of them.
 ---@param name string
@@ -128,7 +126,8 @@ function Module:eval() return self:train(false) end
 ---@param selection? dnn.Selection
 ---@param requires_grad boolean
 local function set_trainable(name, module, selection, requires_grad)
-  selection = options.read(name, selection, { only = { "string|table" }, except = { "string|table" } })
+  selection =
+    options.read(name, selection, { only = { "string|table" }, except = { "string|table" } })
   for _, key in ipairs { "only", "except" } do
     local globs = selection[key]
     for _, glob in ipairs(type(globs) == "table" and globs or { globs }) do
@@ -140,7 +139,9 @@ local function set_trainable(name, module, selection, requires_grad)
   end
   local parameters, paths = module:parameters(selection.only)
   for i, parameter in ipairs(parameters) do
-    if not matches(paths[i], selection.except or {}) then parameter.requires_grad = requires_grad end
+    if not matches(paths[i], selection.except or {}) then
+      parameter.requires_grad = requires_grad
+    end
   end
 end
 

@@ -56,7 +56,8 @@ layers.LogSoftmax = configured("LogSoftmax", reduce.log_softmax, "dim", { "integ
 layers.Flatten = configured("Flatten", rearrange.flatten, "first", { "integer", 2 })
 
 layers.MaxPool2d = configured("MaxPool2d", pool.max_pool2d, "size", { "counts" }, pool.MAX_OPTIONS)
-layers.AvgPool2d = configured("AvgPool2d", pool.avg_pool2d, "size", { "counts" }, pool.AVERAGE_OPTIONS)
+layers.AvgPool2d =
+  configured("AvgPool2d", pool.avg_pool2d, "size", { "counts" }, pool.AVERAGE_OPTIONS)
 layers.GlobalAvgPool = bare("GlobalAvgPool", pool.global_avg_pool)
 layers.GlobalMaxPool = bare("GlobalMaxPool", pool.global_max_pool)
 layers.LRN = configured("LRN", norm.lrn, "size", { "count", 5 }, norm.LRN_OPTIONS)
@@ -78,7 +79,9 @@ layers.PReLU = define("PReLU", {
 ---@type fun(p?: number): dnn.Module
 layers.Dropout = define("Dropout", {
   init = function(self, p) self.p = options.check("Dropout", "p", p or 0.5, "fraction") end,
-  forward = function(self, x) return self.training and self.p > 0 and sample.dropout(x, self.p) or x end,
+  forward = function(self, x)
+    return self.training and self.p > 0 and sample.dropout(x, self.p) or x
+  end,
   describe = function(self) return describe { self.p } end,
 })
 

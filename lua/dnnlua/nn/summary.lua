@@ -43,6 +43,7 @@ return function(module)
   end
   local all, frozen = count_parameters(module)
   local total = commas(all) .. (all == 1 and " parameter" or " parameters")
-  lines[#lines + 1] = frozen > 0 and ("%s, %s of them frozen"):format(total, commas(frozen)) or total
+  lines[#lines + 1] = frozen > 0 and ("%s, %s of them frozen"):format(total, commas(frozen))
+    or total
   return table.concat(lines, "\n")
 end

@@ -48,7 +48,13 @@ local function convolution(kind, op, spec, is_transposed)
       self.options = options.read(kind, given, layer_spec)
       local groups, window = self.options.groups, options.pair(size)
       if inputs % groups ~= 0 or outputs % groups ~= 0 then
-        errors.raise("%s: %d groups must divide %d inputs and %d outputs", kind, groups, inputs, outputs)
+        errors.raise(
+          "%s: %d groups must divide %d inputs and %d outputs",
+          kind,
+          groups,
+          inputs,
+          outputs
+        )
       end
       local first, second = self.outputs, self.inputs
       if is_transposed then
@@ -66,7 +72,8 @@ local function convolution(kind, op, spec, is_transposed)
 end
 
 layers.Conv2d = convolution("Conv2d", conv.conv2d, conv.OPTIONS, false)
-layers.ConvTranspose2d = convolution("ConvTranspose2d", conv.conv_transpose2d, conv.TRANSPOSED_OPTIONS, true)
+layers.ConvTranspose2d =
+  convolution("ConvTranspose2d", conv.conv_transpose2d, conv.TRANSPOSED_OPTIONS, true)
 
 ---@type fun(inputs: integer, outputs: integer, options?: { bias: boolean }): dnn.Module
 layers.Linear = define("Linear", {

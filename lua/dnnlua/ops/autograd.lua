@@ -42,7 +42,9 @@ function autograd.node(tensor)
   local own = state.of(tensor)
   if not autograd.enabled then return nil end
   -- What was computed before a trace began is a constant to it.
-  if not own.is_parameter then return (not trace.active or own.traced_by == trace.active) and own.node or nil end
+  if not own.is_parameter then
+    return (not trace.active or own.traced_by == trace.active) and own.node or nil
+  end
   if not trace.depend(function() return own.requires_grad end) then return nil end
   return own.node or attach(own, { parameter = own })
 end

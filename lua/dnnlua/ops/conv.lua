@@ -66,13 +66,16 @@ local KINDS = { "tensor", "tensor", "optional" }
 ---The weight is [outputs, inputs / groups, height, width].
 ---@type fun(x: dnn.Tensor, weight: dnn.Tensor, bias?: dnn.Tensor, options?: dnn.ConvOptions): dnn.Tensor
 ops.conv2d = define("conv2d", KINDS, function(images, weight, bias, settings)
-  local x, w, window = prepare("conv2d", images, weight, options.read("conv2d", settings, ops.OPTIONS))
-  local y, backward = convolve.forward(x, w, window, windows.output("conv2d", window, x.shape, w.shape[1]))
-  return add_bias("conv2d", y, bias), function(dy)
-    local db = bias_gradient(dy)
-    local dx, dw = backward(dy)
-    return dx, dw, db
-  end
+  local x, w, window =
+    prepare("conv2d", images, weight, options.read("conv2d", settings, ops.OPTIONS))
+  local y, backward =
+    convolve.forward(x, w, window, windows.output("conv2d", window, x.shape, w.shape[1]))
+  return add_bias("conv2d", y, bias),
+    function(dy)
+      local db = bias_gradient(dy)
+      local dx, dw = backward(dy)
+      return dx, dw, db
+    end
 end)
 
 ---The gradient of conv2d with respect to its input, as an op of its own. The weight is
@@ -92,12 +95,13 @@ ops.conv_transpose2d = define("conv_transpose2d", KINDS, function(images, weight
       errors.reject(op, "pads away all of its output for %s", shapes.format(x.shape))
     end
   end
-  return add_bias(op, convolve.run("conv_data", x, w, window, shape), bias), function(dy)
-    local db = bias_gradient(dy)
-    return convolve.run("conv", dy, w, window, x.shape),
-      convolve.run("conv_filter", dy, x, window, w.shape),
-      db
-  end
+  return add_bias(op, convolve.run("conv_data", x, w, window, shape), bias),
+    function(dy)
+      local db = bias_gradient(dy)
+      return convolve.run("conv", dy, w, window, x.shape),
+        convolve.run("conv_filter", dy, x, window, w.shape),
+        db
+    end
 end)
 
 return ops

@@ -22,12 +22,13 @@ end
 ---@return fun(dy: dnn.Value): dnn.Value, dnn.Value backward gives dx and dw
 function convolve.forward(x, w, window, shape)
   x, w = x:dense(), w:dense()
-  return convolve.run("conv", x, w, window, shape), function(dy)
-    dy = dy:dense()
-    -- The filter's gradient comes first, so that the next sweep finds dx in the cache.
-    local dw = convolve.run("conv_filter", x, dy, window, w.shape)
-    return convolve.run("conv_data", dy, w, window, x.shape), dw
-  end
+  return convolve.run("conv", x, w, window, shape),
+    function(dy)
+      dy = dy:dense()
+      -- The filter's gradient comes first, so that the next sweep finds dx in the cache.
+      local dw = convolve.run("conv_filter", x, dy, window, w.shape)
+      return convolve.run("conv_data", dy, w, window, x.shape), dw
+    end
 end
 
 return convolve

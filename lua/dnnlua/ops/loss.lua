@@ -23,7 +23,9 @@ local REDUCTION = { reduction = { { "mean", "sum", "none" }, "mean" } }
 ---@return fun(dy: dnn.Value): dnn.Value spread gives the gradient of `losses`
 local function reduce(losses, reduction, shape, weights)
   local each, all = losses.shape, shapes.dims(1, #losses.shape)
-  if reduction == "none" then return losses:reshape(shape), function(dy) return dy:reshape(each) end end
+  if reduction == "none" then
+    return losses:reshape(shape), function(dy) return dy:reshape(each) end
+  end
   local sum, share = losses:sum(all), Value.of(reduction == "sum" and 1.0 or 1 / losses:count())
   if reduction == "mean" and weights then
     local total = weights:sum(all)
@@ -52,7 +54,9 @@ local CROSS_ENTROPY_OPTIONS = options.merge(REDUCTION, {
 local function explain_label(classes, first)
   local last = classes + first - 1
   return function(label)
-    if label >= first and label <= last then return "cross_entropy got a label that is not whole" end
+    if label >= first and label <= last then
+      return "cross_entropy got a label that is not whole"
+    end
     local message = "cross_entropy got label %d, but there are %d classes (labels %d to %d)"
     local hint = label == 0 and "; for labels that count from 0, pass { zero_based = true }" or ""
     return message:format(label, classes, first, last) .. hint
@@ -90,7 +94,8 @@ local function weigh_classes(logits, target, settings)
   if smoothing > 0 then wanted = wanted * (1 - smoothing) + smoothing / logits.shape[2] end
   local sample_weights = is_counted and is_counted:cast(logits.dtype)
   if settings.class_weights then
-    local weights = arguments.per_channel("cross_entropy", state.value(settings.class_weights), logits)
+    local weights =
+      arguments.per_channel("cross_entropy", state.value(settings.class_weights), logits)
     wanted = wanted * weights
     sample_weights = is_counted and is_counted:where(exact * weights, 0):sum { 2 }
   end
@@ -100,23 +105,31 @@ end
 ---The softmax loss of logits [N, classes, ...]. The target is labels [N, ...], or probabilities
 ---with the shape of the logits.
 ---@type fun(logits: dnn.Tensor, target: dnn.Tensor, options?: dnn.CrossEntropyOptions): dnn.Tensor
-ops.cross_entropy = define("cross_entropy", { "tensor", "tensor" }, function(logits, target, settings)
-  settings = options.read("cross_entropy", settings, CROSS_ENTROPY_OPTIONS)
-  arguments.expect_float("cross_entropy", logits)
-  local samples = { logits.shape[1], table.unpack(logits.shape, 3) }
-  local fits = shapes.equal(target.shape, samples) or shapes.equal(target.shape, logits.shape)
-  if #logits.shape < 2 or not fits then
-    local given = shapes.format(logits.shape) .. " and " .. shapes.format(target.shape)
-    errors.reject("cross_entropy", "expects logits [N, classes] and labels [N], and got %s", given)
+ops.cross_entropy = define(
+  "cross_entropy",
+  { "tensor", "tensor" },
+  function(logits, target, settings)
+    settings = options.read("cross_entropy", settings, CROSS_ENTROPY_OPTIONS)
+    arguments.expect_float("cross_entropy", logits)
+    local samples = { logits.shape[1], table.unpack(logits.shape, 3) }
+    local fits = shapes.equal(target.shape, samples) or shapes.equal(target.shape, logits.shape)
+    if #logits.shape < 2 or not fits then
+      local given = shapes.format(logits.shape) .. " and " .. shapes.format(target.shape)
+      errors.reject(
+        "cross_entropy",
+        "expects logits [N, classes] and labels [N], and got %s",
+        given
+      )
+    end
+    local x = logits:widened()
+    local wanted, sample_weights = weigh_classes(x, target, settings)
+    local shifted = x - x:max { 2 }
+    local log_sum, mass = shifted:exp():sum({ 2 }):log(), wanted:sum { 2 }
+    local losses = mass * log_sum - wanted:eq(0):where(0, wanted * shifted):sum { 2 }
+    local loss, spread = reduce(losses, settings.reduction, samples, sample_weights)
+    return loss, function(dy) return ((shifted - log_sum):exp() * mass - wanted) * spread(dy) end
   end
-  local x = logits:widened()
-  local wanted, sample_weights = weigh_classes(x, target, settings)
-  local shifted = x - x:max { 2 }
-  local log_sum, mass = shifted:exp():sum({ 2 }):log(), wanted:sum { 2 }
-  local losses = mass * log_sum - wanted:eq(0):where(0, wanted * shifted):sum { 2 }
-  local loss, spread = reduce(losses, settings.reduction, samples, sample_weights)
-  return loss, function(dy) return ((shifted - log_sum):exp() * mass - wanted) * spread(dy) end
-end)
+)
 
 ---@param name string
 ---@param spec table

@@ -39,7 +39,9 @@ local function as_batch(x, batch)
   local rows, columns = x.shape[#x.shape - 1], x.shape[#x.shape]
   local shape = { shapes.count(batch), rows, columns }
   x = x:original()
-  if x:count() > rows * columns then return x:expand(matrices(batch, rows, columns)):reshape(shape) end
+  if x:count() > rows * columns then
+    return x:expand(matrices(batch, rows, columns)):reshape(shape)
+  end
   local _, strides, offset = x:layout()
   return x:view(shape, { 0, strides[#strides - 1], strides[#strides] }, offset)
 end
@@ -54,7 +56,8 @@ local function product(a, b, dtype)
   local rows, columns = a.shape[#a.shape - 1], b.shape[#b.shape]
   local shape, seen_as = matrices(batch, rows, columns), { shapes.count(batch), rows, columns }
   local step = { kind = "matmul", tf32 = primitive.allows_tf32() }
-  local result = { shape = #shape == 4 and seen_as or shape, dtype = dtype or a.dtype, seen_as = seen_as }
+  local result =
+    { shape = #shape == 4 and seen_as or shape, dtype = dtype or a.dtype, seen_as = seen_as }
   local inputs = { as_batch(a, batch), as_batch(b, batch) }
   return primitive.call(step, inputs, { result }, arrange):reshape(shape)
 end
@@ -76,17 +79,23 @@ ops.matmul = define("matmul", { "tensor", "tensor" }, function(a, b)
     and left.shape[#left.shape] == right.shape[#right.shape - 1]
     and shapes.broadcast(leading(left.shape), leading(right.shape))
   if not fits then
-    errors.reject("matmul", "cannot multiply %s by %s", shapes.format(a_shape), shapes.format(b_shape))
+    errors.reject(
+      "matmul",
+      "cannot multiply %s by %s",
+      shapes.format(a_shape),
+      shapes.format(b_shape)
+    )
   end
   local y = product(left, right)
   local full, shape = y.shape, shapes.copy(y.shape)
   if #b_shape == 1 then table.remove(shape, #full) end
   if #a_shape == 1 then table.remove(shape, #full - 1) end
-  return y:reshape(shape), function(dy)
-    dy = dy:reshape(full)
-    return product(dy, transposed(right)):sum_to(left.shape):reshape(a_shape),
-      product(transposed(left), dy):sum_to(right.shape):reshape(b_shape)
-  end
+  return y:reshape(shape),
+    function(dy)
+      dy = dy:reshape(full)
+      return product(dy, transposed(right)):sum_to(left.shape):reshape(a_shape),
+        product(transposed(left), dy):sum_to(right.shape):reshape(b_shape)
+    end
 end)
 
 ---`x` times the transpose of `weight` [outputs, inputs], plus `bias`, along the last dimension.
@@ -100,13 +109,15 @@ ops.linear = define("linear", { "tensor", "tensor", "optional" }, function(x, we
   end
   local dtype = primitive.product_dtype(x)
   local gradient_dtype = weight.dtype == "f32" and dtype ~= "f64" and "f32" or dtype
-  local rows, w = x:cast(dtype):reshape { x:count() // inputs, inputs }, state.converted(weight, dtype)
+  local rows, w =
+    x:cast(dtype):reshape { x:count() // inputs, inputs }, state.converted(weight, dtype)
   local y = product(rows, transposed(w))
   if bias then y = (y + arguments.per_channel("linear", bias, y)):cast(dtype) end
-  return y:reshape(shapes.with(shape, #shape, outputs)), function(dy)
-    dy = dy:reshape { rows.shape[1], outputs }
-    return product(dy, w):reshape(shape), product(transposed(dy), rows, gradient_dtype), dy
-  end
+  return y:reshape(shapes.with(shape, #shape, outputs)),
+    function(dy)
+      dy = dy:reshape { rows.shape[1], outputs }
+      return product(dy, w):reshape(shape), product(transposed(dy), rows, gradient_dtype), dy
+    end
 end)
 
 return ops

@@ -13,7 +13,9 @@ local ops = {}
 ---@param x dnn.Value
 local function expect_channels(op, x)
   arguments.expect_float(op, x)
-  if #x.shape < 2 then errors.reject(op, "expects [N, C, ...] and got %s", shapes.format(x.shape)) end
+  if #x.shape < 2 then
+    errors.reject(op, "expects [N, C, ...] and got %s", shapes.format(x.shape))
+  end
 end
 
 ---Both moments in one pass. The sums are of distances from each channel's first element, so the
@@ -75,35 +77,45 @@ local function batch_statistics(x, dims, settings)
   local mean, variance = moments(x, dims)
   local count, is_sound = x:count() // x.shape[2], (mean + variance):isfinite()
   track(settings.running_mean, mean, is_sound, settings.momentum)
-  track(settings.running_var, variance * (count / math.max(count - 1, 1)), is_sound, settings.momentum)
+  track(
+    settings.running_var,
+    variance * (count / math.max(count - 1, 1)),
+    is_sound,
+    settings.momentum
+  )
   return mean, variance
 end
 
 ---Normalises each channel over all other dimensions.
 ---@type fun(x: dnn.Tensor, weight?: dnn.Tensor, bias?: dnn.Tensor, options?: dnn.BatchNormOptions): dnn.Tensor
-ops.batch_norm = define("batch_norm", { "tensor", "optional", "optional" }, function(x, weight, bias, settings)
-  settings = options.read("batch_norm", settings, BATCH_NORM_OPTIONS)
-  expect_channels("batch_norm", x)
-  local gamma = weight and arguments.per_channel("batch_norm", weight, x) or 1
-  local beta = bias and arguments.per_channel("batch_norm", bias, x) or 0
-  local dims, channels = { 1, table.unpack(shapes.dims(3, #x.shape)) }, { x.shape[2] }
-  local mean, variance = batch_statistics(x, dims, settings)
-  local inverse_std = 1 / (variance + settings.eps):sqrt()
-  local scale = gamma * inverse_std
-  local shift = beta - mean * scale
-  return (x * scale + shift):cast(x.dtype), function(dy)
-    local dbeta = dy:sum(dims)
-    local dgamma = (dy:widened() * (x - mean)):sum(dims) * inverse_std
-    local dx = dy * scale
-    if settings.training then
-      -- Whatever flows through the statistics is affine in x, with two numbers for each channel.
-      local share = scale * (x.shape[2] / x:count())
-      local slope = share * dgamma * inverse_std
-      dx = dx - (x * slope + (share * dbeta - mean * slope))
-    end
-    return dx, dgamma:reshape(channels), dbeta:reshape(channels)
+ops.batch_norm = define(
+  "batch_norm",
+  { "tensor", "optional", "optional" },
+  function(x, weight, bias, settings)
+    settings = options.read("batch_norm", settings, BATCH_NORM_OPTIONS)
+    expect_channels("batch_norm", x)
+    local gamma = weight and arguments.per_channel("batch_norm", weight, x) or 1
+    local beta = bias and arguments.per_channel("batch_norm", bias, x) or 0
+    local dims, channels = { 1, table.unpack(shapes.dims(3, #x.shape)) }, { x.shape[2] }
+    local mean, variance = batch_statistics(x, dims, settings)
+    local inverse_std = 1 / (variance + settings.eps):sqrt()
+    local scale = gamma * inverse_std
+    local shift = beta - mean * scale
+    return (x * scale + shift):cast(x.dtype),
+      function(dy)
+        local dbeta = dy:sum(dims)
+        local dgamma = (dy:widened() * (x - mean)):sum(dims) * inverse_std
+        local dx = dy * scale
+        if settings.training then
+          -- Whatever flows through the statistics is affine in x, with two numbers for each channel.
+          local share = scale * (x.shape[2] / x:count())
+          local slope = share * dgamma * inverse_std
+          dx = dx - (x * slope + (share * dbeta - mean * slope))
+        end
+        return dx, dgamma:reshape(channels), dbeta:reshape(channels)
+      end
   end
-end)
+)
 
 ---@param x dnn.Value
 ---@param eps number
@@ -113,7 +125,8 @@ local function standardise(x, eps, average)
   local centred = x:widened() - average(x)
   local inverse_std = 1 / (average(centred * centred) + eps):sqrt()
   local y = centred * inverse_std
-  return y:cast(x.dtype), function(dy) return (dy - average(dy) - y * average(dy * y)) * inverse_std end
+  return y:cast(x.dtype),
+    function(dy) return (dy - average(dy) - y * average(dy * y)) * inverse_std end
 end
 
 local standardise_dims = define("layer_norm", { "tensor" }, function(x, dims, eps)
@@ -168,7 +181,8 @@ end
 ---@param settings? dnn.LayerNormOptions
 ---@return dnn.Tensor
 function ops.layer_norm(x, weight, bias, settings)
-  settings = options.read("layer_norm", settings, { dims = { "integer|table" }, eps = { "amount", 1e-5 } })
+  settings =
+    options.read("layer_norm", settings, { dims = { "integer|table" }, eps = { "amount", 1e-5 } })
   local rank = options.check("layer_norm", "its input", x, "tensor"):dim()
   local last = shapes.dims(state.is_tensor(weight) and -weight:dim() or -1, -1)
   local dims = arguments.dims("layer_norm", settings.dims or last, rank)
@@ -197,7 +211,11 @@ ops.lrn = define("lrn", { "tensor" }, function(x, size, settings)
   local lrn = options.read("lrn", settings, ops.LRN_OPTIONS)
   lrn.size, x = options.check("lrn", "the size", size, "count"), x:dense()
   local function call(kind, ...)
-    return primitive.call({ kind = kind, lrn = lrn }, { ... }, { { shape = x.shape, dtype = x.dtype } })
+    return primitive.call(
+      { kind = kind, lrn = lrn },
+      { ... },
+      { { shape = x.shape, dtype = x.dtype } }
+    )
   end
   return call("lrn", x), function(dy) return call("lrn_grad", x, dy) end
 end)

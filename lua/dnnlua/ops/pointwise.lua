@@ -84,7 +84,8 @@ ops.clamp = define("clamp", { "tensor" }, function(x, low, high)
   local y = x
   if low then y = y:maximum(options.check("clamp", "low", low, "number")) end
   if high then y = y:minimum(options.check("clamp", "high", high, "number")) end
-  return y, function(dy) return x:ge(low or -math.huge):where(x:le(high or math.huge):where(dy, 0), 0) end
+  return y,
+    function(dy) return x:ge(low or -math.huge):where(x:le(high or math.huge):where(dy, 0), 0) end
 end)
 
 ops.neg = unary("neg", Value.__unm, function(dy) return -dy end)

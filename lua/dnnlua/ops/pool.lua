@@ -35,26 +35,30 @@ end
 ---Padding never wins, and the first of equal maxima gets the gradient.
 ---@type fun(x: dnn.Tensor, size: integer|integer[], options?: dnn.PoolOptions): dnn.Tensor
 ops.max_pool2d = define("max_pool2d", { "tensor" }, function(x, size, settings)
-  local window, shape = prepare("max_pool2d", x, size, options.read("max_pool2d", settings, ops.MAX_OPTIONS))
+  local window, shape =
+    prepare("max_pool2d", x, size, options.read("max_pool2d", settings, ops.MAX_OPTIONS))
   local input_shape, taps = x.shape, window.size[1] * window.size[2]
   local y, places = primitive.call({ kind = "max_pool", window = window }, { x }, {
     { shape = shape, dtype = x.dtype },
     { shape = shape, dtype = taps <= 256 and "u8" or "i32" },
   })
-  return y, function(dy)
-    local dx = { shape = input_shape, dtype = dy.dtype }
-    return primitive.call({ kind = "max_pool_grad", window = window }, { dy, places }, { dx })
-  end
+  return y,
+    function(dy)
+      local dx = { shape = input_shape, dtype = dy.dtype }
+      return primitive.call({ kind = "max_pool_grad", window = window }, { dy, places }, { dx })
+    end
 end)
 
 ---@type fun(x: dnn.Tensor, size: integer|integer[], options?: dnn.PoolOptions): dnn.Tensor
 ops.avg_pool2d = define("avg_pool2d", { "tensor" }, function(x, size, settings)
-  local window, shape = prepare("avg_pool2d", x, size, options.read("avg_pool2d", settings, ops.AVERAGE_OPTIONS))
+  local window, shape =
+    prepare("avg_pool2d", x, size, options.read("avg_pool2d", settings, ops.AVERAGE_OPTIONS))
   local input_shape, y = x.shape, { shape = shape, dtype = x.dtype }
-  return primitive.call({ kind = "avg_pool", window = window }, { x }, { y }), function(dy)
-    local dx = { shape = input_shape, dtype = dy.dtype }
-    return primitive.call({ kind = "avg_pool_grad", window = window }, { dy }, { dx })
-  end
+  return primitive.call({ kind = "avg_pool", window = window }, { x }, { y }),
+    function(dy)
+      local dx = { shape = input_shape, dtype = dy.dtype }
+      return primitive.call({ kind = "avg_pool_grad", window = window }, { dy }, { dx })
+    end
 end)
 
 ---[N, C, H, W] to [N, C, 1, 1].

@@ -29,7 +29,9 @@ function primitive.call(step, inputs, results, arrange)
   local function is_emulated(dtype) return shapes.BYTES[dtype] == 2 and not devices.is_gpu(device) end
   local operands, dtypes = {}, {}
   for i, input in ipairs(inputs) do
-    operands[i] = (arrange or Value.dense)(is_emulated(input.dtype) and input:pin():widened() or input)
+    operands[i] = (arrange or Value.dense)(
+      is_emulated(input.dtype) and input:pin():widened() or input
+    )
   end
   for i, result in ipairs(results) do
     dtypes[i] = result.dtype

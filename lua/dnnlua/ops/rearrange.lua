@@ -21,9 +21,13 @@ ops.clone = define("clone", { "tensor" }, function(x) return x:copy(), unchanged
 ops.detach = define("detach", { "tensor" }, function(x) return x:copy() end)
 
 ---@type fun(x: dnn.Tensor, dtype: dnn.Dtype): dnn.Tensor
-ops.cast = define("to", { "tensor" }, function(x, dtype)
-  return x:cast(options.check("to", "the dtype", dtype, arguments.DTYPES)), unchanged
-end)
+ops.cast = define(
+  "to",
+  { "tensor" },
+  function(x, dtype)
+    return x:cast(options.check("to", "the dtype", dtype, arguments.DTYPES)), unchanged
+  end
+)
 
 ---@param name string
 ---@param choose fun(shape: dnn.Shape, ...: any): dnn.Shape
@@ -91,7 +95,8 @@ end)
 ---Swaps two dimensions, by default the last two.
 ---@type fun(x: dnn.Tensor, a?: integer, b?: integer): dnn.Tensor
 ops.transpose = define("transpose", { "tensor" }, function(x, a, b)
-  a, b = arguments.dim("transpose", a or -2, #x.shape), arguments.dim("transpose", b or -1, #x.shape)
+  a, b =
+    arguments.dim("transpose", a or -2, #x.shape), arguments.dim("transpose", b or -1, #x.shape)
   return x:transpose(a, b), function(dy) return dy:transpose(a, b) end
 end)
 
@@ -100,7 +105,12 @@ end)
 ops.expand = define("expand", { "tensor" }, function(x, ...)
   local shape = arguments.list("expand", "count", ...)
   if not shapes.equal(shapes.broadcast(x.shape, shape) or { 0 }, shape) then
-    errors.reject("expand", "cannot broadcast %s to %s", shapes.format(x.shape), shapes.format(shape))
+    errors.reject(
+      "expand",
+      "cannot broadcast %s to %s",
+      shapes.format(x.shape),
+      shapes.format(shape)
+    )
   end
   return x:copy(shape), unchanged
 end)
@@ -124,13 +134,14 @@ local concatenate = define("cat", {}, function(dim, ...)
   for i, part in ipairs(parts) do
     y = y:narrow(dim, starts[i], part.shape[dim]):assign(part)
   end
-  return y, function(dy)
-    local shares = {}
-    for i = 1, #starts - 1 do
-      shares[i] = dy:narrow(dim, starts[i], starts[i + 1] - starts[i])
+  return y,
+    function(dy)
+      local shares = {}
+      for i = 1, #starts - 1 do
+        shares[i] = dy:narrow(dim, starts[i], starts[i + 1] - starts[i])
+      end
+      return nil, table.unpack(shares)
     end
-    return nil, table.unpack(shares)
-  end
 end)
 
 ---@param name string
@@ -148,7 +159,9 @@ end
 ---@param tensors dnn.Tensor[]
 ---@param dim? integer
 ---@return dnn.Tensor
-function ops.cat(tensors, dim) return concatenate(dim or 1, table.unpack(tensor_list("cat", tensors))) end
+function ops.cat(tensors, dim)
+  return concatenate(dim or 1, table.unpack(tensor_list("cat", tensors)))
+end
 
 ---Joins tensors of one shape along a new dimension, by default the first.
 ---@param tensors dnn.Tensor[]
@@ -208,9 +221,11 @@ ops.index_select = define("index_select", { "tensor" }, function(x, dim, indices
   local size = x.shape[dim]
   indices = indices:cast "i32"
   if settings.checked then
-    checks.reject(indices:widened(), indices:clamp(1, size):ne(indices), function(index)
-      return ("index_select got index %d, outside 1 to %d"):format(index, size)
-    end)
+    checks.reject(
+      indices:widened(),
+      indices:clamp(1, size):ne(indices),
+      function(index) return ("index_select got index %d, outside 1 to %d"):format(index, size) end
+    )
   end
   return move_slices("gather", x, dim, indices, indices.shape[1]),
     function(dy) return move_slices("scatter", dy:widened(), dim, indices, size) end

@@ -35,7 +35,8 @@ end
 ---@return fun(x: dnn.Tensor, dims?: integer|integer[], options?: dnn.ReduceOptions): dnn.Tensor
 local function reduction(name, lower, spec)
   return define(name, { "tensor" }, function(x, dims, settings)
-    dims, settings = arguments.dims(name, dims, #x.shape), options.read(name, settings, spec or OPTIONS)
+    dims, settings =
+      arguments.dims(name, dims, #x.shape), options.read(name, settings, spec or OPTIONS)
     local y, backward = lower(x, dims, settings)
     if settings.keep_dims then return y, backward end
     local kept = y.shape
@@ -60,10 +61,11 @@ end)
 local function extreme(sign)
   return function(x, dims)
     local y = sign == 1 and x:pin():max(dims) or -(-x:pin()):max(dims)
-    return y:cast(x.dtype), function(dy)
-      local is_extreme = x:eq(y)
-      return is_extreme:where(dy / is_extreme:widened():sum(dims), 0)
-    end
+    return y:cast(x.dtype),
+      function(dy)
+        local is_extreme = x:eq(y)
+        return is_extreme:where(dy / is_extreme:widened():sum(dims), 0)
+      end
   end
 end
 
@@ -95,7 +97,8 @@ ops.argmin = reduction("argmin", place_of_extreme(-1))
 local function variance(x, dims, settings)
   local mean = x:widened():mean(dims)
   local centred, freedom = x:widened() - mean, x:count() // mean:count() - settings.correction
-  return (centred * centred):sum(dims) / freedom, function(dy) return dy * centred * (2 / freedom) end
+  return (centred * centred):sum(dims) / freedom,
+    function(dy) return dy * centred * (2 / freedom) end
 end
 
 ops.var = reduction("var", variance, SPREAD_OPTIONS)

@@ -32,10 +32,11 @@ end
 local repeat_pixels = define("upsample", { "tensor" }, function(x, rows, columns)
   local n, c, h, w = table.unpack(x.shape)
   local y = Value.blank({ n, c, h * rows, w * columns }, x.dtype)
-  return as_cells(y, rows, columns):assign(as_cells(x, 1, 1)), function(dy)
-    local shape = { n, c, h, w }
-    return as_cells(dy, rows, columns):sum({ 3, 5 }):view(shape, shapes.strides(shape), 0)
-  end
+  return as_cells(y, rows, columns):assign(as_cells(x, 1, 1)),
+    function(dy)
+      local shape = { n, c, h, w }
+      return as_cells(dy, rows, columns):sum({ 3, 5 }):view(shape, shapes.strides(shape), 0)
+    end
 end)
 
 ---@param x dnn.Tensor
@@ -58,7 +59,8 @@ local function resample(x, dim, size, settings)
   end
   local near = pick(before)
   if settings.mode == "nearest" then return near end
-  local blend = create.tensor(weights, { dtype = x.dtype == "f64" and "f64" or "f32", device = x.device })
+  local blend =
+    create.tensor(weights, { dtype = x.dtype == "f64" and "f64" or "f32", device = x.device })
   return near + (pick(after) - near) * blend:reshape(dim == 3 and { size, 1 } or { size })
 end
 
@@ -87,7 +89,9 @@ function ops.upsample(x, settings)
     errors.reject("upsample", "needs either a scale or a size")
   end
   local scale = options.pair(settings.scale or 1)
-  if settings.scale and settings.mode == "nearest" then return repeat_pixels(x, scale[1], scale[2]) end
+  if settings.scale and settings.mode == "nearest" then
+    return repeat_pixels(x, scale[1], scale[2])
+  end
   local size = options.pair(settings.size or { shape[3] * scale[1], shape[4] * scale[2] })
   return resample(resample(x, 3, size[1], settings), 4, size[2], settings)
 end

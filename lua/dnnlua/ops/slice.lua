@@ -16,9 +16,11 @@ local function share(x, pick)
   local own = state.of(options.check("slice", "its first argument", x, "tensor"))
   local slice = state.share(x, pick(state.value(x)))
   local shape, device = own.shape, own.device
-  autograd.record(slice, table.pack(x), function(dy)
-    return pick(Value.blank(shape, dy.dtype, device):assign(0)):assign(dy)
-  end)
+  autograd.record(
+    slice,
+    table.pack(x),
+    function(dy) return pick(Value.blank(shape, dy.dtype, device):assign(0)):assign(dy) end
+  )
   return slice
 end
 
@@ -67,9 +69,12 @@ end
 ---@param step? integer
 ---@return dnn.Tensor
 function ops.slice(x, dim, first, last, step)
-  return share(x, function(whole)
-    return take_range(whole, arguments.dim("slice", dim, #whole.shape), { first, last, step })
-  end)
+  return share(
+    x,
+    function(whole)
+      return take_range(whole, arguments.dim("slice", dim, #whole.shape), { first, last, step })
+    end
+  )
 end
 
 ---One entry of `dim`, without that dimension.

@@ -66,7 +66,11 @@ function Optimizer:parameters()
     if not (state.is_tensor(tensor) and state.of(tensor).is_parameter) then
       errors.raise("%s: entry %d is not a parameter; make it with dnn.parameter", self.name, i)
     elseif tensor.dtype ~= "f32" then
-      errors.raise("%s trains f32 parameters, not %s; pass precision to dnn.compile", self.name, tensor.dtype)
+      errors.raise(
+        "%s trains f32 parameters, not %s; pass precision to dnn.compile",
+        self.name,
+        tensor.dtype
+      )
     elseif not seen[tensor] then
       seen[tensor], list[#list + 1] = true, tensor
     end
@@ -80,7 +84,10 @@ end
 ---@package
 function Optimizer:start(device, needs_scale)
   if self.engine and needs_scale and not self.loss_scale then
-    errors.raise('%s began without a loss scale; for fp16, give it loss_scale = "dynamic"', self.name)
+    errors.raise(
+      '%s began without a loss scale; for fp16, give it loss_scale = "dynamic"',
+      self.name
+    )
   elseif self.engine and device ~= self.control.device then
     errors.raise("%s began on %s; make a new one for %s", self.name, self.control.device, device)
   elseif not self.engine then

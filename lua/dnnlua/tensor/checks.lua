@@ -46,7 +46,10 @@ function checks.reject(numbers, is_faulty, explain)
   core.write(check.note, ("f"):pack(0))
   local biased = numbers:isfinite():where(numbers:clamp(1 - BIAS, BIAS), 0) + BIAS
   local worst = is_faulty:where(biased, 0):max(shapes.dims(1, #numbers.shape))
-  state.update(check.note, function(old) return old:reshape(worst.shape):assign(worst:maximum(old)) end)
+  state.update(
+    check.note,
+    function(old) return old:reshape(worst.shape):assign(worst:maximum(old)) end
+  )
   local has_run = false
   trace.after(function()
     unread[check] = true

@@ -81,7 +81,9 @@ return function(tensor)
   if trace.active or own.cell.trace then return title .. ", traced" end
   local abridged = shapes.count(own.shape) > WHOLE
   -- Reading a GPU costs a wait each time, so it is read once.
-  if abridged and devices.is_gpu(own.device) then tensor = state.transfer(tensor, devices.get "cpu") end
+  if abridged and devices.is_gpu(own.device) then
+    tensor = state.transfer(tensor, devices.get "cpu")
+  end
   local shown = excerpt(tensor, abridged)
   return title .. "\n" .. lay_out(shown, choose_notation(gather(shown, {})), 0, #own.shape)
 end

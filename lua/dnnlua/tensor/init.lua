@@ -71,7 +71,9 @@ function Tensor:numel() return shapes.count(state.of(self).shape) end
 ---@param target dnn.Dtype|string|dnn.Device
 ---@return dnn.Tensor
 function Tensor:to(target)
-  if type(target) == "string" and not target:find "^c[pu][ud]" then return rearrange.cast(self, target) end
+  if type(target) == "string" and not target:find "^c[pu][ud]" then
+    return rearrange.cast(self, target)
+  end
   local device = devices.get(target)
   if device == state.of(self).device then return rearrange.clone(self) end
   if trace.active then errors.raise "a tensor cannot move to another device inside dnn.compile" end
@@ -81,10 +83,14 @@ end
 ---Adds this tensor's gradient to the `grad` of each parameter that it was computed from.
 ---@param settings? { gradient: dnn.Tensor?, keep_graph: boolean? } `gradient` weighs the elements
 function Tensor:backward(settings)
-  settings = options.read("backward", settings, { gradient = { "tensor" }, keep_graph = { "boolean" } })
+  settings =
+    options.read("backward", settings, { gradient = { "tensor" }, keep_graph = { "boolean" } })
   local shape, seed = state.of(self).shape, settings.gradient
   if seed and not shapes.equal(seed.shape, shape) or not seed and shapes.count(shape) > 1 then
-    errors.raise("backward needs one number, or a { gradient = ... } of shape %s", shapes.format(shape))
+    errors.raise(
+      "backward needs one number, or a { gradient = ... } of shape %s",
+      shapes.format(shape)
+    )
   end
   autograd.backward(self, seed and state.value(seed) or 1, settings.keep_graph)
 end
@@ -95,7 +101,9 @@ local FIELDS = {
   dtype = function(own) return own.dtype end,
   device = function(own) return own.device end,
   requires_grad = function(own)
-    if own.is_parameter then return trace.depend(function() return own.requires_grad end) end
+    if own.is_parameter then
+      return trace.depend(function() return own.requires_grad end)
+    end
     return own.node ~= nil
   end,
   grad = function(own) return own.is_parameter and grads.get(own) or nil end,
