@@ -41,6 +41,7 @@ local dnn = {
   ops = require "dnnlua.ops",
   nn = require "dnnlua.nn",
   optim = require "dnnlua.optim",
+  models = require "dnnlua.models",
 }
 
 ---Waits until the default device has done all its work.

@@ -1,0 +1,113 @@
+-- Times a model's whole training step.
+local dnn = require "dnnlua"
+local arguments = require "dnnlua.cli.arguments"
+local json = require "dkjson"
+
+local WARM_UP_STEPS = 2
+local GROUPS, GROUP_STEPS = 7, 10
+local GROUP_SECONDS = { least = 0.02, most = 2 } -- long enough to time, short enough to wait for
+
+---@param text string
+---@return integer? count
+---@return string? problem
+local function count(text)
+  local number = math.tointeger(tonumber(text))
+  if number and number > 0 then return number end
+  return nil, ('"%s" is not a whole number of 1 or more'):format(text)
+end
+
+---@return { model: string, batch: integer, classes: integer?, json: boolean? }
+local function parse_arguments()
+  local parser = arguments.parser("time", "Times forward, backward and update on random data.")
+  parser:option("--model", "the model's name in the zoo"):choices(dnn.models.list()):count(1)
+  parser:option("--batch", "the images in a step"):convert(count):count(1)
+  parser:option("--classes", "the model's outputs (default: its own)"):convert(count)
+  parser:flag("--json", "print one line of JSON")
+  return parser:parse()
+end
+
+---Seconds since this process began, which includes loading and opening the device.
+---@return number
+local function process_age()
+  local stat <close> = assert(io.open "/proc/self/stat")
+  local uptime <close> = assert(io.open "/proc/uptime")
+  -- The 20th field after the program's name is its start, in hundredths of a second since boot.
+  local start = stat:read("a"):match(".*%)" .. (" %S+"):rep(19) .. " (%d+)")
+  return uptime:read "n" - tonumber(start) / 100
+end
+
+---@param net dnn.Model
+---@param batch integer
+---@return dnn.Compiled step
+local function training_step(net, batch)
+  local x = dnn.randn(batch, table.unpack(net.input_shape))
+  local labels = ((dnn.rand(batch) * net.class_count):floor() + 1):to "i32"
+  local optimizer = dnn.optim.SGD(net, { lr = 1e-3, momentum = 0.9, weight_decay = 1e-4 })
+  return dnn.compile(function()
+    optimizer:backward(dnn.nn.cross_entropy(net(x), labels))
+    optimizer:step()
+  end)
+end
+
+---@param step dnn.Compiled
+---@param repeats integer
+---@return number seconds for each
+local function time(step, repeats)
+  dnn.synchronize()
+  local start = dnn.clock()
+  for _ = 1, repeats do
+    step()
+  end
+  dnn.synchronize()
+  return (dnn.clock() - start) / repeats
+end
+
+---@param step dnn.Compiled
+---@return number seconds
+local function median_time(step)
+  local estimate = time(step, WARM_UP_STEPS)
+  local repeats = math.max(GROUP_STEPS, math.ceil(GROUP_SECONDS.least / estimate))
+  local is_slow = repeats * estimate > GROUP_SECONDS.most
+  local times = {}
+  for i = 1, GROUPS do
+    times[i] = time(step, is_slow and 1 or repeats)
+  end
+  table.sort(times)
+  return times[(GROUPS + 1) // 2]
+end
+
+---@param number number
+---@param decimals integer
+---@return number?
+local function round(number, decimals) return tonumber(("%." .. decimals .. "f"):format(number)) end
+
+local request = parse_arguments()
+local net = dnn.models.load(request.model, { classes = request.classes })
+local step = training_step(net, request.batch)
+time(step, 1)
+local first_step = process_age()
+local seconds = median_time(step)
+
+local device = dnn.device()
+local figures = {
+  { "model", request.model },
+  { "batch", request.batch },
+  { "device", device:description() },
+  { "precision", require("dnnlua.precision").choose(nil, device) },
+  { "ms", round(seconds * 1e3, 3) },
+  { "img_s", round(request.batch / seconds, 1) },
+  { "peak_gib", round(device:memory().peak / 2 ^ 30, 3) },
+  { "first_step_s", round(first_step, 2) },
+}
+
+local names, values = {}, {}
+for i, figure in ipairs(figures) do
+  names[i], values[figure[1]] = figure[1], figure[2]
+end
+if request.json then
+  print(json.encode(values, { keyorder = names }))
+else
+  for _, name in ipairs(names) do
+    print(("%-13s %s"):format(name, values[name]))
+  end
+end
