@@ -1,0 +1,46 @@
+-- The numbers that op cases run on. torch/reference.py makes the same ones.
+local core = require "dnnlua.core"
+local count_of = require("dnnlua.compile.shape").count
+
+local samples = {}
+
+local MODULUS = 0x7fffffff
+
+-- Lehmer's generator, scaled to lie between `low` and `high`.
+function samples.uniform(count, seed, low, high)
+  local numbers, state = {}, seed * seed * 1000003 % MODULUS
+  for i = 1, count do
+    state = state * 48271 % MODULUS
+    numbers[i] = low + (high - low) * (state / MODULUS)
+  end
+  return numbers
+end
+
+-- What weighs a result. Every format holds these exactly.
+function samples.weights(count, position)
+  local numbers = samples.uniform(count, 900 + position, -32, 64)
+  for i = 1, count do
+    numbers[i] = (numbers[i] // 1 + 0.5) / 64
+  end
+  return numbers
+end
+
+local function draw(input, seed, format)
+  local low, high, count = input.low or -1, input.high or 1, count_of(input)
+  local numbers = samples.uniform(count, seed, low, input.dtype and high + 1 or high)
+  for i = 1, input.gap and count or 0 do
+    numbers[i] = numbers[i] + (numbers[i] < 0 and -input.gap or input.gap)
+  end
+  return core.to_numbers(core.from_numbers(input.dtype or format, { count }, numbers))
+end
+
+-- A list of numbers for each input, rounded to the dtype `format`.
+function samples.inputs(case, round, format)
+  local data = {}
+  for i, input in ipairs(case.inputs) do
+    data[i] = draw(input, 100 * round + i, format)
+  end
+  return data
+end
+
+return samples
