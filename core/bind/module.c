@@ -88,5 +88,7 @@ int luaopen_dnnlua_core(lua_State *L) {
     bind_open_program(L);
     bind_open_optimizer(L);
     bind_open_system(L);
+    bind_open_data(L);
+    bind_open_files(L);
     return 1;
 }

@@ -24,6 +24,9 @@
 ---@class dnn.core.Optimizer: userdata
 ---@field status fun(self: dnn.core.Optimizer): number, number, integer, integer, integer
 
+---@class dnn.core.GzipFile: userdata
+---@field read fun(self: dnn.core.GzipFile, bytes: integer): string?, string? fewer at the end
+
 ---@class dnn.core.View
 ---@field buffer? dnn.Tensor
 ---@field dtype dnn.Dtype|"bit"
@@ -121,5 +124,35 @@ function core.thread_count() end
 
 ---@return string?
 function core.cache_folder() end
+
+---The numbers from 1 to `count` as i32, shuffled if there is a key.
+---@param count integer
+---@param key? integer
+---@return dnn.Tensor on_cpu
+function core.permutation(count, key) end
+
+---@param bytes string
+---@param width integer of one element
+---@return string
+function core.swap_bytes(bytes, width) end
+
+---Converts little-endian integers, and stops at the first that does not fit.
+---@param bytes string
+---@param width integer of one element
+---@param is_signed boolean
+---@return string
+function core.integers_to_i32(bytes, width, is_signed) end
+
+---Opens a file for reading, whether it is gzipped or not.
+---@param path string
+---@return dnn.core.GzipFile? file
+---@return string? why
+function core.open_gzip(path) end
+
+---Waits until what was written is on the disk.
+---@param file file*
+---@return boolean? done
+---@return string? why
+function core.sync_file(file) end
 
 return core

@@ -41,6 +41,7 @@ local dnn = {
   ops = require "dnnlua.ops",
   nn = require "dnnlua.nn",
   optim = require "dnnlua.optim",
+  data = require "dnnlua.data",
   models = require "dnnlua.models",
 }
 

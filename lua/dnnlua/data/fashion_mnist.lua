@@ -1,0 +1,73 @@
+-- Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017): 70,000 grey pictures of clothes, 28 by 28.
+local core = require "dnnlua.core"
+local download = require "dnnlua.data.download"
+local errors = require "dnnlua.util.errors"
+local files = require "dnnlua.data.files"
+local idx = require "dnnlua.data.idx"
+local options = require "dnnlua.util.options"
+
+local DEBIAN = "/usr/share/datasets/fashion-mnist"
+local PUBLISHER = "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion"
+
+local TRAIN, TEST = "train-images-idx3-ubyte.gz", "t10k-images-idx3-ubyte.gz"
+local SHA256 = {
+  [TRAIN] = "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
+  [TEST] = "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
+  ["train-labels-idx1-ubyte.gz"] = "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
+  ["t10k-labels-idx1-ubyte.gz"] = "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
+}
+
+local CLASSES = {
+  "T-shirt/top",
+  "Trouser",
+  "Pullover",
+  "Dress",
+  "Coat",
+  "Sandal",
+  "Shirt",
+  "Sneaker",
+  "Bag",
+  "Ankle boot",
+}
+
+-- Of the training set.
+local LEVELS = { mean = 0.2860 * 255, std = 0.3530 * 255 }
+
+local OPTIONS = { folder = { "string" }, mirror = { "string", PUBLISHER } }
+
+---@param folder string
+---@return string[]
+local function missing_from(folder)
+  local missing = {}
+  for _, name in ipairs(options.sorted_keys(SHA256)) do
+    if not files.kind(folder .. "/" .. name) then missing[#missing + 1] = name end
+  end
+  return missing
+end
+
+---@return string
+local function default_folder()
+  if #missing_from(DEBIAN) == 0 then return DEBIAN end
+  local cache = core.cache_folder()
+  if not cache then
+    errors.raise "there is no place to keep Fashion-MNIST; set DNNLUA_CACHE or pass { folder = ... }"
+  end
+  return cache .. "/fashion-mnist"
+end
+
+---@param settings? { folder: string?, mirror: string? } where the files are kept, and come from
+---@return dnn.Dataset train
+---@return dnn.Dataset test
+return function(settings)
+  settings = options.read("dnn.data.fashion_mnist", settings, OPTIONS)
+  local folder = settings.folder or default_folder()
+  for _, name in ipairs(missing_from(folder)) do
+    local url = settings.mirror:gsub("/$", "") .. "/" .. name
+    files.make_folder(folder)
+    io.stderr:write("dnnlua: downloading ", url, " into ", folder, "\n")
+    download(url, folder .. "/" .. name, SHA256[name])
+  end
+  local paths = { folder .. "/" .. TRAIN, folder .. "/" .. TEST }
+  local train, test = idx.sets(paths, { classes = CLASSES })
+  return train:normalize(LEVELS), test:normalize(LEVELS)
+end

@@ -1,0 +1,115 @@
+-- Reads, lists and replaces files, with errors that name the path and the cause.
+local commas = require "dnnlua.util.commas"
+local core = require "dnnlua.core"
+local errors = require "dnnlua.util.errors"
+local lfs = require "lfs"
+
+local files = {}
+
+---@param path string
+---@return string? kind "file", "directory" and so on, through links; nil if nothing is there
+function files.kind(path)
+  return (lfs.attributes(path, "mode")) --[[@as string?]]
+end
+
+---Sorts by bytes, whatever the locale.
+---@param names string[]
+---@return string[] names
+function files.sort(names)
+  local locale = os.setlocale(nil, "collate")
+  os.setlocale("C", "collate")
+  table.sort(names)
+  os.setlocale(locale, "collate")
+  return names
+end
+
+---The sorted names in a folder, without the hidden ones and what macOS leaves in archives.
+---@param folder string
+---@return string[]
+function files.list(folder)
+  local opened, next_name, listing = pcall(lfs.dir, folder)
+  if not opened then errors.raise("%s", next_name) end
+  local names = {}
+  for name in next_name, listing do
+    if name:sub(1, 1) ~= "." and name ~= "__MACOSX" then names[#names + 1] = name end
+  end
+  return files.sort(names)
+end
+
+---Makes a folder and its parents.
+---@param folder string
+function files.make_folder(folder)
+  for finish in (folder .. "/"):gmatch "[^/]+()/" do
+    local part = folder:sub(1, finish - 1)
+    local made, why = lfs.mkdir(part)
+    if not made and files.kind(part) ~= "directory" then
+      errors.raise("cannot make the folder %s: %s", part, why)
+    end
+  end
+end
+
+---@param path string
+---@return file*
+function files.open(path)
+  if files.kind(path) == "directory" then errors.raise("%s is a folder, not a file", path) end
+  local file, why = io.open(path, "rb")
+  if not file then errors.raise("%s", why) end
+  return file --[[@as file*]]
+end
+
+---@param path string
+---@param wanted integer
+---@param found integer
+local function cut_off(path, wanted, found)
+  local missing = commas(wanted - found)
+  errors.raise("%s: the file is cut off; at least %s more bytes should follow", path, missing)
+end
+
+---The next `count` bytes, all of them.
+---@param path string
+---@param file file*|dnn.core.GzipFile
+---@param count integer
+---@return string
+function files.read(path, file, count)
+  if io.type(file) then -- Lua would allocate all that a damaged header asks for
+    ---@cast file file*
+    local left = lfs.attributes(path, "size") - file:seek()
+    if count > left then cut_off(path, count, left) end
+  end
+  local bytes, why = file:read(count)
+  if why then errors.raise("%s: %s", path, why) end
+  bytes = bytes or ""
+  if #bytes < count then cut_off(path, count, #bytes) end
+  return bytes
+end
+
+---Has `fill` make a file under another name, which becomes `path` only if `fill` returns.
+---@param path string
+---@param fill fun(draft: string)
+function files.replace(path, fill)
+  if (files.kind(path) or "file") ~= "file" then
+    errors.raise("cannot write %s: it is a %s", path, files.kind(path))
+  end
+  local draft = ("%s.%x.partial"):format(path, math.floor(core.clock() * 1e9))
+  local _ <close> = setmetatable({}, { __close = function() os.remove(draft) end })
+  fill(draft)
+  local renamed, why = os.rename(draft, path)
+  if not renamed then errors.raise("cannot write %s: %s", path, why) end
+end
+
+---Writes a file whole or not at all.
+---@param path string
+---@param produce fun(write: fun(bytes: string))
+function files.write(path, produce)
+  local function check(result, why)
+    if not result then errors.raise("cannot write %s: %s", path, (why:gsub("^.*: ", ""))) end
+    return result
+  end
+  files.replace(path, function(draft)
+    local file <close> = check(io.open(draft, "wb"))
+    produce(function(bytes) check(file:write(bytes)) end)
+    check(core.sync_file(file))
+  end)
+end
+
+return files
