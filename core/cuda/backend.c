@@ -1,0 +1,121 @@
+// Memory, copies and CUDA graphs.
+#include "cuda/gpu.h"
+
+gpu_device *gpu_enter(dnn_device *device) {
+    gpu_device *gpu = (gpu_device *)device;
+    if (!gpu->dry) cuCtxSetCurrent(gpu->context); // if this fails, so does the next call
+    return gpu;
+}
+
+dnn_status gpu_check(CUresult result, const char *call) {
+    if (result == CUDA_SUCCESS) return DNN_OK;
+    const char *reason = NULL;
+    cuGetErrorString(result, &reason);
+    dnn_set_message("CUDA: %s in %.*s", reason ? reason : "unknown error", (int)strcspn(call, "("),
+                    call);
+    return result == CUDA_ERROR_OUT_OF_MEMORY ? DNN_NO_MEMORY : DNN_FAILED;
+}
+
+static dnn_status synchronize(dnn_device *device) {
+    CU(cuStreamSynchronize(gpu_enter(device)->stream));
+    return DNN_OK;
+}
+
+static dnn_status allocate(dnn_device *device, size_t bytes, void **data) {
+    CUdeviceptr address;
+    gpu_enter(device);
+    CU(cuMemAlloc(&address, bytes));
+    memcpy(data, &address, sizeof address);
+    return DNN_OK;
+}
+
+static void release(dnn_device *device, void *data) {
+    if (data && synchronize(device) == DNN_OK) cuMemFree((CUdeviceptr)data);
+}
+
+static size_t free_bytes(dnn_device *device) {
+    size_t available = 0, total;
+    gpu_enter(device);
+    cuMemGetInfo(&available, &total);
+    return available;
+}
+
+// The driver has taken its copy of pageable memory by the time that this returns.
+static dnn_status upload(dnn_device *device, void *to, const void *from, size_t bytes) {
+    CU(cuMemcpyHtoDAsync((CUdeviceptr)to, from, bytes, gpu_enter(device)->stream));
+    return DNN_OK;
+}
+
+static dnn_status download(dnn_device *device, void *to, const void *from, size_t bytes) {
+    DNN_TRY(synchronize(device)); // the copy would wait too, but by spinning
+    CU(cuMemcpyDtoHAsync(to, (CUdeviceptr)from, bytes, gpu_enter(device)->stream));
+    return synchronize(device);
+}
+
+static dnn_status copy(dnn_device *device, void *to, const void *from, size_t bytes) {
+    CU(cuMemcpyDtoDAsync((CUdeviceptr)to, (CUdeviceptr)from, bytes, gpu_enter(device)->stream));
+    return DNN_OK;
+}
+
+static const dnn_primitive *choose(const dnn_op *op) {
+    if (op->kind == DNN_SWEEP) return &gpu_sweep;
+    if (op->kind == DNN_GATHER) return &gpu_gather;
+    if (op->operands[0].dtype == DNN_F64) return NULL;
+    switch (op->kind) {
+    case DNN_MATMUL: return &gpu_matmul;
+    case DNN_CONV:
+    case DNN_CONV_DATA:
+    case DNN_CONV_FILTER: return &gpu_conv;
+    case DNN_LRN:
+    case DNN_LRN_GRAD: return &gpu_lrn;
+    case DNN_SCATTER: return &gpu_gather;
+    case DNN_UPDATE: return &gpu_update;
+    default: return &gpu_pool;
+    }
+}
+
+static dnn_status begin_recording(dnn_device *device) {
+    CU(cuStreamBeginCapture(gpu_enter(device)->stream, CU_STREAM_CAPTURE_MODE_RELAXED));
+    return DNN_OK;
+}
+
+// Without a place for the recording it is abandoned, and the message of what went wrong stays.
+static dnn_status end_recording(dnn_device *device, void **recording) {
+    CUgraph graph = NULL;
+    CUresult result = cuStreamEndCapture(gpu_enter(device)->stream, &graph);
+    if (recording && result == CUDA_SUCCESS)
+        result = cuGraphInstantiateWithFlags((CUgraphExec *)recording, graph, 0);
+    if (graph) cuGraphDestroy(graph);
+    return recording ? gpu_check(result, "recording a graph") : DNN_OK;
+}
+
+// The host sleeps when it is a few replays ahead. With a full queue, the driver would spin.
+static dnn_status replay(dnn_device *device, void *recording) {
+    gpu_device *gpu = gpu_enter(device);
+    CUevent event = gpu->replayed[gpu->replays++ % GPU_REPLAYS_AHEAD];
+    CU(cuEventSynchronize(event));
+    CU(cuGraphLaunch(recording, gpu->stream));
+    CU(cuEventRecord(event, gpu->stream));
+    return DNN_OK;
+}
+
+static void drop_recording(dnn_device *device, void *recording) {
+    gpu_enter(device);
+    cuGraphExecDestroy(recording);
+}
+
+const dnn_backend gpu_backend = {
+    .allocate = allocate,
+    .free = release,
+    .free_bytes = free_bytes,
+    .upload = upload,
+    .download = download,
+    .copy = copy,
+    .synchronize = synchronize,
+    .choose = choose,
+    .compile = gpu_compile,
+    .begin_recording = begin_recording,
+    .end_recording = end_recording,
+    .replay = replay,
+    .drop_recording = drop_recording,
+};

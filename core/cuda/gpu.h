@@ -1,0 +1,112 @@
+// What the parts of the CUDA backend share. All of a GPU's work goes to one stream.
+#pragma once
+
+#include <cublasLt.h>
+#include <cuda.h>
+#include <cudnn.h>
+#include <math.h>
+
+#include "base/numbers.h"
+#include "base/text.h"
+#include "cuda/kernels/arguments.h"
+#include "tensor/backend.h"
+
+enum { GPU_BLOCK = 256, GPU_REPLAYS_AHEAD = 8 };
+
+// Things that take long to make, by a text that determines them. They last as long as the device.
+typedef struct gpu_memo {
+    struct gpu_memo *next;
+    void *value;
+    uint64_t hash;
+    char key[];
+} gpu_memo;
+
+typedef struct {
+    dnn_device base;
+    bool dry; // there is no card: compile and check, but call no driver function
+    int processors;
+    CUcontext context;
+    CUstream stream;
+    CUevent replayed[GPU_REPLAYS_AHEAD];
+    unsigned replays;
+    cudnnHandle_t cudnn; // these two are made at first use
+    cublasLtHandle_t cublas;
+    gpu_memo *modules, *plans;
+} gpu_device;
+
+extern const dnn_backend gpu_backend, gpu_dry_backend;
+
+// Makes the device's context current. Everything that the core calls begins with it.
+gpu_device *gpu_enter(dnn_device *device);
+
+dnn_status gpu_check(CUresult result, const char *call);
+#define CU(call) DNN_TRY(gpu_check(call, #call))
+
+// Finds the entry, or adds it with a NULL value.
+dnn_status gpu_remember(gpu_memo **list, const char *key, gpu_memo **out);
+
+// A module is the kernels of one source text. It can be launched after the next `gpu_compile`.
+typedef gpu_memo gpu_module;
+
+// Completes `source`, the definitions that a file of kernels/ expects, and frees it.
+dnn_status gpu_request(gpu_device *gpu, dnn_text *source, const char *file, gpu_module **out);
+dnn_status gpu_compile(dnn_device *device);
+
+typedef struct {
+    int64_t blocks;
+    unsigned threads[3];
+} gpu_grid;
+
+// One thread for each of `count` items.
+static inline gpu_grid gpu_grid_for(int64_t count) {
+    return (gpu_grid){dnn_ceil_div(count, GPU_BLOCK), {GPU_BLOCK, 1, 1}};
+}
+
+static inline gpu_arguments gpu_operands(const dnn_op *op, int64_t items) {
+    gpu_arguments arguments = {.items = items};
+    for (int i = 0; i < op->count; i++) arguments.data[i] = dnn_tensor_data(&op->operands[i]);
+    return arguments;
+}
+
+// How many channels of a dense image one aligned access of up to 16 bytes can cover.
+static inline int gpu_channels_each(const dnn_tensor *images) {
+    int64_t bits = images->shape[1] | 16 / dnn_dtype_bytes(images->dtype, 1);
+    return (int)(bits & -bits);
+}
+
+// Every kernel takes one struct.
+dnn_status gpu_launch(gpu_device *gpu, const gpu_module *module, const char *kernel, gpu_grid grid,
+                      const void *arguments);
+
+// How many blocks of a kernel the whole card runs at once.
+dnn_status gpu_resident_blocks(gpu_device *gpu, const gpu_module *module, const char *kernel,
+                               gpu_grid grid, int64_t *blocks);
+
+// The embedded text of the kernels and the headers that they include.
+extern const int gpu_source_count;
+extern const char *const gpu_source_names[], *const gpu_source_texts[];
+
+enum { GPU_MOST_CANDIDATES = 8 };
+
+// A library's ways to compute one op, with the one that its heuristic prefers first.
+typedef struct gpu_candidates {
+    int count;
+    size_t workspace[GPU_MOST_CANDIDATES];
+    dnn_status (*run)(gpu_device *gpu, const dnn_op *op, const struct gpu_candidates *self,
+                      int index, void *workspace);
+    int chosen;
+} gpu_candidates;
+
+// Chooses the fastest by timing them, or as an earlier process did for the same `key`.
+dnn_status gpu_tune(gpu_device *gpu, const dnn_op *op, const char *key, gpu_candidates *candidates);
+
+// A primitive's `prepare` and `run`, for a plan of `bytes` that starts with its gpu_candidates.
+// `make` fills in a zeroed one, which all ops of the same description then share.
+typedef dnn_status gpu_make_plan(gpu_device *gpu, const dnn_op *op, const char *key,
+                                 gpu_candidates *plan);
+dnn_status gpu_prepare_chosen(dnn_device *device, dnn_step *step, size_t bytes,
+                              gpu_make_plan *make);
+dnn_status gpu_run_chosen(dnn_device *device, const dnn_step *step, void *workspace);
+
+extern const dnn_primitive gpu_sweep, gpu_matmul, gpu_conv, gpu_pool, gpu_lrn, gpu_gather,
+    gpu_update;

@@ -1,0 +1,46 @@
+// The kernels' arguments, as both C and CUDA see them.
+#pragma once
+
+#include "optim/rule.h"
+
+// For kernels with a thread for each of `items`: the op's operands, in order.
+typedef struct {
+    void *data[3];
+    long long items;
+} gpu_arguments;
+
+typedef struct {
+    gpu_arguments operands;
+    float k, share, beta; // share is alpha / size
+} gpu_lrn_arguments;
+
+typedef struct {
+    gpu_arguments operands;
+    long long places, picks, inner; // x is [outer, places, inner] and y [outer, picks, inner]
+} gpu_gather_arguments;
+
+// A launch's arguments must fit in 4 kB, so parameters go in batches. A block takes one chunk.
+enum { GPU_UPDATE_BATCH = 60, GPU_UPDATE_CHUNK = 1024 };
+enum { GPU_F32, GPU_F16, GPU_BF16 };
+
+typedef struct {
+    float *weight, *first, *second;
+    void *gradient, *copy;
+    long long count;
+    float rate, decay;
+    int first_chunk; // among those of all batches
+    short gradient_type, copy_type;
+} gpu_slot;
+
+typedef struct {
+    float gradient, weight;
+} gpu_squares;
+
+typedef struct {
+    dnn_rule rule;
+    dnn_control *control;
+    const float *rate, *momentum, *decay;
+    gpu_squares *by_chunk, *by_slot; // the first for all batches, the second for this one
+    int chunks, slot_count;
+    gpu_slot slots[GPU_UPDATE_BATCH];
+} gpu_update_arguments;

@@ -1,0 +1,154 @@
+// Kernels, from source to launch. NVRTC compiles them to machine code for this very card, on all
+// cores, and the disk cache keeps the result. The driver never sees PTX.
+#include <inttypes.h>
+#include <nvrtc.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/cache.h"
+#include "base/threads.h"
+#include "cuda/gpu.h"
+
+dnn_status gpu_remember(gpu_memo **list, const char *key, gpu_memo **out) {
+    size_t length = strlen(key);
+    uint64_t hash = dnn_hash(key, length, 0);
+    for (*out = *list; *out; *out = (*out)->next)
+        if ((*out)->hash == hash && strcmp((*out)->key, key) == 0) return DNN_OK;
+    gpu_memo *memo = malloc(sizeof *memo + length + 1);
+    if (!memo) return dnn_no_host_memory();
+    *memo = (gpu_memo){.next = *list, .hash = hash};
+    memcpy(memo->key, key, length + 1);
+    *list = *out = memo;
+    return DNN_OK;
+}
+
+dnn_status gpu_request(gpu_device *gpu, dnn_text *source, const char *file, gpu_module **out) {
+    dnn_text_add(source, "#include \"cuda/kernels/%s\"\n", file);
+    dnn_status status =
+        source->failed ? dnn_no_host_memory() : gpu_remember(&gpu->modules, source->chars, out);
+    dnn_text_free(source);
+    return status;
+}
+
+typedef struct {
+    gpu_module *module;
+    void *code;
+    size_t bytes;
+    char failure[1024];
+} compilation;
+
+static void take_result(nvrtcProgram program, nvrtcResult result, const char *target,
+                        compilation *job) {
+    size_t size = 0;
+    if (result == NVRTC_SUCCESS && nvrtcGetCUBINSize(program, &job->bytes) == NVRTC_SUCCESS)
+        job->code = malloc(job->bytes);
+    if (job->code && nvrtcGetCUBIN(program, job->code) == NVRTC_SUCCESS) return;
+    free(job->code);
+    job->code = NULL;
+    nvrtcGetProgramLogSize(program, &size);
+    char *log = calloc(size + 1, 1);
+    if (log) nvrtcGetProgramLog(program, log);
+    snprintf(job->failure, sizeof job->failure, "NVRTC cannot compile a kernel with %s (%s): %s",
+             target, nvrtcGetErrorString(result), log ? log : "");
+    free(log);
+}
+
+static void run_compiler(const char *target, compilation *job) {
+    const char *options[] = {target, "--std=c++17", "--device-as-default-execution-space",
+                             "--minimal"};
+    int count = DNN_COUNT(options) - (CUDA_VERSION < 12040); // the last one came with 12.4
+    nvrtcProgram program = NULL;
+    nvrtcResult result = nvrtcCreateProgram(&program, job->module->key, "kernel.cu",
+                                            gpu_source_count, gpu_source_texts, gpu_source_names);
+    if (result == NVRTC_SUCCESS) result = nvrtcCompileProgram(program, count, options);
+    take_result(program, result, target, job);
+    nvrtcDestroyProgram(&program);
+}
+
+// `toolchain` names everything besides the module's own text that its code depends on.
+static void find_code(const char *target, const char *toolchain, compilation *job) {
+    dnn_text key = {0};
+    dnn_text_add(&key, "%s %s\n%s", target, toolchain, job->module->key);
+    if (!key.failed) job->code = dnn_cache_read(key.chars, &job->bytes);
+    if (!job->code) {
+        run_compiler(target, job);
+        if (job->code && !key.failed) dnn_cache_write(key.chars, job->code, job->bytes);
+    }
+    dnn_text_free(&key);
+}
+
+static void find_all_code(const gpu_device *gpu, compilation *jobs, int count) {
+    char target[32], toolchain[64];
+    int major = 0, minor = 0;
+    uint64_t hash = 0;
+    for (int i = 0; i < gpu_source_count; i++)
+        hash = dnn_hash(gpu_source_texts[i], strlen(gpu_source_texts[i]), hash);
+    nvrtcVersion(&major, &minor);
+    snprintf(target, sizeof target, "-arch=sm_%d", gpu->base.capability);
+    snprintf(toolchain, sizeof toolchain, "nvrtc %d.%d %" PRIx64, major, minor, hash);
+#pragma omp parallel for schedule(dynamic) num_threads(dnn_thread_count()) if (count > 1)
+    for (int i = 0; i < count; i++) find_code(target, toolchain, &jobs[i]);
+}
+
+static dnn_status load(gpu_device *gpu, const compilation *job) {
+    if (!job->code) return dnn_fail("%s", job->failure);
+    if (gpu->dry) job->module->value = gpu;
+    else CU(cuModuleLoadData((CUmodule *)&job->module->value, job->code));
+    return DNN_OK;
+}
+
+// Their program has failed, and they must not fail the next one too.
+static void forget_unloaded(gpu_module **link) {
+    while (*link) {
+        gpu_module *module = *link;
+        if (module->value) {
+            link = &module->next;
+        } else {
+            *link = module->next;
+            free(module);
+        }
+    }
+}
+
+dnn_status gpu_compile(dnn_device *device) {
+    gpu_device *gpu = gpu_enter(device);
+    int count = 0; // new modules are at the head of the list
+    for (gpu_module *module = gpu->modules; module && !module->value; module = module->next)
+        count++;
+    if (count == 0) return DNN_OK;
+    compilation *jobs = calloc((size_t)count, sizeof *jobs);
+    if (!jobs) return dnn_no_host_memory();
+    for (int i = 0; i < count; i++) jobs[i].module = i ? jobs[i - 1].module->next : gpu->modules;
+    find_all_code(gpu, jobs, count);
+    dnn_status status = DNN_OK;
+    for (int i = 0; i < count; i++) {
+        if (status == DNN_OK) status = load(gpu, &jobs[i]);
+        free(jobs[i].code);
+    }
+    free(jobs);
+    if (status != DNN_OK) forget_unloaded(&gpu->modules);
+    return status;
+}
+
+dnn_status gpu_launch(gpu_device *gpu, const gpu_module *module, const char *kernel, gpu_grid grid,
+                      const void *arguments) {
+    if (grid.blocks > INT32_MAX) return dnn_fail("a tensor is too large for the %s kernel", kernel);
+    if (gpu->dry) return DNN_OK;
+    CUfunction function;
+    CU(cuModuleGetFunction(&function, module->value, kernel));
+    CU(cuLaunchKernel(function, (unsigned)grid.blocks, 1, 1, grid.threads[0], grid.threads[1],
+                      grid.threads[2], 0, gpu->stream, (void *[]){(void *)arguments}, NULL));
+    return DNN_OK;
+}
+
+dnn_status gpu_resident_blocks(gpu_device *gpu, const gpu_module *module, const char *kernel,
+                               gpu_grid grid, int64_t *blocks) {
+    int each = 1, threads = (int)(grid.threads[0] * grid.threads[1] * grid.threads[2]);
+    if (!gpu->dry) {
+        CUfunction function;
+        CU(cuModuleGetFunction(&function, module->value, kernel));
+        CU(cuOccupancyMaxActiveBlocksPerMultiprocessor(&each, function, threads, 0));
+    }
+    *blocks = (int64_t)each * gpu->processors;
+    return DNN_OK;
+}

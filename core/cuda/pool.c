@@ -1,0 +1,52 @@
+// Launches kernels/pool.cu.
+#include "cuda/gpu.h"
+
+static bool is_backward(const dnn_op *op) {
+    return op->kind == DNN_MAX_POOL_GRAD || op->kind == DNN_AVG_POOL_GRAD;
+}
+static const dnn_tensor *input(const dnn_op *op) {
+    return &op->operands[is_backward(op) ? op->count - 1 : 0];
+}
+static const dnn_tensor *output(const dnn_op *op) { return &op->operands[is_backward(op) ? 0 : 1]; }
+
+static dnn_status prepare(dnn_device *device, dnn_step *step) {
+    static const char *const names[] = {
+        [DNN_MAX_POOL] = "max_pool",
+        [DNN_MAX_POOL_GRAD] = "max_pool_grad",
+        [DNN_AVG_POOL] = "avg_pool",
+        [DNN_AVG_POOL_GRAD] = "avg_pool_grad",
+    };
+    const dnn_op *op = &step->op;
+    const dnn_window *window = &op->window;
+    const dnn_tensor *x = input(op), *y = output(op);
+    if (dnn_max(dnn_tensor_count(x), dnn_tensor_count(y)) / x->shape[0] > INT32_MAX)
+        return dnn_fail("an image is too large to pool");
+    dnn_dtype index = op->count == 3 ? op->operands[is_backward(op) ? 1 : 2].dtype : DNN_U8;
+    dnn_text source = {0};
+    dnn_text_add(&source, "#include \"cuda/kernels/pack.cuh\"\n#define POOL %s\n", names[op->kind]);
+    dnn_text_add(&source, "typedef %s T;\ntypedef %s Index;\n", dnn_dtype_names[x->dtype],
+                 dnn_dtype_names[index]);
+    dnn_text_add(&source, "constexpr int C = %d, V = %d, COUNT_PAD = %d;\n", (int)x->shape[1],
+                 gpu_channels_each(x), window->count_pad);
+    for (int i = 0; i < 2; i++) {
+        char axis = "YX"[i], side = "HW"[i];
+        dnn_text_add(&source, "constexpr int IN_%c = %d, OUT_%c = %d, ", side, (int)x->shape[2 + i],
+                     side, (int)y->shape[2 + i]);
+        dnn_text_add(&source, "SIZE_%c = %d, STRIDE_%c = %d, ", axis, window->size[i], axis,
+                     window->stride[i]);
+        dnn_text_add(&source, "BEFORE_%c = %d, AFTER_%c = %d;\n", axis, window->pad_before[i], axis,
+                     window->pad_after[i]);
+    }
+    return gpu_request(gpu_enter(device), &source, "pool.cu", (gpu_module **)&step->plan);
+}
+
+static dnn_status run(dnn_device *device, const dnn_step *step, void *workspace) {
+    const dnn_op *op = &step->op;
+    const dnn_tensor *written = is_backward(op) ? input(op) : output(op);
+    gpu_arguments arguments =
+        gpu_operands(op, dnn_tensor_count(written) / gpu_channels_each(written));
+    return gpu_launch(gpu_enter(device), step->plan, "pool", gpu_grid_for(arguments.items),
+                      &arguments);
+}
+
+const dnn_primitive gpu_pool = {.prepare = prepare, .run = run};

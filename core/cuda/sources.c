@@ -1,0 +1,25 @@
+// Embeds what NVRTC compiles, so that the plug-in needs no other file.
+#include "cuda/gpu.h"
+
+#define SOURCES(X) \
+    X(scalar, "tensor/scalar.h") \
+    X(rule, "optim/rule.h") \
+    X(arguments, "cuda/kernels/arguments.h") \
+    X(pack, "cuda/kernels/pack.cuh") \
+    X(sweep, "cuda/kernels/sweep.cu") \
+    X(pool, "cuda/kernels/pool.cu") \
+    X(lrn, "cuda/kernels/lrn.cu") \
+    X(gather, "cuda/kernels/gather.cu") \
+    X(update, "cuda/kernels/update.cu")
+
+#define EMBED(name, path) \
+    __asm__(".pushsection .rodata\n" #name "_text: .incbin \"core/" path \
+            "\"\n.byte 0\n.popsection"); \
+    extern const char name##_text[] __attribute__((visibility("hidden")));
+SOURCES(EMBED)
+
+#define NAME(name, path) path,
+#define TEXT(name, path) name##_text,
+const char *const gpu_source_names[] = {SOURCES(NAME)};
+const char *const gpu_source_texts[] = {SOURCES(TEXT)};
+const int gpu_source_count = DNN_COUNT(gpu_source_names);
