@@ -67,5 +67,6 @@ void bind_open_optimizer(lua_State *L);
 void bind_open_system(lua_State *L);
 void bind_open_data(lua_State *L);
 void bind_open_files(lua_State *L);
+void bind_open_image(lua_State *L);
 
 int luaopen_dnnlua_core(lua_State *L);

@@ -90,5 +90,6 @@ int luaopen_dnnlua_core(lua_State *L) {
     bind_open_system(L);
     bind_open_data(L);
     bind_open_files(L);
+    bind_open_image(L);
     return 1;
 }

@@ -155,4 +155,17 @@ function core.open_gzip(path) end
 ---@return string? why
 function core.sync_file(file) end
 
+---@param path string
+---@return dnn.Shape? shape { 1 or 3, H, W }, upright
+---@return string? why
+function core.image_shape(path) end
+
+---Decodes files into a u8 tensor [N, 1 or 3, H, W] on the CPU.
+---@param stack dnn.Tensor
+---@param paths string[]
+---@param sized_like? string the file that gave H and W; without it, images are resized
+---@return boolean? done
+---@return string? why
+function core.stack_images(stack, paths, sized_like) end
+
 return core

@@ -6,6 +6,7 @@ local checks = require "dnnlua.tensor.checks"
 local core = require "dnnlua.core"
 local create = require "dnnlua.tensor.create"
 local devices = require "dnnlua.device"
+local formats = require "dnnlua.formats"
 local pointwise = require "dnnlua.ops.pointwise"
 local random = require "dnnlua.ops.random"
 local rearrange = require "dnnlua.ops.rearrange"
@@ -31,6 +32,8 @@ local dnn = {
   randn = create.randn,
   parameter = create.parameter,
   is_tensor = state.is_tensor,
+  load = formats.load,
+  save = formats.save,
 
   cat = rearrange.cat,
   stack = rearrange.stack,
@@ -42,6 +45,9 @@ local dnn = {
   nn = require "dnnlua.nn",
   optim = require "dnnlua.optim",
   data = require "dnnlua.data",
+  image = require "dnnlua.image",
+  schedule = require "dnnlua.optim.schedule",
+  Solver = require "dnnlua.solver",
   models = require "dnnlua.models",
 }
 

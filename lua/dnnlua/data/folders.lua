@@ -1,0 +1,151 @@
+-- Reads images that are sorted into one folder for each class.
+local Dataset = require "dnnlua.data.dataset"
+local Resident = require "dnnlua.data.resident"
+local core = require "dnnlua.core"
+local decode = require "dnnlua.data.decode"
+local errors = require "dnnlua.util.errors"
+local files = require "dnnlua.data.files"
+local labels = require "dnnlua.data.labels"
+local lfs = require "lfs"
+local options = require "dnnlua.util.options"
+
+local folders = {}
+
+local OPTIONS = options.merge(decode.OPTIONS, { classes = { "table" } })
+
+-- The first of these that exists beside "train" is the second set.
+local HELD_OUT = { "val", "valid", "validation", "test" }
+
+-- Formats that cannot be decoded count too: leaving them out would shrink a set unnoticed.
+local EXTENSIONS = " png jpg jpeg jpe jfif gif bmp tif tiff webp heic avif ppm pgm "
+
+---@param name string
+---@return boolean
+local function is_image(name)
+  local extension = name:match "%.(%a+)$"
+  return extension ~= nil and EXTENSIONS:find(" " .. extension:lower() .. " ", 1, true) ~= nil
+end
+
+---@param folder string
+---@return string[] subfolders their names
+---@return string[] images their names
+local function contents(folder)
+  local subfolders, images = {}, {}
+  for _, name in ipairs(files.list(folder)) do
+    if files.kind(folder .. "/" .. name) == "directory" then
+      subfolders[#subfolders + 1] = name
+    elseif is_image(name) then
+      images[#images + 1] = name
+    end
+  end
+  return subfolders, images
+end
+
+---Appends the images at any depth.
+---@param paths string[]
+---@param folder string
+---@param visited table<string, true> keeps links from leading in circles
+local function collect(paths, folder, visited)
+  local facts = assert(lfs.attributes(folder))
+  local identity = facts.dev .. ":" .. facts.ino
+  if visited[identity] then return end
+  visited[identity] = true
+  local subfolders, images = contents(folder)
+  for _, name in ipairs(images) do
+    paths[#paths + 1] = folder .. "/" .. name
+  end
+  for _, name in ipairs(subfolders) do
+    collect(paths, folder .. "/" .. name, visited)
+  end
+end
+
+---A set's training and held-out folders, if it has them.
+---@param root string
+---@return string[]?
+local function splits_of(root)
+  local names, by_name = contents(root), {}
+  for _, name in ipairs(names) do
+    by_name[name:lower()] = root .. "/" .. name
+  end
+  -- An archive often unpacks into a folder of its own.
+  if not by_name.train then return #names == 1 and splits_of(root .. "/" .. names[1]) or nil end
+  -- A "train" without subfolders is a class, beside "car" and "boat".
+  if #contents(by_name.train) == 0 then return nil end
+  for _, name in ipairs(HELD_OUT) do
+    if by_name[name] then return { by_name.train, by_name[name] } end
+  end
+  return { by_name.train }
+end
+
+---@param split string
+---@return string[]
+local function class_folders(split)
+  local names = contents(split)
+  if #names == 0 then
+    errors.raise("%s has no class folders; put each class's images in a folder of its own", split)
+  end
+  return names
+end
+
+---@param split string
+---@return string[]
+local function find_classes(split)
+  local names = class_folders(split)
+  local only = split .. "/" .. names[1]
+  if #names == 1 and #contents(only) > 0 then
+    errors.raise("%s would have just one class; did you mean to open %s?", split, only)
+  end
+  return names
+end
+
+---@param split string
+---@param classes string[]
+---@param may_be_empty boolean whether a class folder may hold no images
+---@return string[] paths
+---@return dnn.Tensor labels
+local function list_examples(split, classes, may_be_empty)
+  local label_of, paths, found = {}, {}, {}
+  for label, name in ipairs(classes) do
+    label_of[name] = label
+  end
+  for _, name in ipairs(class_folders(split)) do
+    local folder, before = split .. "/" .. name, #paths
+    if not label_of[name] then
+      local nearest = errors.nearest(name, classes)
+      errors.raise('%s is not one of the classes; did you mean "%s"?', folder, nearest)
+    end
+    collect(paths, folder, {})
+    if #paths == before and not may_be_empty then
+      errors.raise("%s holds no images; fill it or remove it", folder)
+    end
+    for i = before + 1, #paths do
+      found[i] = label_of[name]
+    end
+  end
+  if #paths == 0 then errors.raise("%s holds no images", split) end
+  return paths, core.from_numbers("i32", { #found }, found)
+end
+
+---@param path string
+---@return boolean
+function folders.recognises(path) return files.kind(path) == "directory" end
+
+---@param root string
+---@param settings? table
+---@return dnn.Dataset train
+---@return dnn.Dataset? held_out
+function folders.open(root, settings)
+  settings = options.read("dnn.data.open", settings, OPTIONS)
+  local splits, given = splits_of(root) or { root }, settings.classes
+  local classes = given and labels.names("dnn.data.open", given, 1) or find_classes(splits[1])
+  local lists, targets, sets = {}, {}, {}
+  for i, split in ipairs(splits) do
+    lists[i], targets[i] = list_examples(split, classes, given ~= nil or i > 1)
+  end
+  for i, images in ipairs(decode.stacks(lists, settings)) do
+    sets[i] = Dataset.new(Resident.new(images, targets[i]), classes)
+  end
+  return table.unpack(sets)
+end
+
+return folders

@@ -1,0 +1,167 @@
+-- .safetensors: a JSON header that gives each named tensor's place, and then all their elements.
+local elements = require "dnnlua.data.elements"
+local errors = require "dnnlua.util.errors"
+local files = require "dnnlua.data.files"
+local json = require "dkjson"
+local options = require "dnnlua.util.options"
+local shapes = require "dnnlua.compile.shape"
+
+local safetensors = {}
+
+local METADATA = "__metadata__"
+local LONGEST_HEADER = 100000000 -- the format's own limit
+local ALIGNMENT = 8
+
+local TYPES = { BOOL = "u8" }
+for type in ("f64 f32 f16 bf16 i64 i32 i16 i8 u64 u32 u16 u8"):gmatch "%S+" do
+  TYPES[type:upper()] = type
+end
+
+safetensors.SAVE_OPTIONS = { metadata = { "table" } }
+
+---@param path string
+---@param file file*
+---@return table
+local function read_header(path, file)
+  local length = ("<i8"):unpack(files.read(path, file, 8))
+  if length < 2 or length > LONGEST_HEADER then
+    errors.raise("%s is not a .safetensors file", path)
+  end
+  local text = files.read(path, file, length)
+  local parsed, header = pcall(json.decode, text) -- deep nesting overflows the stack
+  if not (parsed and header and text:find "^%s*{") then
+    errors.raise("%s: its header is damaged", path)
+  end
+  return header --[[@as table]]
+end
+
+---@param where string
+---@param entry any of the header
+---@return dnn.Stored
+---@return integer offset
+---@return integer size
+local function read_entry(where, entry)
+  local offsets = type(entry) == "table" and type(entry.shape) == "table" and entry.data_offsets
+  local first = type(offsets) == "table" and math.type(offsets[1]) == "integer" and offsets[1]
+  if not first or first < 0 then errors.raise("%s: its entry in the header is damaged", where) end
+  if not TYPES[entry.dtype] then
+    errors.raise("%s: dtype %s is not supported; store it as F32", where, errors.show(entry.dtype))
+  end
+  local stored = { type = TYPES[entry.dtype], shape = { table.unpack(entry.shape) } }
+  local size = elements.size(where, stored)
+  if offsets[2] ~= first + size then
+    errors.raise("%s: its data_offsets do not span the %d bytes of its shape", where, size)
+  end
+  return stored, first, size
+end
+
+---@param path string
+---@param given any
+---@return table<string, string>
+local function read_metadata(path, given)
+  if type(given or {}) ~= "table" then errors.raise("%s: its metadata is damaged", path) end
+  return setmetatable(given or {}, nil)
+end
+
+---@param path string
+---@param deliver fun(on_cpu: dnn.Tensor): dnn.Tensor
+---@return table<string, dnn.Tensor> tensors
+---@return table<string, string> metadata
+function safetensors.load(path, deliver)
+  local file <close> = files.open(path)
+  local header = read_header(path, file)
+  local metadata, start, tensors = read_metadata(path, header[METADATA]), file:seek(), {}
+  local available = file:seek "end" - start
+  header[METADATA] = nil
+  for _, name in ipairs(options.sorted_keys(header)) do
+    local where = ('%s, tensor "%s"'):format(path, name)
+    local stored, offset, size = read_entry(where, header[name])
+    if size > available - offset then errors.raise("%s: the file is cut off", where) end
+    file:seek("set", start + offset)
+    tensors[name] = deliver(elements.tensor(where, stored, files.read(path, file, size)))
+  end
+  return tensors, metadata
+end
+
+---@param what string
+---@param text any
+---@return string
+local function check_text(what, text)
+  options.check("dnn.save", what, text, "string")
+  if not utf8.len(text) then errors.raise("dnn.save: %s is not UTF-8: %q", what, text) end
+  return text
+end
+
+---@param map table
+---@param what string its keys are
+---@return string[]
+local function sorted_names(map, what)
+  local names = {}
+  for name in pairs(map) do
+    names[#names + 1] = check_text(what, name)
+  end
+  return files.sort(names)
+end
+
+---The names by falling element width, which keeps every tensor aligned without gaps.
+---@param tensors table<string, dnn.Tensor>
+---@return string[]
+local function layout(tensors)
+  local names, rank = sorted_names(tensors, "a tensor's name"), {}
+  for i, name in ipairs(names) do
+    if name == METADATA then errors.raise('dnn.save: the name "%s" is reserved', name) end
+    local tensor = options.check("dnn.save", errors.show(name), tensors[name], "tensor")
+    rank[name] = i - #names * shapes.BYTES[tensor.dtype]
+  end
+  table.sort(names, function(a, b) return rank[a] < rank[b] end)
+  return names
+end
+
+---@param metadata table<string, string>
+---@return string
+local function encode_metadata(metadata)
+  local members = {}
+  for i, key in ipairs(sorted_names(metadata, "a metadata key")) do
+    local text = check_text("metadata " .. errors.show(key), metadata[key])
+    members[i] = json.quotestring(key) .. ":" .. json.quotestring(text)
+  end
+  return ('"%s":{%s}'):format(METADATA, table.concat(members, ","))
+end
+
+---@param names string[]
+---@param tensors table<string, dnn.Tensor>
+---@param metadata? table<string, string>
+---@return string
+local function encode_header(names, tensors, metadata)
+  local members, offset = { metadata and encode_metadata(metadata) }, 0
+  for _, name in ipairs(names) do
+    local tensor = tensors[name]
+    local finish = offset + tensor:numel() * shapes.BYTES[tensor.dtype]
+    members[#members + 1] = ('%s:{"dtype":"%s","shape":[%s],"data_offsets":[%d,%d]}'):format(
+      json.quotestring(name),
+      tensor.dtype:upper(),
+      table.concat(tensor.shape, ","),
+      offset,
+      finish
+    )
+    offset = finish
+  end
+  local header = "{" .. table.concat(members, ",") .. "}"
+  return header .. (" "):rep(-#header % ALIGNMENT)
+end
+
+---@param path string
+---@param tensors table<string, dnn.Tensor>
+---@param settings { metadata: table<string, string>? }
+function safetensors.save(path, tensors, settings)
+  local names = layout(options.check("dnn.save", "what goes in .safetensors", tensors, "table"))
+  local header = encode_header(names, tensors, settings.metadata)
+  files.write(path, function(write)
+    write(("<s8"):pack(header))
+    for _, name in ipairs(names) do
+      write(tensors[name]:tobytes())
+    end
+  end)
+end
+
+return safetensors
