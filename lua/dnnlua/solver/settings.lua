@@ -1,0 +1,101 @@
+-- A Solver's options, and the checks that need no tensor to be run.
+local errors = require "dnnlua.util.errors"
+local nn = require "dnnlua.nn"
+local options = require "dnnlua.util.options"
+local precision = require "dnnlua.precision"
+
+---@alias dnn.Loss fun(output: any, target: dnn.Tensor): dnn.Tensor a mean over the batch
+
+---@class dnn.Callbacks
+---@field step? fun(solver: dnn.Solver) after each update, which the device may not have finished
+---@field log? fun(solver: dnn.Solver, record: dnn.TrainRecord) the steps since the last log
+---@field epoch? fun(solver: dnn.Solver, record: dnn.TrainRecord) the epoch that has just ended
+---@field test? fun(solver: dnn.Solver, score: dnn.Score)
+
+---@class dnn.SolverOptions
+---@field net dnn.Module
+---@field train dnn.Dataset
+---@field test? dnn.Dataset
+---@field optimizer dnn.Optimizer
+---@field batch_size integer
+---@field test_batch_size? integer `batch_size` by default
+---@field epochs? integer
+---@field steps? integer updates, in place of `epochs`
+---@field seed? integer of the data's order and of dropout
+---@field precision? dnn.Precision
+---@field loss? dnn.Loss cross-entropy by default
+---@field test_every? integer steps; by default an epoch's
+---@field log_every? integer steps; by default it goes by the clock
+---@field out? string a folder for the trained weights
+---@field callbacks? dnn.Callbacks
+---@field quiet? boolean print nothing
+
+local OPTIONS = {
+  net = { "table", required = true },
+  train = { "table", required = true },
+  test = { "table" },
+  optimizer = { "table", required = true },
+  batch_size = { "count", required = true },
+  test_batch_size = { "count" },
+  epochs = { "count" },
+  steps = { "count" },
+  seed = { "integer", 0 },
+  precision = { precision.NAMES },
+  loss = { "function" },
+  test_every = { "count" },
+  log_every = { "count" },
+  out = { "string" },
+  callbacks = { "table" },
+  quiet = { "boolean", false },
+}
+
+local CALLBACK = { "function" }
+local CALLBACKS = { step = CALLBACK, log = CALLBACK, epoch = CALLBACK, test = CALLBACK }
+
+---@param settings dnn.SolverOptions
+local function check_kinds(settings)
+  if not nn.is_module(settings.net) then
+    errors.raise "Solver: net must be a module, such as nn.Sequential { ... }"
+  elseif (getmetatable(settings.optimizer) or {}).__name ~= "dnn.Optimizer" then
+    errors.raise "Solver: optimizer must come from dnn.optim, such as dnn.optim.SGD(net, options)"
+  end
+  for _, name in ipairs { "train", "test" } do
+    if settings[name] and not settings[name].feed then
+      errors.raise("Solver: %s must be a data set, such as dnn.data.open(path)", name)
+    end
+  end
+end
+
+---A class that only one set has would shift the labels of all after it.
+---@param train string[]
+---@param test string[]
+local function check_same_classes(train, test)
+  for i = 1, #test do
+    if train[i] ~= test[i] then
+      local message = "Solver: class %d is %s in train but %s in test; give both the same classes"
+      errors.raise(
+        message,
+        i,
+        train[i] and errors.show(train[i]) or "missing",
+        errors.show(test[i])
+      )
+    end
+  end
+end
+
+---@param given dnn.SolverOptions
+---@return dnn.SolverOptions
+return function(given)
+  local settings = options.read("Solver", given, OPTIONS)
+  check_kinds(settings)
+  if (settings.epochs == nil) == (settings.steps == nil) then
+    errors.raise 'Solver needs exactly one of the options "epochs" and "steps"'
+  elseif settings.test_every and not settings.test then
+    errors.raise 'Solver got "test_every", but no "test" set'
+  end
+  if settings.test and settings.test.classes and settings.train.classes then
+    check_same_classes(settings.train.classes, settings.test.classes)
+  end
+  settings.callbacks = options.read("Solver's callbacks", settings.callbacks, CALLBACKS)
+  return settings
+end
