@@ -1,5 +1,6 @@
-// Resizes one axis at a time. Pretrained nets learnt from Pillow's pixels, so the arithmetic gives
-// the same ones: width first, weights in fixed point, and bytes between the two passes.
+// Resizes one axis at a time. Pretrained nets learnt from Pillow's pixels, so the arithmetic is of
+// its kind: weights in fixed point, and bytes between the two passes. Where Pillow chooses to do
+// the height first, a sample can differ by one level.
 #include <math.h>
 #include <stdlib.h>
 

@@ -33,7 +33,8 @@ dnn_status dnn_stack_images(const dnn_tensor *stack, const char *const *paths,
     char message[4096]; // a worker's own message is not this thread's
 #pragma omp parallel for schedule(dynamic) num_threads(dnn_thread_count()) if (count > 1)
     for (int64_t i = 0; i < count; i++) {
-        dnn_status status = i < atomic_load(&faulty) ? fill(stack, i, paths[i], sized_like) : DNN_OK;
+        dnn_status status =
+            i < atomic_load(&faulty) ? fill(stack, i, paths[i], sized_like) : DNN_OK;
         if (status == DNN_OK) continue;
 #pragma omp critical(dnn_stack_fault)
         if (i < atomic_load(&faulty)) {

@@ -71,8 +71,7 @@ end
 ---@param count integer
 ---@return string
 function files.read(path, file, count)
-  if io.type(file) then -- Lua would allocate all that a damaged header asks for
-    ---@cast file file*
+  if file.seek then -- Lua's own files would allocate all that a damaged header asks for
     local left = lfs.attributes(path, "size") - file:seek()
     if count > left then cut_off(path, count, left) end
   end

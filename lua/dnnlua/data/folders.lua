@@ -132,8 +132,7 @@ function folders.recognises(path) return files.kind(path) == "directory" end
 
 ---@param root string
 ---@param settings? table
----@return dnn.Dataset train
----@return dnn.Dataset? held_out
+---@return dnn.Dataset ... one, or the training set and the held-out one
 function folders.open(root, settings)
   settings = options.read("dnn.data.open", settings, OPTIONS)
   local splits, given = splits_of(root) or { root }, settings.classes

@@ -25,9 +25,7 @@ end
 
 ---@param magic string a file's first four bytes
 ---@return string? type
-local function type_of(magic)
-  return magic:find "^\0\0.[^\0]" and TYPES[magic:byte(3)] or nil
-end
+local function type_of(magic) return magic:find "^\0\0.[^\0]" and TYPES[magic:byte(3)] or nil end
 
 ---@param path string
 ---@return dnn.Tensor on_cpu a stack of planes comes as [N, 1, H, W]

@@ -42,14 +42,16 @@ end
 ---@return integer size
 local function read_entry(where, entry)
   local offsets = type(entry) == "table" and type(entry.shape) == "table" and entry.data_offsets
-  local first = type(offsets) == "table" and math.type(offsets[1]) == "integer" and offsets[1]
-  if not first or first < 0 then errors.raise("%s: its entry in the header is damaged", where) end
+  local first, finish = table.unpack(type(offsets) == "table" and offsets or {})
+  if math.type(first) ~= "integer" or first < 0 then
+    errors.raise("%s: its entry in the header is damaged", where)
+  end
   if not TYPES[entry.dtype] then
     errors.raise("%s: dtype %s is not supported; store it as F32", where, errors.show(entry.dtype))
   end
-  local stored = { type = TYPES[entry.dtype], shape = { table.unpack(entry.shape) } }
+  local stored = { type = TYPES[entry.dtype], shape = entry.shape }
   local size = elements.size(where, stored)
-  if offsets[2] ~= first + size then
+  if finish ~= first + size then
     errors.raise("%s: its data_offsets do not span the %d bytes of its shape", where, size)
   end
   return stored, first, size

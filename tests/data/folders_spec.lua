@@ -1,0 +1,106 @@
+local Sandbox = require "tests.runner.sandbox"
+local dnn = require "dnnlua"
+local fixtures = require "tests.data.fixtures"
+local lfs = require "lfs"
+
+describe("dnn.data.open on class folders", function()
+  local box
+
+  before_each(function()
+    dnn.use "cpu"
+    box = Sandbox.new()
+  end)
+  after_each(function() box:remove() end)
+
+  local function put(name, ...) box:write(name, fixtures.plain_png(8, 8, ...)) end
+  local function open(settings) return dnn.data.open(box.folder .. "/", settings) end
+
+  -- Each example as its class and its last pixel.
+  local function listing(set)
+    local x, labels = set:normalize({}):batches { size = #set }()
+    local lines = {}
+    for i, pixel in ipairs(x[{ {}, {}, -1, -1 }]:to("i32"):totable()) do
+      lines[i] = set.classes[labels[i]:item()] .. " " .. table.concat(pixel, " ")
+    end
+    return lines
+  end
+
+  local function refuses(message, settings)
+    assert.error_matches(function() open(settings) end, message:gsub("@", box.folder), 1, true)
+  end
+
+  it("labels by folder, in the order of bytes", function()
+    for i, class in ipairs { "person", "notperson", "train", "Zebra", "été", "10", "9 lives" } do
+      put(class .. "/it's a person.png", i)
+    end
+    local set, none = open()
+    local expected =
+      { "10 6", "9 lives 7", "Zebra 4", "notperson 2", "person 1", "train 3", "été 5" }
+    assert.same(expected, listing(set))
+    assert.same({ 1, 8, 8 }, set.shape)
+    assert.is_nil(none)
+  end)
+
+  it("passes over strays, and takes any case, depth and link", function()
+    put("a/1.PNG", 1)
+    put("a/deep/2.JPEG", 2)
+    box:write("b/3.Jpg", fixtures.jpeg { { { 3 } } })
+    assert(lfs.link("..", box.folder .. "/a/deep/loop", true))
+    assert(lfs.link("3.Jpg", box.folder .. "/b/4.jpg", true))
+    for _, stray in ipairs { ".DS_Store", "a/._1.PNG", "a/Thumbs.db", "b/notes.txt", ".git/x.png" } do
+      box:write(stray, "stray")
+    end
+    box:write("__MACOSX/a/._1.PNG", "stray")
+    assert.same({ "a 1", "a 2", "b 3", "b 3" }, listing(open()))
+  end)
+
+  for _, held_out in ipairs { "val", "Test" } do
+    it("shares classes and channels between train and " .. held_out, function()
+      put("unpacked/train/cat/1.png", 1)
+      put("unpacked/train/dog/1.png", 2)
+      put("unpacked/" .. held_out .. "/dog/1.png", 3, 4, 5)
+      local train, test = open()
+      assert.same({ "cat 1 1 1", "dog 2 2 2" }, listing(train))
+      assert.same({ "dog 3 4 5" }, listing(test))
+      assert.same({ "cat", "dog" }, test.classes)
+    end)
+  end
+
+  it("takes its classes and channels from options", function()
+    put("dog/1.png", 7)
+    local set = open { classes = { "cat", "dog" }, channels = 3 }
+    assert.same({ { "dog 7 7 7" }, { "cat", "dog" } }, { listing(set), set.classes })
+  end)
+
+  it("resizes images only when asked", function()
+    put("a/1.png", 1)
+    box:write("b/2.png", fixtures.plain_png(8, 9, 2))
+    refuses "@/b/2.png: it is 8x9, but @/a/1.png is 8x8; pass { size = ... }"
+    local set = open { size = { 3, 20 } }
+    assert.same({ { 1, 3, 20 }, { "a 1", "b 2" } }, { set.shape, listing(set) })
+    refuses("do not fit in memory; pass a smaller", { size = 1 << 30 })
+  end)
+
+  it("stops at the first bad file", function()
+    put("a/100.png", 1, 2, 3)
+    for i = 101, 140 do
+      box:write(("a/%d.gif"):format(i), "GIF89a")
+    end
+    refuses "@/a/101.gif: it is a GIF file"
+  end)
+
+  it("says what is wrong with a layout", function()
+    put("1.png", 1)
+    refuses "@ has no class folders"
+    put("pets/cat/1.png", 1)
+    refuses "did you mean to open @/pets?"
+    put("train/cat/1.png", 1)
+    put("val/Cat/1.png", 1)
+    refuses '@/val/Cat is not one of the classes; did you mean "cat"?'
+    box:write("train/dog/notes.txt", "")
+    refuses "@/train/dog holds no images"
+    refuses('did you mean "size"?', { resize = 8 })
+    assert.error_matches(function() dnn.data.open(box.folder .. "/1.png") end, "is not a data set")
+    assert.error_matches(function() dnn.data.open(box.folder .. "/no") end, "no such file")
+  end)
+end)
