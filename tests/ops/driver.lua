@@ -11,6 +11,7 @@ local dnn = require "dnnlua"
 local numbers_of = require("dnnlua.tensor.host").numbers
 local samples = require "tests.ops.samples"
 local scope = require "dnnlua.util.scope"
+local state = require "dnnlua.tensor.state"
 
 local driver = {}
 
@@ -53,7 +54,7 @@ end
 
 local function place(numbers, shape, dtype, device)
   local tensor = core.from_numbers(dtype, shape, numbers)
-  return tensor.device == device and tensor or tensor:to(device)
+  return tensor.device == device and tensor or state.transfer(tensor, device)
 end
 
 -- The case's results, then the sum of those that have gradients, weighed with fixed numbers.
@@ -87,7 +88,7 @@ end
 
 -- A result, or the gradient of the input at position `input`.
 local function read(name, tensor, input)
-  return { name = name, shape = tensor.shape, numbers = numbers_of(tensor), input = input }
+  return { name = name, shape = tensor.shape, dtype = tensor.dtype, numbers = numbers_of(tensor), input = input }
 end
 
 local function read_all(case, inputs, results)

@@ -1,17 +1,237 @@
--- Chooses the primitives that compute a convolution.
+-- Chooses the primitives that compute a convolution. Tensor cores want many channels, so in 16
+-- bits some convolutions are restated as others that give the same numbers faster.
+local Value = require "dnnlua.compile.views"
 local primitive = require "dnnlua.ops.primitive"
+local shapes = require "dnnlua.compile.shape"
+local windows = require "dnnlua.ops.window"
 
 local convolve = {}
+
+---@alias dnn.ConvBackward fun(dy: dnn.Value): dnn.Value, dnn.Value gives dx and dw
 
 ---@param kind "conv"|"conv_data"|"conv_filter"
 ---@param a dnn.Value
 ---@param b dnn.Value
 ---@param window dnn.Window
 ---@param shape dnn.Shape of the result
+---@param seen_as? dnn.Shape what the primitive takes the result's shape to be
 ---@return dnn.Value
-function convolve.run(kind, a, b, window, shape)
+function convolve.run(kind, a, b, window, shape, seen_as)
   local step = { kind = kind, window = window, tf32 = primitive.allows_tf32() }
-  return (primitive.call(step, { a, b }, { { shape = shape, dtype = a.dtype } }))
+  local result = { shape = shape, dtype = a.dtype, seen_as = seen_as }
+  return (primitive.call(step, { a, b }, { result }))
+end
+
+-- In every backward below, dw comes first, so that the next sweep finds dx in the cache.
+
+---@param x dnn.Value
+---@param w dnn.Value
+---@param window dnn.Window
+---@param shape dnn.Shape
+---@return dnn.Value, dnn.ConvBackward
+local function direct(x, w, window, shape)
+  x = x:dense()
+  return convolve.run("conv", x, w, window, shape),
+    function(dy)
+      local dw = convolve.run("conv_filter", x, dy, window, w.shape)
+      return convolve.run("conv_data", dy, w, window, x.shape), dw
+    end
+end
+
+---Images or 1x1 filters as a matrix, with a column for each channel.
+---@param x dnn.Value
+---@return dnn.Value
+function convolve.matrix(x)
+  local channels = x.shape[2]
+  return x:dense():view({ x:count() // channels, channels }, { channels, 1 }, 0)
+end
+
+---The product of two matrices, as a new value of any shape that has the same memory.
+---@param a dnn.Value
+---@param b dnn.Value
+---@param shape? dnn.Shape
+---@param dtype? dnn.Dtype
+---@return dnn.Value
+function convolve.product(a, b, shape, dtype)
+  local seen_as = { 1, a.shape[1], b.shape[2] }
+  local result =
+    { shape = shape or { a.shape[1], b.shape[2] }, dtype = dtype or a.dtype, seen_as = seen_as }
+  local function as_batch(matrix)
+    local _, strides, offset = matrix:layout()
+    return matrix:view(
+      { 1, matrix.shape[1], matrix.shape[2] },
+      { 0, strides[1], strides[2] },
+      offset
+    )
+  end
+  return (
+    primitive.call(
+      { kind = "matmul", tf32 = primitive.allows_tf32() },
+      { a, b },
+      { result },
+      as_batch
+    )
+  )
+end
+
+---@param window dnn.Window
+---@return boolean
+function convolve.is_pointwise(window)
+  local reach = math.max(window.size[1], window.size[2], window.stride[1], window.stride[2])
+  return window.groups == 1 and reach == 1 and math.max(table.unpack(window.pad_before)) == 0
+end
+
+---A 1x1 convolution is a matrix product.
+---@param x dnn.Value
+---@param w dnn.Value
+---@param _ dnn.Window
+---@param shape dnn.Shape
+---@return dnn.Value, dnn.ConvBackward
+local function pointwise(x, w, _, shape)
+  local pixels, filters, input_shape = convolve.matrix(x), convolve.matrix(w), x.shape
+  return convolve.product(pixels, filters:transpose(1, 2), shape),
+    function(dy)
+      dy = convolve.matrix(dy)
+      local dw = convolve.product(dy:transpose(1, 2), pixels, w.shape)
+      return convolve.product(dy, filters, input_shape), dw
+    end
+end
+
+---Memory seen in row-major order under another shape.
+---@param x dnn.Value dense
+---@param shape dnn.Shape
+---@return dnn.Value
+local function memory_as(x, shape) return x:view(shape, shapes.row_major(shape), 0) end
+
+---The reverse: a row-major value's memory as a tensor's.
+---@param x dnn.Value
+---@param shape dnn.Shape
+---@return dnn.Value
+local function memory_of(x, shape) return x:view(shape, shapes.strides(shape), 0) end
+
+---@param like dnn.Value
+---@param shape dnn.Shape
+---@return dnn.Value
+local function zeros(like, shape) return Value.blank(shape, like.dtype, like.device):assign(0) end
+
+---How many neighbouring groups make one of 32 channels, if they are narrow enough to gain.
+---@param w dnn.Value
+---@param groups integer
+---@return integer
+local function groups_to_merge(w, groups)
+  local width = w.shape[2]
+  return (width == 4 or width == 8) and groups % (32 // width) == 0 and 32 // width or 1
+end
+
+---Narrow groups run as fewer, wider ones, whose filters are block-diagonal.
+---@param x dnn.Value
+---@param w dnn.Value
+---@param window dnn.Window
+---@param shape dnn.Shape
+---@return dnn.Value, dnn.ConvBackward
+local function merged(x, w, window, shape)
+  local count, width = groups_to_merge(w, window.groups), w.shape[2]
+  local blocks = {
+    window.groups // count,
+    count,
+    w.shape[1] // window.groups,
+    w.shape[3] * w.shape[4],
+    width,
+  }
+  local strides = shapes.row_major(shapes.with(blocks, 5, count * width))
+  strides[2] = strides[2] + width
+  local wide = zeros(w, shapes.with(w.shape, 2, count * width))
+    :view(blocks, strides, 0)
+    :assign(memory_as(w, blocks))
+  local settings = {
+    stride = window.stride,
+    pad = window.pad_before,
+    dilation = window.dilation,
+    groups = blocks[1],
+  }
+  local y, backward = direct(x, wide, windows.new(window.size, settings), shape)
+  return y,
+    function(dy)
+      local dx, dwide = backward(dy)
+      return dx, memory_of(dwide:view(blocks, strides, 0):copy(), w.shape)
+    end
+end
+
+---@param number integer
+---@return integer
+local function round_up(number) return (number + 7) // 8 * 8 end
+
+---The image's rows, zero-padded, cut into overlapping runs that become the channels of a new image.
+---@param x dnn.Value
+---@param window dnn.Window
+---@param shape dnn.Shape of the new image
+---@param step integer the pixels from one run to the next
+---@return dnn.Value
+local function cut_runs(x, window, shape, step)
+  local channels, stack = x.shape[2], window.stride[1]
+  local length, top, left = shape[2] // stack, window.pad_before[1], window.pad_before[2]
+  local margin = round_up(left) -- keeps the rows aligned
+  local reach = margin - left + (shape[4] - 1) * step + (length + channels - 1) // channels
+  local height, width =
+    math.max(shape[3] * stack, top + x.shape[3]), round_up(math.max(reach, margin + x.shape[4]))
+  local padded = zeros(x, { x.shape[1], channels, height, width })
+  padded = padded:narrow(3, top + 1, x.shape[3]):narrow(4, margin + 1, x.shape[4]):assign(x)
+  local row = width * channels
+  local runs = padded:view(
+    { shape[1], shape[3], shape[4], stack, length },
+    { height * row, stack * row, step * channels, row, 1 },
+    (margin - left) * channels
+  )
+  return memory_of(runs:copy(), shape)
+end
+
+---A first layer has too few channels. So the filter's whole width, and as many rows as the stride
+---skips, become channels; and neighbouring outputs are computed together, as more filters.
+---@param x dnn.Value
+---@param w dnn.Value
+---@param window dnn.Window
+---@param shape dnn.Shape
+---@return dnn.Value, dnn.ConvBackward
+local function packed(x, w, window, shape)
+  local filters, channels, rows, columns = table.unpack(w.shape)
+  local stack, stride, together = window.stride[1], window.stride[2], 1
+  while shape[4] % (2 * together) == 0 and 2 * together * filters <= 128 do
+    together = 2 * together
+  end
+  local length, height =
+    round_up((columns + (together - 1) * stride) * channels), (rows + stack - 1) // stack
+  local output = { shape[1], together * filters, shape[3], shape[4] // together }
+  local runs = cut_runs(
+    x,
+    window,
+    { shape[1], stack * length, shape[3] + height - 1, output[4] },
+    together * stride
+  )
+
+  -- Each filter stands in the new ones once for each of those outputs, shifted along its run.
+  local copies, size = { together, filters, 1, rows, columns * channels }, height * stack * length
+  local strides = { filters * size + stride * channels, size, 0, length, 1 }
+  local wide = zeros(w, { output[2], stack * length, height, 1 })
+  wide = wide:view(copies, strides, 0):assign(memory_as(w, shapes.with(copies, 1, 1)))
+
+  local column, input_shape = windows.new({ height, 1 }, { stride = 1, pad = 0 }), x.shape
+  return convolve.run("conv", runs, wide, column, shape, output),
+    function(dy)
+      local dwide = convolve.run("conv_filter", runs, memory_of(dy, output), column, wide.shape)
+      local dw = memory_of(dwide:view(copies, strides, 0):sum { 1 }, w.shape)
+      return convolve.run("conv_data", dy, w, window, input_shape), dw
+    end
+end
+
+---@param w dnn.Value
+---@param window dnn.Window
+---@return function
+local function choose(w, window)
+  if shapes.BYTES[w.dtype] ~= 2 then return direct end
+  if convolve.is_pointwise(window) then return pointwise end
+  if groups_to_merge(w, window.groups) > 1 then return merged end
+  local is_dense = window.groups == 1 and math.max(table.unpack(window.dilation)) == 1
+  return is_dense and w.shape[2] <= 4 and w.shape[4] > 1 and packed or direct
 end
 
 ---@param x dnn.Value
@@ -19,16 +239,10 @@ end
 ---@param window dnn.Window
 ---@param shape dnn.Shape of the result
 ---@return dnn.Value y
----@return fun(dy: dnn.Value): dnn.Value, dnn.Value backward gives dx and dw
+---@return dnn.ConvBackward backward
 function convolve.forward(x, w, window, shape)
-  x, w = x:dense(), w:dense()
-  return convolve.run("conv", x, w, window, shape),
-    function(dy)
-      dy = dy:dense()
-      -- The filter's gradient comes first, so that the next sweep finds dx in the cache.
-      local dw = convolve.run("conv_filter", x, dy, window, w.shape)
-      return convolve.run("conv_data", dy, w, window, x.shape), dw
-    end
+  local y, backward = choose(w, window)(x, w:dense(), window, shape)
+  return y, function(dy) return backward(dy:dense()) end
 end
 
 return convolve
