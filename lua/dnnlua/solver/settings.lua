@@ -92,6 +92,8 @@ return function(given)
     errors.raise 'Solver needs exactly one of the options "epochs" and "steps"'
   elseif settings.test_every and not settings.test then
     errors.raise 'Solver got "test_every", but no "test" set'
+  elseif settings.out == "" then
+    errors.raise 'Solver: out must name a folder, such as "runs/first"'
   end
   if settings.test and settings.test.classes and settings.train.classes then
     check_same_classes(settings.train.classes, settings.test.classes)

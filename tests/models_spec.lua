@@ -1,0 +1,96 @@
+local Sandbox = require "tests.runner.sandbox"
+local dnn = require "dnnlua"
+local json = require "dkjson"
+local shell = require "tests.runner.shell"
+
+local function count_parameters(net)
+  local count = 0
+  for _, parameter in ipairs(net:parameters()) do
+    count = count + parameter:numel()
+  end
+  return count
+end
+
+describe("the zoo", function()
+  before_each(function() dnn.use "cpu" end)
+
+  -- The counts are timm's.
+  for _, case in ipairs {
+    { "resnet18", 11689512, "layer2.0.conv1.weight", { 128, 64, 3, 3 } },
+    { "resnet50", 25557032, "layer1.0.downsample.1.running_var", { 256 } },
+    { "seresnext50_32x4d", 27559896, "layer4.2.se.fc1.weight", { 128, 2048, 1, 1 } },
+  } do
+    local name, count, path, shape = table.unpack(case)
+    it("has timm's " .. name, function()
+      local net = dnn.models.load(name)
+      assert.equal(count, count_parameters(net))
+      assert.same(shape, net:get(path).shape)
+      assert.same({ { 3, 224, 224 }, 1000 }, { net.input_shape, net.class_count })
+    end)
+  end
+
+  it("starts a ResNet as timm does", function()
+    local net = dnn.models.load("resnet18", { classes = 7 })
+    local std = math.sqrt(2 / (128 * 3 * 3))
+    assert.near(std, net:get("layer2.0.conv1.weight"):std():item(), 0.01 * std)
+    assert.equal(1, net:get("layer2.0.bn1.weight"):min():item())
+    assert.equal(0, net:get("layer2.0.bn2.weight"):abs():max():item())
+    assert.same({ 2, 7 }, net(dnn.randn(2, 3, 32, 32)).shape)
+    assert.equal(7, net.class_count)
+  end)
+
+  it("has SINGA's convnet, with its deviations and multipliers", function()
+    local net = dnn.models.load "cifar10_convnet"
+    assert.equal(85098, count_parameters(net))
+    assert.same({ 2, 10 }, net(dnn.randn(2, table.unpack(net.input_shape))).shape)
+    for _, case in ipairs {
+      { net.conv1, 1e-4, 1 },
+      { net.conv2, 0.01, 1 },
+      { net.conv3, 0.01, 1 },
+      { net.ip1, 0.01, 250 },
+    } do
+      local weight, bias, std, decay_mult = case[1].weight, case[1].bias, case[2], case[3]
+      assert.near(std, weight:std():item(), 0.06 * std) -- four standard errors of the smallest
+      assert.same({ 1, decay_mult }, { weight.lr_mult, weight.decay_mult })
+      assert.same({ 2, 0, 0 }, { bias.lr_mult, bias.decay_mult, bias:abs():max():item() })
+    end
+  end)
+
+  it("lists its models for an unknown name", function()
+    local message = 'no model "vgg"; choose from cifar10_convnet, resnet18, resnet50, seresnext50'
+    assert.error_matches(function() dnn.models.load "vgg" end, message, 1, true)
+  end)
+end)
+
+describe("dnnlua time", function()
+  local box
+  before_each(function() box = Sandbox.new() end)
+  after_each(function() box:remove() end)
+
+  local function time(...) return box:run { shell.dnnlua, "time", "--cpu", "--model", ... } end
+
+  it("prints its figures as JSON", function()
+    local run = time("cifar10_convnet", "--batch", "2", "--classes", "3", "--json")
+    assert.same({ 0, "" }, { run.status, run.err })
+    local figures = json.decode(run.out)
+    assert.same(
+      { "cifar10_convnet", 2, "fp32" },
+      { figures.model, figures.batch, figures.precision }
+    )
+    assert.matches("^CPU", figures.device)
+    assert.near(2, figures.img_s * figures.ms / 1e3, 0.1)
+    assert.is_true(figures.peak_gib > 0 and figures.first_step_s >= 0)
+  end)
+
+  it("prints a line for each figure", function()
+    local out = time("cifar10_convnet", "--batch", "1").out
+    assert.matches("\nms +[%d.]+\nimg_s +[%d.]+\npeak_gib +[%d.]+\nfirst_step_s +[%d.]+\n$", out)
+  end)
+
+  it("refuses wrong usage", function()
+    local unknown, empty = time("vgg", "--batch", "1"), time("resnet18", "--batch", "0")
+    assert.same({ 2, 2 }, { unknown.status, empty.status })
+    assert.matches("'resnet18'", unknown.err)
+    assert.matches('"0" is not a whole number of 1 or more', empty.err)
+  end)
+end)
