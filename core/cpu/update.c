@@ -60,13 +60,14 @@ static squares measure(const dnn_rule *rule, const dnn_tensor *slot, squares *pa
 
 __attribute__((flatten)) DNN_VECTORISED static void
 update_chunk(dnn_rule rule, dnn_pace pace, const dnn_tensor *slot, int64_t chunk) {
-    float widened[CHUNK], unused[CHUNK];
+    float widened[CHUNK];
     int64_t length = chunk_length(slot, chunk);
     const float *gradient = gradient_chunk(slot, chunk, widened);
     const dnn_tensor *copy = &slot[DNN_COPY], *moment = &slot[DNN_SECOND_MOMENT];
     float *restrict weight = chunk_of(&slot[DNN_WEIGHT], chunk);
     float *restrict first = chunk_of(&slot[DNN_FIRST_MOMENT], chunk);
-    float *restrict second = moment->storage ? chunk_of(moment, chunk) : unused;
+    // A rule that has no second moment never touches it.
+    float *restrict second = moment->storage ? chunk_of(moment, chunk) : first;
     for (int64_t i = 0; i < length; i++)
         weight[i] = dnn_rule_apply(&rule, &pace, weight[i], gradient[i], &first[i], &second[i]);
     for (int64_t i = 0; copy->storage && i < length; i++)

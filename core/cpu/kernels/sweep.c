@@ -33,15 +33,15 @@ typedef struct {
     const real *values[DNN_MAX_INSTRUCTIONS];
 } worker;
 
-// Runs `statement` with `i` as the place in the block and `at` as the element of the operand.
-#define EACH_ELEMENT(statement) \
+// Evaluates `assignment` with `i` as the place in the block and `at` as the element of the operand.
+#define EACH_ELEMENT(assignment) \
     for (int64_t row = 0; row < rows; row++) { \
         int64_t first = start + row * stride->row; \
         if (stride->lane == 1) \
-            for (int64_t i = row * lanes, at = first; at < first + lanes; i++, at++) statement; \
+            for (int64_t i = row * lanes, at = first; at < first + lanes; i++, at++) (assignment); \
         else \
             for (int64_t i = row * lanes, at = first; i < (row + 1) * lanes; i++) { \
-                statement; \
+                (assignment); \
                 at += stride->lane; \
             } \
     } \

@@ -24,7 +24,7 @@ local function poison(buffer, bytes)
 end
 
 ---@param places dnn.Places
----@param stored dnn.Stored
+---@param stored dnn.InMemory
 ---@return dnn.Locate
 local function locator(places, stored)
   return function(value)

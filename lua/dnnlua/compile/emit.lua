@@ -6,7 +6,7 @@ local shapes = require "dnnlua.compile.shape"
 
 ---@class dnn.SweepWriter
 ---@field kernel dnn.Kernel
----@field stored dnn.Stored
+---@field stored dnn.InMemory
 ---@field locate dnn.Locate
 ---@field order integer[]
 ---@field step table
@@ -38,7 +38,7 @@ function Writer:compute(value)
   if value.kind == "constant" then return self:append { "constant", value.number } end
   if value.fn == "copy" then return self:read(value.inputs[1]) end
   if value.kind == "map" then
-    local instruction = { value.fn }
+    local instruction = { value.fn } ---@type any[]
     for i, input in ipairs(value.inputs) do
       instruction[i + 1] = self:read(input)
     end
@@ -70,7 +70,7 @@ function Writer:write(value)
 end
 
 ---@param kernel dnn.Kernel
----@param stored dnn.Stored
+---@param stored dnn.InMemory
 ---@param locate dnn.Locate
 ---@return table
 local function sweep_step(kernel, stored, locate)
@@ -113,7 +113,7 @@ end
 local LARGE = 1 << 20
 
 ---@param kernels dnn.Kernel[]
----@param stored dnn.Stored
+---@param stored dnn.InMemory
 ---@param locate dnn.Locate gives a new table each time
 ---@return table[] steps
 return function(kernels, stored, locate)

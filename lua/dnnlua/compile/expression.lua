@@ -10,7 +10,7 @@ expressions.MOST_OPERANDS, expressions.MOST_INSTRUCTIONS, expressions.MOST_FOLDS
 expressions.COMPUTED = { map = true, constant = true, index = true, random = true }
 
 ---The dtype in memory of each computed value that is given some.
----@alias dnn.Stored table<dnn.Value, dnn.Dtype|"bit">
+---@alias dnn.InMemory table<dnn.Value, dnn.Dtype|"bit">
 
 ---@class dnn.Expression
 ---@field nodes dnn.Value[] what is computed, inputs first
@@ -19,7 +19,7 @@ expressions.COMPUTED = { map = true, constant = true, index = true, random = tru
 ---@field wide boolean f32 arithmetic would lose digits
 
 ---@param value dnn.Value
----@param stored dnn.Stored
+---@param stored dnn.InMemory
 ---@return boolean
 function expressions.is_inline(value, stored)
   return expressions.COMPUTED[value.kind] ~= nil and not stored[value]
@@ -43,7 +43,7 @@ end
 
 ---Gives up once it is too large for any sweep.
 ---@param value dnn.Value a computed value, a fold or a store
----@param stored dnn.Stored
+---@param stored dnn.InMemory
 ---@param except? dnn.Value a part to leave out
 ---@return dnn.Expression
 function expressions.of(value, stored, except)
@@ -71,7 +71,7 @@ function expressions.of(value, stored, except)
 end
 
 ---@param value dnn.Value
----@param stored dnn.Stored
+---@param stored dnn.InMemory
 ---@return number
 function expressions.bytes(value, stored)
   return value:count() * shapes.BYTES[stored[value] or value.dtype]

@@ -16,13 +16,13 @@ local shapes = require "dnnlua.compile.shape"
 ---@field instructions integer at most
 ---@field holds table<dnn.Value, true> what it computes or loads
 
----@class dnn.Schedule
+---@class dnn.Timeline
 ---@field kernels dnn.Kernel[]
 ---@field writer table<dnn.Value, dnn.Kernel>
 ---@field last_reader table<dnn.Value, integer>
 ---@field visitors table<dnn.Value, dnn.Kernel[]> the kernels that write or read a value
 
----@param schedule dnn.Schedule
+---@param schedule dnn.Timeline
 ---@param kernel table
 ---@return dnn.Kernel
 local function append(schedule, kernel)
@@ -31,7 +31,7 @@ local function append(schedule, kernel)
   return kernel
 end
 
----@param schedule dnn.Schedule
+---@param schedule dnn.Timeline
 ---@param kernel dnn.Kernel
 ---@param loads dnn.Value[]
 ---@param results dnn.Value[]
@@ -50,7 +50,7 @@ local function add_work(schedule, kernel, loads, results)
 end
 
 ---The first position at which a sweep can evaluate `value`.
----@param schedule dnn.Schedule
+---@param schedule dnn.Timeline
 ---@param value dnn.Value
 ---@param loads dnn.Value[]
 ---@return integer
@@ -108,7 +108,7 @@ local function has_room(kernel, value, expression)
   return operands <= expressions.MOST_OPERANDS and instructions <= expressions.MOST_INSTRUCTIONS
 end
 
----@param schedule dnn.Schedule
+---@param schedule dnn.Timeline
 ---@param value dnn.Value
 ---@param expression dnn.Expression
 ---@return dnn.Kernel?
@@ -124,9 +124,9 @@ local function find_sweep(schedule, value, expression)
   return best
 end
 
----@param schedule dnn.Schedule
+---@param schedule dnn.Timeline
 ---@param value dnn.Value
----@param stored dnn.Stored
+---@param stored dnn.InMemory
 local function add_to_sweep(schedule, value, stored)
   local expression = expressions.of(value, stored)
   local kernel = find_sweep(schedule, value, expression)
@@ -151,7 +151,7 @@ local function add_to_sweep(schedule, value, stored)
 end
 
 ---@param graph dnn.Graph
----@param stored dnn.Stored
+---@param stored dnn.InMemory
 ---@return dnn.Kernel[]
 return function(graph, stored)
   local schedule = { kernels = {}, writer = {}, last_reader = {}, visitors = {} }

@@ -86,5 +86,6 @@ return function(f, settings)
   if not (getmetatable(f) or {}).__call then
     options.check("dnn.compile", "its first argument", f, "function")
   end
-  return setmetatable({ f = f, wanted_precision = settings.precision, variants = {} }, Compiled)
+  local compiled = { f = f, wanted_precision = settings.precision, variants = {} }
+  return setmetatable(compiled, Compiled --[[@as table]])
 end

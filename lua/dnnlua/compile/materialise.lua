@@ -10,7 +10,7 @@ local COMPUTED = expressions.COMPUTED
 
 ---@param graph dnn.Graph
 ---@param outputs dnn.Value[]
----@return dnn.Stored
+---@return dnn.InMemory
 local function required(graph, outputs)
   local stored = {}
   local function store(value)
@@ -33,7 +33,7 @@ end
 
 ---The first few stored values, folds and stores whose sweeps would evaluate `value`.
 ---@param graph dnn.Graph
----@param stored dnn.Stored
+---@param stored dnn.InMemory
 ---@param value dnn.Value
 ---@return dnn.Value[]
 local function find_sinks(graph, stored, value)
@@ -57,7 +57,7 @@ local function sweep_key(value) return value.stage .. shapes.format(value.shape)
 
 ---For each sweep that would evaluate `value`, the memory that it reads in any case.
 ---@param graph dnn.Graph
----@param stored dnn.Stored
+---@param stored dnn.InMemory
 ---@param value dnn.Value
 ---@return table<dnn.Value, true>[] sweeps
 ---@return table<string, table> by_key
@@ -78,7 +78,7 @@ end
 
 ---Whether writing `bytes` once and reading them back moves less than recomputing does.
 ---@param graph dnn.Graph
----@param stored dnn.Stored
+---@param stored dnn.InMemory
 ---@param value dnn.Value
 ---@param bytes number
 ---@return boolean
@@ -108,7 +108,7 @@ end
 
 ---Masks go first: they are so small that keeping one often makes a larger value unnecessary.
 ---@param graph dnn.Graph
----@param stored dnn.Stored
+---@param stored dnn.InMemory
 ---@param packs_bits boolean
 local function store_what_pays(graph, stored, packs_bits)
   for _, masks in ipairs { true, false } do
@@ -137,7 +137,7 @@ end
 
 ---A value cannot be recomputed once an input of it has been overwritten.
 ---@param graph dnn.Graph
----@param stored dnn.Stored
+---@param stored dnn.InMemory
 local function store_before_overwrites(graph, stored)
   local last_evaluated = {}
   for i = #graph.values, 1, -1 do
@@ -159,7 +159,7 @@ local function store_before_overwrites(graph, stored)
 end
 
 ---@param graph dnn.Graph
----@param stored dnn.Stored
+---@param stored dnn.InMemory
 local function split_large_expressions(graph, stored)
   for _, value in ipairs(graph.values) do
     for _, input in ipairs(value.kind == "map" and value.inputs or {}) do
@@ -180,7 +180,7 @@ end
 ---@param graph dnn.Graph
 ---@param outputs dnn.Value[] values that must end up in memory
 ---@param packs_bits boolean whether masks may be stored as bits
----@return dnn.Stored
+---@return dnn.InMemory
 return function(graph, outputs, packs_bits)
   local stored = required(graph, outputs)
   store_what_pays(graph, stored, packs_bits)

@@ -11,7 +11,7 @@ local ALIGNMENT = 256
 function plan.home(value)
   value = value:root()
   while value.base do
-    value = value.base
+    value = value.base --[[@as dnn.Value]]
   end
   return value
 end
@@ -26,7 +26,7 @@ end
 ---The memory that the kernels need beyond existing buffers.
 ---@param kernels dnn.Kernel[]
 ---@param outputs dnn.Value[]
----@param stored dnn.Stored
+---@param stored dnn.InMemory
 ---@return dnn.Block[]
 function plan.blocks(kernels, outputs, stored)
   local blocks, by_home = {}, {}

@@ -12,7 +12,7 @@ local scope = require "dnnlua.util.scope"
 ---@field precision dnn.Precision
 ---@field contents table<dnn.Cell, dnn.Value> of the real tensors that it has touched
 ---@field written dnn.Cell[]
----@field guards { read: fun(): any, expected: any }[]
+---@field guards { expected: any, read: fun(): any }[]
 ---@field feeds { value: dnn.Value, format: string, provide: fun(): number }[]
 ---@field before fun()[]
 ---@field after fun()[]

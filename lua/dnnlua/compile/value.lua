@@ -31,6 +31,7 @@ local shapes = require "dnnlua.compile.shape"
 ---@field fn? string
 ---@field number? number
 ---@field is_mask? boolean it is 0 or 1
+---@field is_clone? boolean a copy that must outlive a later write to its source
 ---@field pinned? boolean it is stored, and everything reads what was stored
 ---@field superseded? "pending"|"done" a later value overwrites its memory
 ---@field strides? integer[]
@@ -50,7 +51,7 @@ local shapes = require "dnnlua.compile.shape"
 ---@operator div(dnn.Value|number): dnn.Value
 ---@operator pow(dnn.Value|number): dnn.Value
 ---@operator unm: dnn.Value
-local Value = {}
+local Value = { __name = "dnn.Tensor" } -- for messages: ops see their tensors as values
 Value.__index = Value
 
 ---@alias dnn.Operand dnn.Value|number

@@ -2,6 +2,7 @@
 local Value = require "dnnlua.compile.views"
 local build = require "dnnlua.compile.build"
 local core = require "dnnlua.core"
+local errors = require "dnnlua.util.errors"
 local map_nested = require "dnnlua.compile.nested"
 local scope = require "dnnlua.util.scope"
 local state = require "dnnlua.tensor.state"
@@ -13,6 +14,7 @@ local trace = require "dnnlua.compile.trace"
 ---@field inputs (dnn.Tensor|number)[] those of the call in progress
 ---@field input_slots table<integer, dnn.Tensor>
 ---@field changed_inputs table<integer, dnn.Tensor>
+---@field captured table<dnn.Cell, boolean> the real tensors that it uses; true if it changes them
 ---@field results table what the function returned, with arena slots for its tensors
 ---@field is_slot table<dnn.Tensor, true>
 ---@field feed_buffer? dnn.Tensor
@@ -45,7 +47,7 @@ function Variant:stand_in(arguments)
       local function provide() return self.inputs[position] end
       return state.wrap(trace.feed(device, number_dtype, provide), device)
     end
-    local like = state.value(argument) -- checks its device
+    local like = state.of_traced(argument)
     local tensor =
       state.wrap(Value.new { kind = "input", shape = like.shape, dtype = like.dtype }, device)
     cells[position] = state.of(tensor).cell
@@ -107,6 +109,7 @@ function Variant.new(f, arguments, inputs, record)
     inputs = inputs,
     input_slots = {},
     changed_inputs = {},
+    captured = {},
     is_slot = {},
     arguments = map_nested(
       arguments,
@@ -124,6 +127,9 @@ function Variant.new(f, arguments, inputs, record)
     finish()
   end
   self:build_program(results, cells, initial)
+  for cell, value in pairs(record.contents) do
+    self.captured[cell] = value.kind ~= "buffer"
+  end
   self.inputs, record.contents, record.notes, record.finishers = {}, {}, {}, {}
   return self
 end
@@ -135,6 +141,26 @@ function Variant:is_valid()
     if guard.read() ~= guard.expected then return false end
   end
   return true
+end
+
+---Arguments are copied in and out, so a write would not show under a tensor's other name.
+---@param inputs (dnn.Tensor|number)[]
+function Variant:check_aliases(inputs)
+  local earlier = {}
+  for position, input in ipairs(inputs) do
+    if type(input) ~= "number" then
+      local cell, is_changed = state.of(input).cell, self.changed_inputs[position] ~= nil
+      local other_is_changed = earlier[cell] or self.captured[cell]
+      local has_other = earlier[cell] ~= nil or self.captured[cell] ~= nil
+      if other_is_changed or has_other and is_changed then
+        errors.raise(
+          "a compiled function changes a tensor that it also gets under another name; "
+            .. "pass x:clone(), or use one name only"
+        )
+      end
+      earlier[cell] = is_changed
+    end
+  end
 end
 
 ---@param inputs (dnn.Tensor|number)[]
@@ -157,6 +183,7 @@ end
 ---@return any ...
 function Variant:run(inputs)
   local _ <close> = scope(self, "inputs", inputs)
+  self:check_aliases(inputs)
   self:load(inputs)
   self.build.program:run()
   for _, cell in ipairs(self.trace.written) do

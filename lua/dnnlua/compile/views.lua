@@ -108,7 +108,7 @@ end
 ---@param widening? boolean also through those from 16 bits to f32
 ---@return dnn.Value
 function Value:original(widening)
-  local source = self.fn == "copy" and self.inputs[1]
+  local source = self.fn == "copy" and not self.is_clone and self.inputs[1]
   if not source or source:root().superseded or not shapes.equal(source.shape, self.shape) then
     return self
   end

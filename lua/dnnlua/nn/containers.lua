@@ -30,7 +30,8 @@ end
 ---@param name? string
 ---@return dnn.Module self
 local function add(self, layer, name)
-  local key = name == nil and #self.order + 1 or options.check("add", "the name", name, "string")
+  if name ~= nil then options.check("add", "the name", name, "string") end
+  local key = name or #self.order + 1
   if self[key] ~= nil then errors.raise('%s already has something named "%s"', self.kind, key) end
   self[key] = as_module(self.kind, layer)
   table.insert(self.order, key)

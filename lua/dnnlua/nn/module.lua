@@ -2,6 +2,8 @@
 --
 -- A module remembers the order in which its fields were assigned. Those that hold modules are its
 -- children; parameters are trained; other tensors are buffers, which are saved but not trained.
+local create = require "dnnlua.tensor.create"
+local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
 local matches = require "dnnlua.util.glob"
 local options = require "dnnlua.util.options"
@@ -26,6 +28,10 @@ local Module = {}
 ---@return boolean
 local function is_module(object) return (getmetatable(object) or {}).__name == "dnn.Module" end
 
+---@param object any
+---@return boolean
+local function is_list(object) return type(object) == "table" and not getmetatable(object) end
+
 ---Calls `visit` for the modules and tensors in a field, which may also be a list of them.
 ---@param name string
 ---@param item any
@@ -33,7 +39,7 @@ local function is_module(object) return (getmetatable(object) or {}).__name == "
 local function visit_field(name, item, visit)
   if is_module(item) or state.is_tensor(item) then
     visit(name, item)
-  elseif type(item) == "table" and not getmetatable(item) then
+  elseif is_list(item) then
     for i, entry in ipairs(item) do
       if is_module(entry) or state.is_tensor(entry) then visit(name .. "." .. i, entry) end
     end
@@ -56,6 +62,7 @@ end
 ---@return string[] paths
 local function list(root, is_wanted, globs)
   local items, paths, seen = {}, {}, {}
+  if globs then options.check(root.kind, "a path or glob", globs, "string|table") end
   local function visit(path, item)
     if seen[item] then return end
     seen[item] = true
@@ -116,6 +123,38 @@ end
 ---Makes batch norm use its running statistics, and turns dropout off.
 ---@return self
 function Module:eval() return self:train(false) end
+
+---@param tensor dnn.Tensor
+---@param device dnn.Device
+---@return dnn.Tensor
+local function moved(tensor, device)
+  local copy = state.transfer(tensor, device)
+  if not is_parameter(tensor) then return copy end
+  copy = create.parameter(copy)
+  copy.requires_grad, copy.lr_mult, copy.decay_mult =
+    tensor.requires_grad, tensor.lr_mult, tensor.decay_mult
+  return copy
+end
+
+---Replaces the parameters and buffers by copies on a device. Make optimizers afterwards.
+---@param which string|dnn.Device
+---@return self
+function Module:to(which)
+  local device, copies = devices.get(which), {}
+  for _, tensor in ipairs(self:tensors()) do
+    if tensor.device ~= device then copies[tensor] = moved(tensor, device) end
+  end
+  for _, module in ipairs(self:modules()) do
+    for _, key in ipairs(module._keys) do
+      local item = rawget(module, key)
+      for i, entry in ipairs(is_list(item) and item or {}) do
+        item[i] = copies[entry] or entry
+      end
+      rawset(module, key, copies[item] or item)
+    end
+  end
+  return self
+end
 
 ---@class dnn.Selection Without either, everything is selected.
 ---@field only? string|string[] paths or globs
@@ -204,7 +243,7 @@ local function define(kind, methods)
   options.check("nn.define", "the name", kind, "string")
   options.check("nn.define", "the methods", methods, "table")
   options.check("nn.define", "forward", methods.forward, "function")
-  local class = options.merge(Module, methods, { kind = kind })
+  local class = options.merge(Module --[[@as table]], methods, { kind = kind })
   local metatable = {
     __name = "dnn.Module",
     __index = class,

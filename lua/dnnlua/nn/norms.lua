@@ -22,8 +22,23 @@ local function add_affine(layer, shape)
   layer.bias = create.parameter(create.zeros(shape))
 end
 
+---Without weights, the op cannot know what size to expect.
+---@param layer dnn.Module
+---@param x dnn.Tensor
+local function expect_channels(layer, x)
+  local shape = options.check(layer.kind, "its input", x, "tensor").shape
+  if shape[2] == layer.channels then return end
+  errors.reject(layer.kind, "expects %d channels and got %s", layer.channels, shapes.format(shape))
+end
+
+---@class dnn.NormOptions
+---@field eps? number
+---@field affine? boolean
+---@field momentum? number BatchNorm only
+---@field dims? integer|integer[] LayerNorm only
+
 ---For [N, C] and [N, C, H, W] alike.
----@type fun(channels: integer, options?: { eps: number?, momentum: number?, affine: boolean? }): dnn.Module
+---@type fun(channels: integer, options?: dnn.NormOptions): dnn.Module
 layers.BatchNorm = define("BatchNorm", {
   init = function(self, channels, given)
     self.channels = options.check("BatchNorm", "the number of channels", channels, "count")
@@ -33,6 +48,7 @@ layers.BatchNorm = define("BatchNorm", {
     self.running_var = create.ones(channels)
   end,
   forward = function(self, x)
+    expect_channels(self, x)
     return norm.batch_norm(x, self.weight, self.bias, {
       training = self.training,
       running_mean = self.running_mean,
@@ -46,7 +62,7 @@ layers.BatchNorm = define("BatchNorm", {
 
 ---Normalises over the last dimensions, which have the given sizes, or over `dims`: 2 for the
 ---channels of images.
----@type fun(sizes: integer|integer[], options?: { eps: number?, affine: boolean?, dims: integer|integer[]? }): dnn.Module
+---@type fun(sizes: integer|integer[], options?: dnn.NormOptions): dnn.Module
 layers.LayerNorm = define("LayerNorm", {
   init = function(self, sizes, given)
     self.sizes = arguments.list("LayerNorm", "count", sizes or 0)
@@ -60,7 +76,7 @@ layers.LayerNorm = define("LayerNorm", {
   describe = function(self) return describe({ self.sizes }, self.options, LAYER) end,
 })
 
----@type fun(groups: integer, channels: integer, options?: { eps: number?, affine: boolean? }): dnn.Module
+---@type fun(groups: integer, channels: integer, options?: dnn.NormOptions): dnn.Module
 layers.GroupNorm = define("GroupNorm", {
   init = function(self, groups, channels, given)
     self.groups = options.check("GroupNorm", "the number of groups", groups, "count")
@@ -72,6 +88,7 @@ layers.GroupNorm = define("GroupNorm", {
     add_affine(self, { self.channels })
   end,
   forward = function(self, x)
+    expect_channels(self, x)
     return norm.group_norm(x, self.groups, self.weight, self.bias, { eps = self.options.eps })
   end,
   describe = function(self) return describe({ self.groups, self.channels }, self.options, AFFINE) end,

@@ -86,7 +86,7 @@ layers.Dropout = define("Dropout", {
 })
 
 ---`nn.Upsample(2)`, `nn.Upsample(2, { mode = "bilinear" })` or `nn.Upsample { size = 64 }`.
----@type fun(scale: integer|integer[]|dnn.UpsampleOptions, options?: dnn.UpsampleOptions): dnn.Module
+---@type fun(scale: dnn.Pair|dnn.UpsampleOptions, options?: dnn.UpsampleOptions): dnn.Module
 layers.Upsample = define("Upsample", {
   init = function(self, scale, given)
     local has_scale = type(scale) ~= "table" or #scale > 0

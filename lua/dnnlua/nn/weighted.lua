@@ -38,7 +38,8 @@ end
 ---@param op function
 ---@param spec table<string, dnn.OptionSpec>
 ---@param is_transposed boolean
----@return fun(inputs: integer, outputs: integer, size: integer|integer[], options?: dnn.ConvLayerOptions): dnn.Module
+---@return fun(inputs: integer, outputs: integer, size: dnn.Pair, options?: dnn.ConvLayerOptions):
+---  dnn.Module
 local function convolution(kind, op, spec, is_transposed)
   local layer_spec = options.merge(spec, BIAS)
   return define(kind, {

@@ -28,7 +28,8 @@ end
 function arguments.dims(op, given, rank)
   if given == nil then return shapes.dims(1, rank) end
   local dims, seen = {}, {}
-  for i, entry in ipairs(type(given) == "table" and given or { given }) do
+  local is_list = type(given) == "table" and not getmetatable(given)
+  for i, entry in ipairs(is_list and given or { given }) do
     dims[i] = arguments.dim(op, entry, rank)
     if seen[dims[i]] then errors.reject(op, "got dimension %d twice", dims[i]) end
     seen[dims[i]] = true
@@ -43,7 +44,7 @@ end
 ---@param ... any
 ---@return integer[]
 function arguments.list(op, kind, ...)
-  local given = type((...)) == "table" and (...) or { ... }
+  local given = type((...)) == "table" and not getmetatable((...)) and (...) or { ... }
   if #given > shapes.MAX_RANK then
     errors.reject(op, "got %d dimensions, and at most %d fit", #given, shapes.MAX_RANK)
   end
@@ -76,9 +77,13 @@ end
 ---@param op string
 ---@param vector dnn.Value
 ---@param x dnn.Value
+---@param name? string of the vector, if a mismatch is its fault and not that of `x`
 ---@return dnn.Value
-function arguments.per_channel(op, vector, x)
-  if #vector.shape ~= 1 or vector.shape[1] ~= x.shape[2] then
+function arguments.per_channel(op, vector, x, name)
+  if #vector.shape ~= 1 or name and vector.shape[1] ~= x.shape[2] then
+    local shape = shapes.format(vector.shape)
+    errors.reject(op, "expects %s of shape [%d] and got %s", name or "a vector", x.shape[2], shape)
+  elseif vector.shape[1] ~= x.shape[2] then
     errors.reject(op, "expects %d channels and got %s", vector:count(), shapes.format(x.shape))
   end
   return vector:reshape(shapes.with(shapes.filled(#x.shape, 1), 2, x.shape[2]))

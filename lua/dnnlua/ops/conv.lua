@@ -54,17 +54,20 @@ end
 ---@param bias? dnn.Value
 ---@return dnn.Value
 local function add_bias(op, y, bias)
-  return bias and (y + arguments.per_channel(op, bias, y)):cast(y.dtype) or y
+  return bias and (y + arguments.per_channel(op, bias, y, "a bias")):cast(y.dtype) or y
 end
 
 ---@param dy dnn.Value
 ---@return dnn.Value
 local function bias_gradient(dy) return dy:sum({ 1, 3, 4 }):reshape { dy.shape[2] } end
 
+---@alias dnn.Convolution
+---| fun(x: dnn.Tensor, w: dnn.Tensor, bias?: dnn.Tensor, options?: dnn.ConvOptions): dnn.Tensor
+
 local KINDS = { "tensor", "tensor", "optional" }
 
 ---The weight is [outputs, inputs / groups, height, width].
----@type fun(x: dnn.Tensor, weight: dnn.Tensor, bias?: dnn.Tensor, options?: dnn.ConvOptions): dnn.Tensor
+---@type dnn.Convolution
 ops.conv2d = define("conv2d", KINDS, function(images, weight, bias, settings)
   local x, w, window =
     prepare("conv2d", images, weight, options.read("conv2d", settings, ops.OPTIONS))
@@ -80,7 +83,7 @@ end)
 
 ---The gradient of conv2d with respect to its input, as an op of its own. The weight is
 ---[inputs, outputs / groups, height, width].
----@type fun(x: dnn.Tensor, weight: dnn.Tensor, bias?: dnn.Tensor, options?: dnn.ConvOptions): dnn.Tensor
+---@type dnn.Convolution
 ops.conv_transpose2d = define("conv_transpose2d", KINDS, function(images, weight, bias, settings)
   local op = "conv_transpose2d"
   settings = options.read(op, settings, ops.TRANSPOSED_OPTIONS)

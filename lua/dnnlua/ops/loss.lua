@@ -76,7 +76,9 @@ local function read_labels(logits, labels, settings)
     local is_ignored = label:eq(settings.ignore)
     is_counted, is_faulty = is_ignored:where(0.0, is_counted), is_ignored:where(0.0, is_faulty)
   end
-  checks.reject(label, is_faulty, explain_label(classes, first))
+  -- A label that is not whole is reported as the first, which is otherwise never at fault.
+  local reported = label:floor():eq(label):where(label, first)
+  checks.reject(reported, is_faulty, explain_label(classes, first))
   return (Value.index(logits.shape, 2) + first):eq(label):cast(logits.dtype), is_counted
 end
 
@@ -94,8 +96,8 @@ local function weigh_classes(logits, target, settings)
   if smoothing > 0 then wanted = wanted * (1 - smoothing) + smoothing / logits.shape[2] end
   local sample_weights = is_counted and is_counted:cast(logits.dtype)
   if settings.class_weights then
-    local weights =
-      arguments.per_channel("cross_entropy", state.value(settings.class_weights), logits)
+    local given = state.value(settings.class_weights)
+    local weights = arguments.per_channel("cross_entropy", given, logits, "class_weights")
     wanted = wanted * weights
     sample_weights = is_counted and is_counted:where(exact * weights, 0):sum { 2 }
   end
@@ -131,9 +133,10 @@ ops.cross_entropy = define(
   end
 )
 
+---`lower` gives each element's loss, then its derivatives by `x` and by the target.
 ---@param name string
 ---@param spec table
----@param lower fun(x: dnn.Value, target: dnn.Value, settings: table): dnn.Value, dnn.Value, dnn.Value
+---@param lower fun(x: dnn.Value, target: dnn.Value, settings: table): dnn.Value, ...
 ---@return fun(x: dnn.Tensor, target: dnn.Tensor, options?: table): dnn.Tensor
 local function elementwise(name, spec, lower)
   return define(name, { "tensor", "tensor" }, function(x, target, settings)

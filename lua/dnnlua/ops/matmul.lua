@@ -112,7 +112,7 @@ ops.linear = define("linear", { "tensor", "tensor", "optional" }, function(x, we
   local rows, w =
     x:cast(dtype):reshape { x:count() // inputs, inputs }, state.converted(weight, dtype)
   local y = product(rows, transposed(w))
-  if bias then y = (y + arguments.per_channel("linear", bias, y)):cast(dtype) end
+  if bias then y = (y + arguments.per_channel("linear", bias, y, "a bias")):cast(dtype) end
   return y:reshape(shapes.with(shape, #shape, outputs)),
     function(dy)
       dy = dy:reshape { rows.shape[1], outputs }

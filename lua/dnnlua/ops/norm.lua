@@ -87,7 +87,8 @@ local function batch_statistics(x, dims, settings)
 end
 
 ---Normalises each channel over all other dimensions.
----@type fun(x: dnn.Tensor, weight?: dnn.Tensor, bias?: dnn.Tensor, options?: dnn.BatchNormOptions): dnn.Tensor
+---@type fun(x: dnn.Tensor, weight?: dnn.Tensor, bias?: dnn.Tensor, options?: dnn.BatchNormOptions):
+---  dnn.Tensor
 ops.batch_norm = define(
   "batch_norm",
   { "tensor", "optional", "optional" },
@@ -107,7 +108,7 @@ ops.batch_norm = define(
         local dgamma = (dy:widened() * (x - mean)):sum(dims) * inverse_std
         local dx = dy * scale
         if settings.training then
-          -- Whatever flows through the statistics is affine in x, with two numbers for each channel.
+          -- What flows through the statistics is affine in x, with two numbers for each channel.
           local share = scale * (x.shape[2] / x:count())
           local slope = share * dgamma * inverse_std
           dx = dx - (x * slope + (share * dbeta - mean * slope))
@@ -184,7 +185,7 @@ function ops.layer_norm(x, weight, bias, settings)
   settings =
     options.read("layer_norm", settings, { dims = { "integer|table" }, eps = { "amount", 1e-5 } })
   local rank = options.check("layer_norm", "its input", x, "tensor"):dim()
-  local last = shapes.dims(state.is_tensor(weight) and -weight:dim() or -1, -1)
+  local last = shapes.dims(weight and state.is_tensor(weight) and -weight:dim() or -1, -1)
   local dims = arguments.dims("layer_norm", settings.dims or last, rank)
   return affine("layer_norm", standardise_dims(x, dims, settings.eps), dims, weight, bias)
 end
@@ -201,10 +202,15 @@ function ops.group_norm(x, groups, weight, bias, settings)
   return affine("group_norm", standardise_groups(x, groups, settings.eps), { 2 }, weight, bias)
 end
 
+---@class dnn.LRNOptions
+---@field alpha? number
+---@field beta? number
+---@field k? number
+
 ops.LRN_OPTIONS = { alpha = { "amount", 1e-4 }, beta = { "amount", 0.75 }, k = { "positive", 1 } }
 
 ---x * (k + alpha / size * the sum of x^2 over `size` neighbouring channels) ^ -beta
----@type fun(x: dnn.Tensor, size: integer, options?: { alpha: number?, beta: number?, k: number? }): dnn.Tensor
+---@type fun(x: dnn.Tensor, size: integer, options?: dnn.LRNOptions): dnn.Tensor
 ops.lrn = define("lrn", { "tensor" }, function(x, size, settings)
   arguments.expect_float("lrn", x)
   arguments.expect_rank("lrn", x, 4, "images [N, C, H, W]")

@@ -20,7 +20,7 @@ end
 
 ---@param name string
 ---@param forward fun(a: dnn.Operand, b: dnn.Operand): dnn.Value
----@param gradients? fun(dy: dnn.Value, a: dnn.Value, b: dnn.Value, y: dnn.Value): dnn.Value, dnn.Value
+---@param gradients? fun(dy: dnn.Value, a: dnn.Value, b: dnn.Value, y: dnn.Value): dnn.Value, ...
 ---@return fun(a: dnn.Tensor|number, b: dnn.Tensor|number): dnn.Tensor
 local function binary(name, forward, gradients)
   return define(name, { "operand", "operand" }, function(a, b)

@@ -14,20 +14,23 @@ local ops = {}
 local function unchanged(dy) return dy end
 
 ---@type fun(x: dnn.Tensor): dnn.Tensor
-ops.clone = define("clone", { "tensor" }, function(x) return x:copy(), unchanged end)
+ops.clone = define("clone", { "tensor" }, function(x)
+  local y = x:copy()
+  y.is_clone = true
+  return y, unchanged
+end)
 
 ---A copy through which no gradient flows.
 ---@type fun(x: dnn.Tensor): dnn.Tensor
 ops.detach = define("detach", { "tensor" }, function(x) return x:copy() end)
 
+---A conversion that loses digits is stored, since a fused one would round nothing.
 ---@type fun(x: dnn.Tensor, dtype: dnn.Dtype): dnn.Tensor
-ops.cast = define(
-  "to",
-  { "tensor" },
-  function(x, dtype)
-    return x:cast(options.check("to", "the dtype", dtype, arguments.DTYPES)), unchanged
-  end
-)
+ops.cast = define("to", { "tensor" }, function(x, dtype)
+  local y = x:cast(options.check("to", "the dtype", dtype, arguments.DTYPES))
+  local rounds = y ~= x and y:is_float() and shapes.BYTES[dtype] <= shapes.BYTES[x.dtype]
+  return rounds and x:is_float() and y:pin() or y, unchanged
+end)
 
 ---@param name string
 ---@param choose fun(shape: dnn.Shape, ...: any): dnn.Shape
@@ -176,7 +179,8 @@ function ops.stack(tensors, dim)
 end
 
 ---Adds `before` and `after` entries of `fill` (by default 0) along a dimension.
----@type fun(x: dnn.Tensor, dim: integer, before: integer, after: integer, fill?: number): dnn.Tensor
+---@type fun(x: dnn.Tensor, dim: integer, before: integer, after: integer, fill?: number):
+---  dnn.Tensor
 ops.pad = define("pad", { "tensor" }, function(x, dim, before, after, fill)
   dim = arguments.dim("pad", dim, #x.shape)
   before = options.check("pad", "before", before, "whole")
@@ -210,8 +214,9 @@ local function move_slices(kind, x, dim, indices, size)
   return Value.call({ kind = kind }, { source, indices:dense() }, { result })[1]
 end
 
----The entries of `dim` that a vector of indices names, in its order.
----@type fun(x: dnn.Tensor, dim: integer, indices: dnn.Tensor, options?: { checked: boolean }): dnn.Tensor
+---The entries of `dim` that a vector of indices names, in its order. With the option
+---`checked = false`, indices out of range are clamped.
+---@type fun(x: dnn.Tensor, dim: integer, indices: dnn.Tensor, options?: table): dnn.Tensor
 ops.index_select = define("index_select", { "tensor" }, function(x, dim, indices, settings)
   settings = options.read("index_select", settings, { checked = { "boolean", true } })
   dim = arguments.dim("index_select", dim, #x.shape)

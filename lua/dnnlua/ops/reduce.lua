@@ -117,7 +117,7 @@ end)
 
 ---@param name string
 ---@param lower fun(log_p: dnn.Value, dims: integer[]): dnn.Value, dnn.Backward
----@return fun(x: dnn.Tensor, dim?: integer): dnn.Tensor dim is 2, the channels, unless x is a vector
+---@return fun(x: dnn.Tensor, dim?: integer): dnn.Tensor dim is 2 by default, or 1 for a vector
 local function over_classes(name, lower)
   return define(name, { "tensor" }, function(x, dim)
     arguments.expect_float(name, x)

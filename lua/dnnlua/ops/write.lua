@@ -15,11 +15,8 @@ local ops = {}
 ---@param source dnn.Tensor|number
 ---@return dnn.Operand
 local function read_source(name, target, source)
-  if type(options.check(name, "its argument", source, "tensor|number")) == "number" then
-    return source --[[@as number]]
-  end
-  ---@cast source dnn.Tensor
-  local own = state.of(source)
+  if type(source) == "number" then return source end
+  local own = state.of(options.check(name, "its argument", source, "tensor|number"))
   if not shapes.equal(shapes.broadcast(target.shape, own.shape) or { 0 }, target.shape) then
     local from, to = shapes.format(own.shape), shapes.format(target.shape)
     errors.reject(name, "cannot broadcast %s to %s", from, to)

@@ -118,8 +118,7 @@ end
 function Optimizer:setting(name, iteration)
   local setting = self[name]
   if type(setting) == "function" then setting = setting(iteration or self.iteration, self.steps) end
-  if type(setting) == "number" and setting >= 0 then return setting end
-  return options.check(self.name, name, setting, "amount")
+  return options.check(self.name, name, setting, "amount") --[[@as number]]
 end
 
 ---@param own dnn.TensorState

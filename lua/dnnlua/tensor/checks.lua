@@ -37,14 +37,14 @@ function checks.verify()
 end
 
 ---Fails if `is_faulty` holds anywhere.
----@param numbers dnn.Value
+---@param numbers dnn.Value whole ones
 ---@param is_faulty dnn.Value
 ---@param explain fun(number: integer): string given one of the faulty numbers
 function checks.reject(numbers, is_faulty, explain)
   local device = numbers.device --[[@as dnn.Device]]
   local check = { note = core.empty(device, "f32", {}), explain = explain, place = errors.place() }
   core.write(check.note, ("f"):pack(0))
-  local biased = numbers:isfinite():where(numbers:clamp(1 - BIAS, BIAS), 0) + BIAS
+  local biased = numbers:clamp(1 - BIAS, BIAS) + BIAS
   local worst = is_faulty:where(biased, 0):max(shapes.dims(1, #numbers.shape))
   state.update(
     check.note,

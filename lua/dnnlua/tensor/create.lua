@@ -32,7 +32,10 @@ end
 ---@param device dnn.Device
 ---@return dnn.Tensor
 local function deliver(on_cpu, device)
-  return devices.is_gpu(device) and state.transfer(on_cpu, device) or on_cpu
+  local tensor = devices.is_gpu(device) and state.transfer(on_cpu, device) or on_cpu
+  -- A traced copy, so that a write to it does not last into the next run.
+  local is_traced = trace.active and trace.active.device == device
+  return is_traced and state.wrap(state.value(tensor), device) or tensor
 end
 
 ---@param data any
@@ -121,10 +124,11 @@ end
 ---The numbers of `for i = first, last, step`.
 ---@param first number
 ---@param last number
----@param step? number
+---@param step? number|dnn.CreateOptions 1 if it is left out
 ---@param settings? dnn.CreateOptions
 ---@return dnn.Tensor
 function create.range(first, last, step, settings)
+  if type(step) == "table" then return create.range(first, last, 1, step) end
   options.check("dnn.range", "the first number", first, "number")
   options.check("dnn.range", "the last number", last, "number")
   step = options.check("dnn.range", "the step", step or 1, "number")

@@ -157,7 +157,10 @@ function metatable.__len(tensor) return Tensor.size(tensor, 1) end
 function metatable.__unm(tensor) return pointwise.neg(tensor) end
 
 function metatable.__lt()
-  errors.raise "< and > cannot compare tensors; use a:lt(b), or compare a:item()"
+  local advice = trace.active
+      and "inside dnn.compile, number arguments are tensors too; use where()"
+    or "use a:lt(b), or compare a:item()"
+  errors.raise("< and > cannot compare tensors; %s", advice)
 end
 
 metatable.__le, metatable.__tostring = metatable.__lt, format

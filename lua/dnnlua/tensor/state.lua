@@ -46,6 +46,9 @@ function state.is_tensor(object) return getmetatable(object) == core.tensor_meta
 function state.of(tensor)
   local known = debug.getuservalue(tensor, 1)
   if known then return known end
+  if not state.is_tensor(tensor) then
+    errors.raise("expected a tensor and got %s; call methods as x:name()", errors.show(tensor))
+  end
   local device, dtype, shape = core.describe(tensor)
   known = { device = device, dtype = dtype, shape = shape, cell = { buffer = tensor } }
   debug.setuservalue(tensor, known, 1)
@@ -84,10 +87,10 @@ local function contents(cell)
   return cell.value
 end
 
----What a tensor holds now.
+---Like `state.of`, for a tensor that the trace in progress, if any, is about to use.
 ---@param tensor dnn.Tensor
----@return dnn.Value
-function state.value(tensor)
+---@return dnn.TensorState
+function state.of_traced(tensor)
   local own, active = state.of(tensor), trace.active
   if active and own.device ~= active.device then
     errors.raise(
@@ -96,6 +99,14 @@ function state.value(tensor)
       own.device
     )
   end
+  return own
+end
+
+---What a tensor holds now.
+---@param tensor dnn.Tensor
+---@return dnn.Value
+function state.value(tensor)
+  local own = state.of_traced(tensor)
   local whole = contents(own.cell)
   return own.strides and whole:view(own.shape, own.strides, own.offset) or whole
 end

@@ -4,8 +4,8 @@ local errors = {}
 local LIBRARY = debug.getinfo(1, "S").source:match "^(.*)util/errors%.lua$"
 
 ---Set by `nn`: names the layer that is running, if one is.
----@type fun(): string?
-errors.running_layer = function() return nil end
+---@type (fun(): string?)?
+errors.running_layer = nil
 
 ---The innermost line that is not the library's, as " (train.lua:14)".
 ---@return string
@@ -29,7 +29,7 @@ function errors.raise(format, ...) error(format:format(...) .. errors.place(), 0
 ---@param format string such as "expects %d channels"
 ---@param ... any
 function errors.reject(op, format, ...)
-  errors.raise("%s %s", errors.running_layer() or op, format:format(...))
+  errors.raise("%s %s", errors.running_layer and errors.running_layer() or op, format:format(...))
 end
 
 ---A value as a message quotes it.
@@ -38,9 +38,8 @@ end
 function errors.show(value)
   local kind = type(value)
   if kind == "string" then return '"' .. value .. '"' end
-  if kind == "table" or kind == "function" then return "a " .. kind end
-  if kind ~= "userdata" then return tostring(value) end
-  local name = (getmetatable(value) or {}).__name or "userdata"
+  if kind ~= "table" and kind ~= "function" and kind ~= "userdata" then return tostring(value) end
+  local name = (getmetatable(value) or {}).__name or kind
   return "a " .. name:gsub("^dnn%.", ""):lower()
 end
 
@@ -72,7 +71,7 @@ function errors.nearest(name, candidates)
   for _, candidate in ipairs(candidates) do
     local related = name:find(candidate, 1, true) or candidate:find(name, 1, true)
     local edits = distance(name, candidate) / (related and 3 or 1)
-    if edits < least then
+    if edits < least and candidate ~= "" then
       best, least = candidate, edits
     end
   end

@@ -5,7 +5,8 @@
 ---@param globs string|string[]
 ---@return boolean
 return function(path, globs)
-  for _, glob in ipairs(type(globs) == "table" and globs or { globs }) do
+  if type(globs) == "string" then globs = { globs } end
+  for _, glob in ipairs(globs) do
     local pattern = "^" .. glob:gsub("[^%w*?]", "%%%0"):gsub("%*+", ".*"):gsub("%?", ".")
     if path:find(pattern .. "$") or path:find(pattern .. "%.") then return true end
   end

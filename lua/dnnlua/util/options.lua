@@ -6,6 +6,8 @@ local options = {}
 
 ---@alias dnn.Kind string|string[] names from KINDS joined by "|", or a list of choices
 
+---@alias dnn.Pair integer|integer[] one number for both axes, or { height, width }
+
 ---@class dnn.OptionSpec
 ---@field [1] dnn.Kind
 ---@field [2]? any the default
@@ -98,7 +100,8 @@ end
 ---@param spec table<string, dnn.OptionSpec>
 ---@return table
 function options.read(owner, given, spec)
-  given = options.check(owner, "its options", given == nil and {} or given, "table")
+  if given == nil then given = {} end
+  options.check(owner, "its options", given, "table")
   local names, result = options.sorted_keys(spec), {}
   for _, key in ipairs(options.sorted_keys(given)) do
     if not spec[key] then
@@ -121,9 +124,9 @@ function options.read(owner, given, spec)
   return result
 end
 
----A spec with the options of all those given. Later ones win.
----@param ... table<string, dnn.OptionSpec>
----@return table<string, dnn.OptionSpec>
+---A table with the entries of all those given. Later ones win.
+---@param ... table
+---@return table
 function options.merge(...)
   local merged = {}
   for _, spec in ipairs { ... } do
@@ -135,7 +138,7 @@ function options.merge(...)
 end
 
 ---One number or two, as { height, width }.
----@param value integer|integer[]
+---@param value dnn.Pair
 ---@return integer[]
 function options.pair(value)
   if type(value) == "table" then return { math.tointeger(value[1]), math.tointeger(value[2]) } end
