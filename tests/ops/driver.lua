@@ -88,7 +88,13 @@ end
 
 -- A result, or the gradient of the input at position `input`.
 local function read(name, tensor, input)
-  return { name = name, shape = tensor.shape, dtype = tensor.dtype, numbers = numbers_of(tensor), input = input }
+  return {
+    name = name,
+    shape = tensor.shape,
+    dtype = tensor.dtype,
+    numbers = numbers_of(tensor),
+    input = input,
+  }
 end
 
 local function read_all(case, inputs, results)

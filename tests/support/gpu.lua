@@ -38,4 +38,12 @@ function gpu.it_everywhere(it, name, body)
   it(name .. " #gpu", gpu.test(body))
 end
 
+-- Returns two forms of the caller's `it`: one for the CPU alone, and one for both devices.
+function gpu.declare(it)
+  local function on_cpu(name, body)
+    it(name, function() gpu.on("cpu", body) end)
+  end
+  return on_cpu, function(name, body) gpu.it_everywhere(it, name, body) end
+end
+
 return gpu

@@ -1,0 +1,144 @@
+"""dnnlua's ops in PyTorch's words. Dimensions and indices count from 1, and options come last."""
+
+import operator
+
+import torch
+import torch.nn.functional as F
+
+
+def axis(dim):
+    return dim - 1 if dim > 0 else dim
+
+
+def axes(x, dims):
+    listed = range(1, x.dim() + 1) if dims is None else dims if isinstance(dims, list) else [dims]
+    return sorted(axis(dim) % x.dim() for dim in listed)
+
+
+def renamed(options):
+    names = {
+        "pad": "padding",
+        "output_pad": "output_padding",
+        "ceil": "ceil_mode",
+        "count_pad": "count_include_pad",
+        "keep_dims": "keepdim",
+        "scale": "scale_factor",
+        "positive_weight": "pos_weight",
+        "class_weights": "weight",
+    }
+    return {names.get(name, name): value for name, value in (options or {}).items()}
+
+
+def floats(x):
+    return torch.as_tensor(x, dtype=torch.float64)
+
+
+def reduction(function):
+    return lambda x, dims=None, options=None: function(floats(x), axes(x, dims), **renamed(options))
+
+
+def place_of(function):
+    def find(x, dims, keepdim=False):
+        places = function(x.movedim(dims, list(range(-len(dims), 0))).flatten(-len(dims)), -1) + 1
+        return places.reshape(x.sum(dims, keepdim).shape)
+
+    return reduction(find)
+
+
+def over_classes(function):
+    return lambda x, dim=None: function(x, axis(dim or min(2, x.dim())))
+
+
+def span(first=None, last=None, step=None):
+    return slice(axis(first or 1), None if last in (None, -1) else axis(last) + 1, step)
+
+
+def index(x, key):
+    entries = key if isinstance(key, list) else [key]
+    return x[tuple(span(*e) if isinstance(e, list) else axis(e) for e in entries)]
+
+
+def pad(x, dim, before, after, fill=0):
+    return F.pad(x, [0, 0] * (x.dim() - dim) + [before, after], value=fill)
+
+
+def batch_norm(x, weight=None, bias=None, options=None):
+    defaults = {"training": True, "running_mean": None, "running_var": None}
+    return F.batch_norm(x, weight=weight, bias=bias, **(defaults | renamed(options)))
+
+
+def layer_norm(x, weight=None, bias=None, options=None):
+    options = renamed(options)
+    dims = axes(x, options.pop("dims", list(range(-1 if weight is None else -weight.dim(), 0))))
+    last = list(range(-len(dims), 0))
+    moved = x.movedim(dims, last)
+    return F.layer_norm(moved, moved.shape[last[0] :], weight, bias, **options).movedim(last, dims)
+
+
+def cross_entropy(x, target, options=None):
+    options = renamed(options)
+    first = 0 if options.pop("zero_based", False) else 1
+    if "ignore" in options:
+        options["ignore_index"] = options.pop("ignore") - first
+    return F.cross_entropy(x, target if target.shape == x.shape else target - first, **options)
+
+
+def with_options(function, count):
+    """For a function of `count` arguments, some optional, and then options."""
+    return lambda *given: function(*given[:count], **renamed(*given[count:] or [None]))
+
+
+OPS = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "pow": operator.pow,
+    "where": lambda condition, yes, no: torch.where(condition != 0, yes, no),
+    "to": lambda x, dtype: x.trunc(),
+    "reshape": lambda x, *sizes: x.reshape(sizes),
+    "flatten": lambda x, first=1: x.flatten(axis(first)),
+    "squeeze": lambda x, dim=None: x.squeeze(axis(dim)) if dim else x.squeeze(),
+    "unsqueeze": lambda x, dim: x.unsqueeze(axis(dim)),
+    "transpose": lambda x, a=-2, b=-1: x.transpose(axis(a), axis(b)),
+    "permute": lambda x, *order: x.permute([axis(dim) for dim in order]),
+    "slice": lambda x, dim, *bounds: index(x, [[]] * (dim - 1) + [list(bounds)]),
+    "select": lambda x, dim, at: x.select(axis(dim), axis(at)),
+    "index": index,
+    "index_select": lambda x, dim, indices: x.index_select(axis(dim), indices - 1),
+    "pad": pad,
+    "cat": lambda parts, dim=1: torch.cat(parts, axis(dim)),
+    "stack": lambda parts, dim=1: torch.stack(parts, axis(dim)),
+    "sum": reduction(torch.sum),
+    "mean": reduction(torch.mean),
+    "max": reduction(torch.amax),
+    "min": reduction(torch.amin),
+    "var": reduction(torch.var),
+    "std": reduction(torch.std),
+    "norm": reduction(lambda x, dims, **rest: torch.linalg.vector_norm(x, dim=dims, **rest)),
+    "argmax": place_of(torch.argmax),
+    "argmin": place_of(torch.argmin),
+    "softmax": over_classes(F.softmax),
+    "log_softmax": over_classes(F.log_softmax),
+    "conv2d": with_options(F.conv2d, 3),
+    "conv_transpose2d": with_options(F.conv_transpose2d, 3),
+    "max_pool2d": with_options(F.max_pool2d, 2),
+    "avg_pool2d": with_options(F.avg_pool2d, 2),
+    "global_avg_pool": lambda x: F.adaptive_avg_pool2d(x, 1),
+    "global_max_pool": lambda x: F.adaptive_max_pool2d(x, 1),
+    "lrn": with_options(F.local_response_norm, 2),
+    "upsample": with_options(F.interpolate, 1),
+    "batch_norm": batch_norm,
+    "layer_norm": layer_norm,
+    "group_norm": with_options(F.group_norm, 4),
+    "cross_entropy": cross_entropy,
+    "mse": with_options(F.mse_loss, 2),
+    "binary_cross_entropy": lambda x, target, options=None: F.binary_cross_entropy_with_logits(
+        x, floats(target), **renamed(options)
+    ),
+}
+
+
+def translate(name):
+    """The other ops have the same name and arguments in PyTorch."""
+    return OPS.get(name) or getattr(torch.Tensor, name, None) or getattr(F, name)

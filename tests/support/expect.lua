@@ -1,0 +1,48 @@
+-- Assertions about tensors and errors.
+local assert = require "luassert"
+local dnn = require "dnnlua"
+local numbers_of = require("dnnlua.tensor.host").numbers
+
+local expect = {}
+
+local function flatten(item, numbers)
+  if dnn.is_tensor(item) then return numbers_of(item) end
+  if type(item) == "number" then table.insert(numbers, item) end
+  for _, part in ipairs(type(item) == "table" and item or {}) do
+    flatten(part, numbers)
+  end
+  return numbers
+end
+
+-- The tensor holds exactly these nested tables of numbers.
+function expect.holds(wanted, tensor) assert.same(wanted, tensor:totable()) end
+
+-- Each number is within `tolerance` times the largest one. Either side is a tensor or tables.
+function expect.close(wanted, got, tolerance, label)
+  wanted, got = flatten(wanted, {}), flatten(got, {})
+  assert.equal(#wanted, #got, label)
+  local largest = 0
+  for _, number in ipairs(wanted) do
+    largest = math.max(largest, math.abs(number))
+  end
+  for i, number in ipairs(wanted) do
+    local is_close = math.abs(got[i] - number) <= tolerance * largest -- false for NaN
+    if not is_close then
+      assert.near(
+        number,
+        got[i],
+        tolerance * largest,
+        ("%s, element %d"):format(label or "the tensor", i)
+      )
+    end
+  end
+end
+
+-- Calling `f` raises an error that contains `text`.
+function expect.fails(text, f, ...)
+  local ok, message = pcall(f, ...)
+  assert.is_false(ok, "expected the error: " .. text)
+  assert.matches(text, tostring(message), 1, true)
+end
+
+return expect
