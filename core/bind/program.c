@@ -97,14 +97,15 @@ static int program_run(lua_State *L) {
     return 0;
 }
 
-static int program_time(lua_State *L) {
+static int program_profile(lua_State *L) {
     dnn_program *program = open_program(L);
-    lua_Integer step = luaL_checkinteger(L, 2), repeats = luaL_checkinteger(L, 3);
-    luaL_argcheck(L, step >= 1 && step <= program->count, 2, "there is no such step");
-    luaL_argcheck(L, repeats >= 1 && repeats <= 10000, 3, "out of range");
-    double seconds;
-    bind_check(L, dnn_program_time(program, (int)step - 1, (int)repeats, &seconds));
-    lua_pushnumber(L, seconds);
+    double *seconds = lua_newuserdatauv(L, (size_t)program->count * sizeof *seconds, 0);
+    bind_check(L, dnn_program_profile(program, seconds));
+    lua_createtable(L, program->count, 0);
+    for (int i = 0; i < program->count; i++) {
+        lua_pushnumber(L, seconds[i]);
+        lua_rawseti(L, -2, i + 1);
+    }
     return 1;
 }
 
@@ -115,8 +116,11 @@ static int program_close(lua_State *L) {
 
 void bind_open_program(lua_State *L) {
     static const luaL_Reg methods[] = {
-        {"run", program_run},    {"time", program_time}, {"__close", program_close},
-        {"__gc", program_close}, {NULL, NULL},
+        {"run", program_run},
+        {"profile", program_profile},
+        {"__close", program_close},
+        {"__gc", program_close},
+        {NULL, NULL},
     };
     bind_class(L, PROGRAM, methods);
     lua_pushcfunction(L, new_program);

@@ -1,4 +1,6 @@
 // Memory, copies and CUDA graphs.
+#include <stdlib.h>
+
 #include "cuda/gpu.h"
 
 gpu_device *gpu_enter(dnn_device *device) {
@@ -104,6 +106,28 @@ static void drop_recording(dnn_device *device, void *recording) {
     cuGraphExecDestroy(recording);
 }
 
+static dnn_status mark(dnn_device *device, int index) {
+    gpu_device *gpu = gpu_enter(device);
+    while (gpu->mark_count <= index) {
+        CUevent *marks = realloc(gpu->marks, (size_t)(gpu->mark_count + 1) * sizeof(CUevent));
+        if (!marks) return dnn_no_host_memory();
+        gpu->marks = marks;
+        CU(cuEventCreate(&marks[gpu->mark_count], CU_EVENT_DEFAULT));
+        gpu->mark_count++;
+    }
+    CU(cuEventRecordWithFlags(gpu->marks[index], gpu->stream, CU_EVENT_RECORD_EXTERNAL));
+    return DNN_OK;
+}
+
+static dnn_status between(dnn_device *device, int index, double *seconds) {
+    const CUevent *marks = gpu_enter(device)->marks;
+    float milliseconds;
+    DNN_TRY(synchronize(device));
+    CU(cuEventElapsedTime(&milliseconds, marks[index], marks[index + 1]));
+    *seconds = milliseconds / 1000.0;
+    return DNN_OK;
+}
+
 const dnn_backend gpu_backend = {
     .allocate = allocate,
     .free = release,
@@ -118,4 +142,6 @@ const dnn_backend gpu_backend = {
     .end_recording = end_recording,
     .replay = replay,
     .drop_recording = drop_recording,
+    .mark = mark,
+    .between = between,
 };

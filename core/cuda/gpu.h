@@ -29,6 +29,8 @@ typedef struct {
     CUstream stream;
     CUevent replayed[GPU_REPLAYS_AHEAD];
     unsigned replays;
+    CUevent *marks;
+    int mark_count;
     cudnnHandle_t cudnn; // these two are made at first use
     cublasLtHandle_t cublas;
     gpu_memo *modules, *plans;

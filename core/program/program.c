@@ -34,18 +34,17 @@ dnn_status dnn_program_prepare(dnn_program *program) {
     return reserve_workspace(device, program->workspace);
 }
 
-// A stretch of a program's steps, to run some number of times.
-typedef struct {
-    int first, count, repeats;
-} stretch;
+static dnn_status run_step(dnn_device *device, const dnn_step *step) {
+    return step->primitive->run(device, step, device->workspace->data);
+}
 
-static dnn_status run_steps(const dnn_program *program, stretch steps) {
+static dnn_status run_steps(const dnn_program *program, bool with_marks) {
     dnn_device *device = program->device;
-    for (int i = 0; i < steps.count * steps.repeats; i++) {
-        const dnn_step *step = &program->steps[steps.first + i % steps.count];
-        DNN_TRY(step->primitive->run(device, step, device->workspace->data));
+    for (int i = 0; i < program->count; i++) {
+        if (with_marks) DNN_TRY(device->backend->mark(device, i));
+        DNN_TRY(run_step(device, &program->steps[i]));
     }
-    return DNN_OK;
+    return with_marks ? device->backend->mark(device, program->count) : DNN_OK;
 }
 
 static void drop_recording(dnn_device *device, void **recording) {
@@ -53,10 +52,10 @@ static void drop_recording(dnn_device *device, void **recording) {
     *recording = NULL;
 }
 
-static dnn_status record(const dnn_program *program, stretch steps, void **recording) {
+static dnn_status record(const dnn_program *program, bool with_marks, void **recording) {
     dnn_device *device = program->device;
     DNN_TRY(device->backend->begin_recording(device));
-    dnn_status status = run_steps(program, steps);
+    dnn_status status = run_steps(program, with_marks);
     if (status == DNN_OK) return device->backend->end_recording(device, recording);
     device->backend->end_recording(device, NULL);
     return status;
@@ -64,39 +63,41 @@ static dnn_status record(const dnn_program *program, stretch steps, void **recor
 
 dnn_status dnn_program_run(dnn_program *program) {
     dnn_device *device = program->device;
-    stretch all = {0, program->count, 1};
     DNN_TRY(reserve_workspace(device, program->workspace));
     // The first run is direct: libraries load their kernels in it, and it may be the only one.
     if (!program->has_run || !device->backend->replay) {
         program->has_run = true;
-        return run_steps(program, all);
+        return run_steps(program, false);
     }
     if (program->recorded_moves != device->moves) drop_recording(device, &program->recording);
     if (!program->recording) {
-        DNN_TRY(record(program, all, &program->recording));
+        DNN_TRY(record(program, false, &program->recording));
         program->recorded_moves = device->moves;
     }
     return device->backend->replay(device, program->recording);
 }
 
-static dnn_status time_once(dnn_program *program, stretch steps, void *recording, double *seconds) {
+static dnn_status profile_recording(const dnn_program *program, double *seconds) {
     dnn_device *device = program->device;
-    DNN_TRY(device->backend->synchronize(device));
-    double start = dnn_clock();
-    DNN_TRY(recording ? device->backend->replay(device, recording) : run_steps(program, steps));
-    DNN_TRY(device->backend->synchronize(device));
-    *seconds = (dnn_clock() - start) / steps.repeats;
-    return DNN_OK;
+    void *recording = NULL;
+    DNN_TRY(record(program, true, &recording));
+    dnn_status status = device->backend->replay(device, recording);
+    for (int i = 0; i < program->count && status == DNN_OK; i++)
+        status = device->backend->between(device, i, &seconds[i]);
+    drop_recording(device, &recording);
+    return status;
 }
 
-dnn_status dnn_program_time(dnn_program *program, int step, int repeats, double *seconds) {
-    stretch steps = {step, 1, repeats};
-    void *recording = NULL;
-    if (program->device->backend->replay) DNN_TRY(record(program, steps, &recording));
-    dnn_status status = time_once(program, steps, recording, seconds); // warms up
-    if (status == DNN_OK) status = time_once(program, steps, recording, seconds);
-    drop_recording(program->device, &recording);
-    return status;
+dnn_status dnn_program_profile(dnn_program *program, double *seconds) {
+    dnn_device *device = program->device;
+    DNN_TRY(reserve_workspace(device, program->workspace));
+    if (device->backend->mark) return profile_recording(program, seconds);
+    for (int i = 0; i < program->count; i++) {
+        double start = dnn_clock();
+        DNN_TRY(run_step(device, &program->steps[i]));
+        seconds[i] = dnn_clock() - start;
+    }
+    return DNN_OK;
 }
 
 void dnn_program_release(dnn_program *program) {

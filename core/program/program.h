@@ -18,7 +18,7 @@ typedef struct {
 dnn_status dnn_program_prepare(dnn_program *program);
 dnn_status dnn_program_run(dnn_program *program);
 
-// Runs one step `repeats` times in one launch, waits, and gives the seconds that a run took.
-dnn_status dnn_program_time(dnn_program *program, int step, int repeats, double *seconds);
+// Runs once too, but waits, and gives the seconds that each step took.
+dnn_status dnn_program_profile(dnn_program *program, double *seconds);
 
 void dnn_program_release(dnn_program *program);

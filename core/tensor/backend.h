@@ -41,6 +41,11 @@ typedef struct {
     dnn_status (*end_recording)(dnn_device *device, void **recording);
     dnn_status (*replay)(dnn_device *device, void *recording);
     void (*drop_recording)(dnn_device *device, void *recording);
+
+    // Optional, and only while recording. `mark` notes when the work before it is done, and
+    // `between` waits, then gives the seconds from one mark to the next.
+    dnn_status (*mark)(dnn_device *device, int index);
+    dnn_status (*between)(dnn_device *device, int index, double *seconds);
 } dnn_backend;
 
 // A backend embeds this at the start of its own state. Devices last as long as the process.

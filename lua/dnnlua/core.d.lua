@@ -19,7 +19,7 @@
 
 ---@class dnn.core.Program: userdata
 ---@field run fun(self: dnn.core.Program)
----@field time fun(self: dnn.core.Program, step: integer, repeats: integer): number
+---@field profile fun(self: dnn.core.Program): number[] runs it too, and gives each step's seconds
 
 ---@class dnn.core.Optimizer: userdata
 ---@field status fun(self: dnn.core.Optimizer): number, number, integer, integer, integer

@@ -45,6 +45,8 @@ local shapes = require "dnnlua.compile.shape"
 ---@field operands? (dnn.Value|false)[] a call's, results included
 ---@field results? dnn.Value[]
 ---@field seen_as? dnn.Shape the row-major shape under which a call writes this result
+---@field origin? table how an op made it, for later ops that can then take a shortcut
+---@field shortcut? fun(dims: integer[], factor?: dnn.Value): dnn.Value? its sum, times `factor`
 ---@operator add(dnn.Value|number): dnn.Value
 ---@operator sub(dnn.Value|number): dnn.Value
 ---@operator mul(dnn.Value|number): dnn.Value
@@ -291,9 +293,22 @@ local function fold(value, fn, dims)
   return Value.new { kind = "fold", fn = fn, inputs = { value }, shape = shape, dtype = dtype }
 end
 
+---@param value dnn.Value
+---@param dims integer[]
+---@return dnn.Value?
+local function sum_by_shortcut(value, dims)
+  local a, b = value.inputs[1], value.inputs[2]
+  if value.shortcut then return value.shortcut(dims) end
+  if value.fn == "copy" and value:is_float() and shapes.equal(a.shape, value.shape) then
+    return sum_by_shortcut(a, dims)
+  end
+  if value.fn ~= "mul" or not shapes.equal(a.shape, b.shape) then return nil end
+  return a.shortcut and a.shortcut(dims, b) or b.shortcut and b.shortcut(dims, a) or nil
+end
+
 ---@param dims integer[]
 ---@return dnn.Value
-function Value:sum(dims) return fold(self, "sum", dims) end
+function Value:sum(dims) return sum_by_shortcut(self, dims) or fold(self, "sum", dims) end
 
 ---@param dims integer[]
 ---@return dnn.Value

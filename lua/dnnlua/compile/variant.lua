@@ -18,6 +18,7 @@ local trace = require "dnnlua.compile.trace"
 ---@field results table what the function returned, with arena slots for its tensors
 ---@field is_slot table<dnn.Tensor, true>
 ---@field feed_buffer? dnn.Tensor
+---@field on_profile? fun(seconds: number[]) if set, runs are timed step by step
 ---@field arguments table keeps alive the objects that the signature names
 local Variant = {}
 Variant.__index = Variant
@@ -185,7 +186,11 @@ function Variant:run(inputs)
   local _ <close> = scope(self, "inputs", inputs)
   self:check_aliases(inputs)
   self:load(inputs)
-  self.build.program:run()
+  if self.on_profile then
+    self.on_profile(self.build.program:profile())
+  else
+    self.build.program:run()
+  end
   for _, cell in ipairs(self.trace.written) do
     state.invalidate(cell)
   end

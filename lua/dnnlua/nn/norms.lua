@@ -1,5 +1,6 @@
 -- Normalisation layers. With `affine`, the default, they have a weight of 1 and a bias of 0.
 local arguments = require "dnnlua.ops.arguments"
+local batch_norm = require "dnnlua.ops.batch_norm"
 local create = require "dnnlua.tensor.create"
 local define = require("dnnlua.nn.module").define
 local describe = require "dnnlua.nn.describe"
@@ -49,7 +50,7 @@ layers.BatchNorm = define("BatchNorm", {
   end,
   forward = function(self, x)
     expect_channels(self, x)
-    return norm.batch_norm(x, self.weight, self.bias, {
+    return batch_norm(x, self.weight, self.bias, {
       training = self.training,
       running_mean = self.running_mean,
       running_var = self.running_var,

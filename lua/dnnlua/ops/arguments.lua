@@ -73,6 +73,15 @@ function arguments.expect_float(op, x)
   end
 end
 
+---@param op string
+---@param x dnn.Value
+function arguments.expect_channels(op, x)
+  arguments.expect_float(op, x)
+  if #x.shape < 2 then
+    errors.reject(op, "expects [N, C, ...] and got %s", shapes.format(x.shape))
+  end
+end
+
 ---A vector with one entry for each channel, shaped to broadcast over `x`.
 ---@param op string
 ---@param vector dnn.Value

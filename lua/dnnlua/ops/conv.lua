@@ -3,6 +3,7 @@ local arguments = require "dnnlua.ops.arguments"
 local convolve = require "dnnlua.ops.convolve"
 local define = require "dnnlua.ops.define"
 local errors = require "dnnlua.util.errors"
+local gram = require "dnnlua.ops.gram"
 local options = require "dnnlua.util.options"
 local primitive = require "dnnlua.ops.primitive"
 local shapes = require "dnnlua.compile.shape"
@@ -73,6 +74,7 @@ ops.conv2d = define("conv2d", KINDS, function(images, weight, bias, settings)
     prepare("conv2d", images, weight, options.read("conv2d", settings, ops.OPTIONS))
   local y, backward =
     convolve.forward(x, w, window, windows.output("conv2d", window, x.shape, w.shape[1]))
+  backward = gram.offer(y, x, weight, window, backward)
   return add_bias("conv2d", y, bias),
     function(dy)
       local db = bias_gradient(dy)

@@ -7,6 +7,9 @@ local windows = require "dnnlua.ops.window"
 
 local convolve = {}
 
+---The dtypes in which that is done. Tests add f64, in which it must change nothing.
+convolve.RESTATED = { f16 = true, bf16 = true }
+
 ---@alias dnn.ConvBackward fun(dy: dnn.Value): dnn.Value, dnn.Value gives dx and dw
 
 ---@param kind "conv"|"conv_data"|"conv_filter"
@@ -218,7 +221,7 @@ local function packed(x, w, window, shape)
   return convolve.run("conv", runs, wide, column, shape, output),
     function(dy)
       local dwide = convolve.run("conv_filter", runs, memory_of(dy, output), column, wide.shape)
-      local dw = memory_of(dwide:view(copies, strides, 0):sum { 1 }, w.shape)
+      local dw = memory_of(dwide:view(copies, strides, 0):sum({ 1 }):dense(), w.shape)
       return convolve.run("conv_data", dy, w, window, input_shape), dw
     end
 end
@@ -227,7 +230,7 @@ end
 ---@param window dnn.Window
 ---@return function
 local function choose(w, window)
-  if shapes.BYTES[w.dtype] ~= 2 then return direct end
+  if not convolve.RESTATED[w.dtype] then return direct end
   if convolve.is_pointwise(window) then return pointwise end
   if groups_to_merge(w, window.groups) > 1 then return merged end
   local is_dense = window.groups == 1 and math.max(table.unpack(window.dilation)) == 1

@@ -14,7 +14,7 @@ return {
   avg_pool2d = pool.avg_pool2d,
   global_avg_pool = pool.global_avg_pool,
   global_max_pool = pool.global_max_pool,
-  batch_norm = norm.batch_norm,
+  batch_norm = require "dnnlua.ops.batch_norm",
   layer_norm = norm.layer_norm,
   group_norm = norm.group_norm,
   lrn = norm.lrn,

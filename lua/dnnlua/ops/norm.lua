@@ -1,4 +1,4 @@
--- Normalisation. Statistics are always f32 or f64.
+-- Normalisation within each sample. Statistics are always f32 or f64.
 local arguments = require "dnnlua.ops.arguments"
 local define = require "dnnlua.ops.define"
 local errors = require "dnnlua.util.errors"
@@ -8,115 +8,6 @@ local shapes = require "dnnlua.compile.shape"
 local state = require "dnnlua.tensor.state"
 
 local ops = {}
-
----@param op string
----@param x dnn.Value
-local function expect_channels(op, x)
-  arguments.expect_float(op, x)
-  if #x.shape < 2 then
-    errors.reject(op, "expects [N, C, ...] and got %s", shapes.format(x.shape))
-  end
-end
-
----Both moments in one pass. The sums are of distances from each channel's first element, so the
----variance keeps its digits even when the mean is far from 0.
----@param x dnn.Value
----@param dims integer[]
----@return dnn.Value mean, dnn.Value variance
-local function moments(x, dims)
-  local first = x
-  for _, dim in ipairs(dims) do
-    first = first:narrow(dim, 1, 1)
-  end
-  local distance = x:widened() - first
-  local drift = distance:mean(dims)
-  local spread = (distance * distance):mean(dims)
-  return drift + first, (spread - drift * drift):maximum(0)
-end
-
----@class dnn.BatchNormOptions
----@field training? boolean use the batch's statistics, and update the running ones
----@field running_mean? dnn.Tensor
----@field running_var? dnn.Tensor
----@field momentum? number the weight of a batch in the running statistics; 0.1 by default
----@field eps? number
-
-local BATCH_NORM_OPTIONS = {
-  training = { "boolean", true },
-  running_mean = { "tensor" },
-  running_var = { "tensor" },
-  momentum = { "fraction", 0.1 },
-  eps = { "amount", 1e-5 },
-}
-
----Moves a running statistic towards the batch's, unless the batch overflowed.
----@param running? dnn.Tensor
----@param fresh dnn.Value
----@param is_sound dnn.Value
----@param momentum number
-local function track(running, fresh, is_sound, momentum)
-  if not running then return end
-  state.update(running, function(whole)
-    local old = arguments.per_channel("batch_norm", whole, fresh)
-    return old:assign(is_sound:where(old + (fresh - old) * momentum, old))
-  end)
-end
-
----@param x dnn.Value
----@param dims integer[]
----@param settings dnn.BatchNormOptions
----@return dnn.Value mean, dnn.Value variance
-local function batch_statistics(x, dims, settings)
-  if not settings.training then
-    if not (settings.running_mean and settings.running_var) then
-      errors.reject("batch_norm", "needs running_mean and running_var unless it is training")
-    end
-    return arguments.per_channel("batch_norm", state.value(settings.running_mean), x),
-      arguments.per_channel("batch_norm", state.value(settings.running_var), x)
-  end
-  local mean, variance = moments(x, dims)
-  local count, is_sound = x:count() // x.shape[2], (mean + variance):isfinite()
-  track(settings.running_mean, mean, is_sound, settings.momentum)
-  track(
-    settings.running_var,
-    variance * (count / math.max(count - 1, 1)),
-    is_sound,
-    settings.momentum
-  )
-  return mean, variance
-end
-
----Normalises each channel over all other dimensions.
----@type fun(x: dnn.Tensor, weight?: dnn.Tensor, bias?: dnn.Tensor, options?: dnn.BatchNormOptions):
----  dnn.Tensor
-ops.batch_norm = define(
-  "batch_norm",
-  { "tensor", "optional", "optional" },
-  function(x, weight, bias, settings)
-    settings = options.read("batch_norm", settings, BATCH_NORM_OPTIONS)
-    expect_channels("batch_norm", x)
-    local gamma = weight and arguments.per_channel("batch_norm", weight, x) or 1
-    local beta = bias and arguments.per_channel("batch_norm", bias, x) or 0
-    local dims, channels = { 1, table.unpack(shapes.dims(3, #x.shape)) }, { x.shape[2] }
-    local mean, variance = batch_statistics(x, dims, settings)
-    local inverse_std = 1 / (variance + settings.eps):sqrt()
-    local scale = gamma * inverse_std
-    local shift = beta - mean * scale
-    return (x * scale + shift):cast(x.dtype),
-      function(dy)
-        local dbeta = dy:sum(dims)
-        local dgamma = (dy:widened() * (x - mean)):sum(dims) * inverse_std
-        local dx = dy * scale
-        if settings.training then
-          -- What flows through the statistics is affine in x, with two numbers for each channel.
-          local share = scale * (x.shape[2] / x:count())
-          local slope = share * dgamma * inverse_std
-          dx = dx - (x * slope + (share * dbeta - mean * slope))
-        end
-        return dx, dgamma:reshape(channels), dbeta:reshape(channels)
-      end
-  end
-)
 
 ---@param x dnn.Value
 ---@param eps number
@@ -136,7 +27,7 @@ local standardise_dims = define("layer_norm", { "tensor" }, function(x, dims, ep
 end)
 
 local standardise_groups = define("group_norm", { "tensor" }, function(x, groups, eps)
-  expect_channels("group_norm", x)
+  arguments.expect_channels("group_norm", x)
   local images, channels, space = x.shape[1], x.shape[2], shapes.dims(3, #x.shape)
   if channels % groups ~= 0 then
     errors.reject("group_norm", "cannot split %s into %d groups", shapes.format(x.shape), groups)

@@ -1,0 +1,100 @@
+-- Batch norm. All that it needs from its input is four things, which a `dnn.Normand` provides, so
+-- that an input with a known origin can provide them more cheaply.
+local arguments = require "dnnlua.ops.arguments"
+local define = require "dnnlua.ops.define"
+local errors = require "dnnlua.util.errors"
+local gram = require "dnnlua.ops.gram"
+local moments = require "dnnlua.ops.moments"
+local options = require "dnnlua.util.options"
+local state = require "dnnlua.tensor.state"
+
+---What is normalised. Everything but x and its gradients has one number for each channel.
+---@class dnn.Normand
+---@field mean dnn.Value
+---@field variance dnn.Value
+---@field affine fun(self: self, scale: dnn.Value, shift: dnn.Value): dnn.Value x * scale + shift
+---@field sums fun(self: self, dy: dnn.Value): dnn.Value, dnn.Value of dy, and of dy * (x - mean)
+---@field gradient fun(self: self, dy: dnn.Value, line: dnn.GradientLine): dnn.Value
+
+---dx = dy * scale - (x * slope + offset)
+---@alias dnn.GradientLine { scale: dnn.Value, slope: dnn.Value, offset: dnn.Value }
+
+---@class dnn.BatchNormOptions
+---@field training? boolean use the batch's statistics, and update the running ones
+---@field running_mean? dnn.Tensor
+---@field running_var? dnn.Tensor
+---@field momentum? number the weight of a batch in the running statistics; 0.1 by default
+---@field eps? number
+
+local OPTIONS = {
+  training = { "boolean", true },
+  running_mean = { "tensor" },
+  running_var = { "tensor" },
+  momentum = { "fraction", 0.1 },
+  eps = { "amount", 1e-5 },
+}
+
+---Moves the running statistics towards the batch's, unless the batch overflowed.
+---@param normand dnn.Normand
+---@param count integer of the elements in each channel
+---@param settings dnn.BatchNormOptions
+local function track(normand, count, settings)
+  local is_sound = (normand.mean + normand.variance):isfinite()
+  local function move(running, fresh)
+    if not running then return end
+    state.update(running, function(whole)
+      local old = arguments.per_channel("batch_norm", whole, fresh)
+      return old:assign(is_sound:where(old + (fresh - old) * settings.momentum, old))
+    end)
+  end
+  move(settings.running_mean, normand.mean)
+  move(settings.running_var, normand.variance * (count / math.max(count - 1, 1)))
+end
+
+---@param x dnn.Value
+---@param settings dnn.BatchNormOptions
+---@return dnn.Normand
+local function find_normand(x, settings)
+  if settings.training then return gram.normand(x) or moments.of_batch(x) end
+  if not (settings.running_mean and settings.running_var) then
+    errors.reject("batch_norm", "needs running_mean and running_var unless it is training")
+  end
+  local mean = arguments.per_channel("batch_norm", state.value(settings.running_mean), x)
+  return moments.given(
+    x,
+    mean,
+    arguments.per_channel("batch_norm", state.value(settings.running_var), x)
+  )
+end
+
+---@param x dnn.Value
+---@param weight? dnn.Value
+---@param bias? dnn.Value
+---@param given? dnn.BatchNormOptions
+---@return dnn.Value, dnn.Backward
+local function lower(x, weight, bias, given)
+  local settings = options.read("batch_norm", given, OPTIONS)
+  arguments.expect_channels("batch_norm", x)
+  local gamma = weight and arguments.per_channel("batch_norm", weight, x) or 1
+  local beta = bias and arguments.per_channel("batch_norm", bias, x) or 0
+  local normand, count, channels =
+    find_normand(x, settings), x:count() // x.shape[2], { x.shape[2] }
+  local inverse_std = 1 / (normand.variance + settings.eps):sqrt()
+  local scale = gamma * inverse_std
+  local shift = beta - normand.mean * scale
+  if settings.training then track(normand, count, settings) end
+  return normand:affine(scale, shift),
+    function(dy)
+      local dbeta, moment = normand:sums(dy)
+      local dgamma = moment * inverse_std
+      local share = scale * (1 / count)
+      local slope = share * dgamma * inverse_std
+      local line = { scale = scale, slope = slope, offset = share * dbeta - normand.mean * slope }
+      local dx = settings.training and normand:gradient(dy, line) or dy * scale
+      return dx, dgamma:reshape(channels), dbeta:reshape(channels)
+    end
+end
+
+---Normalises each channel over all other dimensions.
+---@type fun(x: dnn.Tensor, weight?: dnn.Tensor, bias?: dnn.Tensor, options?: dnn.BatchNormOptions): dnn.Tensor
+return define("batch_norm", { "tensor", "optional", "optional" }, lower)

@@ -1,0 +1,166 @@
+-- The identities that restate convolutions and batch norm must change nothing. In f64 that shows
+-- to the last digits, against the same ops run one by one.
+local build = require "dnnlua.compile.build"
+local convolve = require "dnnlua.ops.convolve"
+local dnn = require "dnnlua"
+local gram = require "dnnlua.ops.gram"
+local scope = require "dnnlua.util.scope"
+
+local ops = dnn.ops
+
+local function draw(shapes)
+  local parameters = {}
+  for i, shape in ipairs(shapes) do
+    parameters[i] = dnn.parameter(dnn.randn(shape, { dtype = "f64" }) + 0.5)
+  end
+  return parameters
+end
+
+-- The result, then each parameter's gradient.
+local function evaluate(f, parameters)
+  local y = f(table.unpack(parameters))
+  local weights = dnn.range(1, y:numel(), 1, { dtype = "f64" }):sin():reshape(y.shape)
+  local loss = ((y + weights) ^ 2):sum()
+  loss:backward()
+  local found = { y }
+  for i, parameter in ipairs(parameters) do
+    found[i + 1], parameter.grad = parameter.grad, nil
+  end
+  return found
+end
+
+-- Compares, and returns the steps of the compiled program.
+local function check(shapes, f)
+  dnn.use "cpu"
+  dnn.seed(1)
+  local parameters = draw(shapes)
+  local wanted = evaluate(f, parameters)
+  local _ <close> = scope(build, "poisons", true)
+  local _ <close> = scope(convolve.RESTATED, "f64", true)
+  local _ <close> = scope(gram.DTYPES, "f64", true)
+  local compiled = dnn.compile(evaluate)
+  for i, got in ipairs(compiled(f, parameters)) do
+    local miss, size = (got - wanted[i]):norm():item(), wanted[i]:norm():item()
+    assert(miss <= 1e-10 * (size + 1), ("tensor %d misses by %g of %g"):format(i, miss, size))
+  end
+  return compiled.latest.build.steps
+end
+
+local function count(steps, is_counted)
+  local found = 0
+  for _, step in ipairs(steps) do
+    if is_counted(step) then found = found + 1 end
+  end
+  return found
+end
+
+local function sweeps_over(steps, shape)
+  local in_memory = table.concat({ shape[1], shape[3], shape[4], shape[2] }, " ")
+  return count(
+    steps,
+    function(step)
+      return step.kind == "sweep" and table.concat(step.operands[1].shape, " ") == in_memory
+    end
+  )
+end
+
+local function first_conv(steps)
+  for _, step in ipairs(steps) do
+    if step.kind == "conv" then return step end
+  end
+end
+
+describe("a first layer is packed", function()
+  for _, case in ipairs {
+    { { 2, 3, 20, 24 }, { 8, 3, 7, 7 }, { stride = 2, pad = 3 } },
+    { { 2, 3, 19, 17 }, { 5, 3, 7, 7 }, { stride = 2, pad = 3 } },
+    { { 2, 3, 8, 8 }, { 32, 3, 5, 5 }, { pad = 2 } },
+    { { 3, 1, 9, 12 }, { 4, 1, 3, 3 }, { pad = { 0, 1 } } },
+    { { 2, 4, 17, 19 }, { 6, 4, 4, 4 }, { stride = 4 } },
+    { { 1, 2, 14, 31 }, { 3, 2, 2, 3 }, { stride = { 5, 4 }, pad = { 1, 9 } } },
+  } do
+    it("for filters " .. table.concat(case[2], "x"), function()
+      local steps = check(
+        { case[1], case[2] },
+        function(x, w) return ops.conv2d(x, w, nil, case[3]) end
+      )
+      assert.equal(1, first_conv(steps).window.size[2])
+    end)
+  end
+end)
+
+describe("narrow groups are merged", function()
+  for _, width in ipairs { 4, 8 } do
+    it("from a width of " .. width, function()
+      local steps = check(
+        { { 2, 16 * width, 5, 4 }, { 48, width, 3, 3 } },
+        function(x, w) return ops.conv2d(x, w, nil, { groups = 16, pad = 1, stride = { 2, 1 } }) end
+      )
+      assert.equal(width // 2, first_conv(steps).window.groups)
+    end)
+  end
+end)
+
+describe("batch norm after a widening 1x1 convolution", function()
+  local shapes, wide = { { 4, 3, 9, 7 }, { 12, 3, 1, 1 }, { 12 }, { 12 } }, { 4, 12, 9, 7 }
+
+  it("passes over the wide tensor once each way", function()
+    local steps = check(
+      shapes,
+      function(x, w, scale, shift)
+        return ops.batch_norm(ops.conv2d(x:relu(), w), scale, shift):relu()
+      end
+    )
+    assert.is_true(sweeps_over(steps, wide) <= 2)
+  end)
+
+  it("is right when the convolution has another user", function()
+    check(shapes, function(x, w, scale, shift)
+      local y = ops.conv2d(x, w)
+      return ops.batch_norm(y, scale, shift) * y
+    end)
+  end)
+
+  it("tracks the same running statistics", function()
+    local tracked = {}
+    check(shapes, function(x, w, scale, shift)
+      local mean, var = dnn.zeros({ 12 }, { dtype = "f64" }), dnn.ones({ 12 }, { dtype = "f64" })
+      local y =
+        ops.batch_norm(ops.conv2d(x, w), scale, shift, { running_mean = mean, running_var = var })
+      tracked[#tracked + 1] = var
+      return y + (mean * var):reshape(12, 1, 1)
+    end)
+    assert.equal(2, #tracked)
+  end)
+end)
+
+describe("batch norm before squeeze-and-excitation", function()
+  local image = { 3, 5, 4, 6 }
+  local shapes = { image, image, { 5 }, { 5 }, { 5, 5, 1, 1 } }
+
+  local function block(pool)
+    return function(x, skip, scale, shift, w)
+      local y = ops.batch_norm(x, scale, shift)
+      return (y * ops.conv2d(pool(y), w):sigmoid() + skip):relu()
+    end
+  end
+
+  it(
+    "needs no pass for the pool or for its own backward sums",
+    function() assert.is_true(sweeps_over(check(shapes, block(ops.global_avg_pool)), image) <= 4) end
+  )
+
+  it("is found in a gate that the user wrote", function()
+    local function pool(y) return y:mean({ 3, 4 }, { keep_dims = true }) end
+    assert.is_true(sweeps_over(check(shapes, block(pool)), image) <= 4)
+  end)
+
+  it("is right when the result is used in other ways too", function()
+    check({ image, { 5 }, { 5 } }, function(x, scale, shift)
+      local y = ops.batch_norm(x, scale, shift)
+      return y:tanh() * y:mean({ 3, 4 }, { keep_dims = true })
+        + (y * y):sum({ 3, 4 }, { keep_dims = true })
+        + y
+    end)
+  end)
+end)
