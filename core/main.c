@@ -1,11 +1,11 @@
 // The dnnlua program: a Lua state with the core in it. lua/dnnlua/cli does the rest.
+#include <lauxlib.h>
 #include <limits.h>
 #include <lualib.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-
-#include "bind/bind.h"
+#include <string.h>
 
 static lua_State *state;
 
@@ -39,9 +39,25 @@ static void prepend_path(lua_State *L, const char *field, const char *patterns,
     lua_pop(L, 1);
 }
 
+// OpenMP's threads spin for milliseconds before they sleep, which wastes a core, and stalls
+// training tenfold if another process wants that core. The library reads the limit only as it
+// loads, so the core is loaded here instead of being linked.
+static void preload_core(lua_State *L, const char *prefix) {
+    if (!getenv("OMP_WAIT_POLICY")) setenv("GOMP_SPINCOUNT", "2000", 0);
+    luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
+    lua_getglobal(L, LUA_LOADLIBNAME);
+    lua_getfield(L, -1, "loadlib");
+    lua_pushfstring(L, "%s/lib/libdnnlua.so", prefix);
+    lua_pushliteral(L, "luaopen_dnnlua_core");
+    lua_call(L, 2, 2);
+    if (lua_isnil(L, -2)) lua_error(L);
+    lua_pop(L, 1);
+    lua_setfield(L, -3, "dnnlua.core");
+}
+
 // The program is PREFIX/bin/dnnlua. PREFIX/lua is the library, or a link to it, and
 // PREFIX/lib/lua holds the modules that `make dist` bundles.
-static void set_paths(lua_State *L) {
+static void find_modules(lua_State *L) {
     char prefix[PATH_MAX], library[PATH_MAX];
     if (!realpath("/proc/self/exe", prefix)) luaL_error(L, "cannot read /proc/self/exe");
     for (char *slash, up = 0; up < 2 && (slash = strrchr(prefix, '/')); up++) *slash = '\0';
@@ -50,17 +66,14 @@ static void set_paths(lua_State *L) {
     prepend_path(L, "cpath", "@/lib/lua/?.so;", prefix);
     prepend_path(L, "path", "@/lib/lua/?.lua;@/lib/lua/?/init.lua;", prefix);
     prepend_path(L, "path", "@/?.lua;@/?/init.lua;", library);
+    preload_core(L, prefix);
 }
 
 // Calls require("dnnlua.cli").main(argv, catch_interrupt).
 static int start(lua_State *L) {
     char **argv = lua_touserdata(L, 1);
     luaL_openlibs(L);
-    set_paths(L);
-    luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
-    lua_pushcfunction(L, luaopen_dnnlua_core);
-    lua_setfield(L, -2, "dnnlua.core");
-
+    find_modules(L);
     lua_getglobal(L, "require");
     lua_pushliteral(L, "dnnlua.cli");
     lua_call(L, 1, 1);

@@ -15,21 +15,20 @@ test:normalize { mean = mean }
 
 local net = dnn.models.load("cifar10_convnet", { classes = #train.classes })
 
-local result = dnn
-  .Solver {
-    net = net,
-    train = train,
-    test = test,
-    optimizer = dnn.optim.SGD(net, {
-      lr = dnn.schedule.multistep(0.001, { at = { 60000, 65000 } }),
-      momentum = 0.9,
-      form = "caffe",
-      weight_decay = 0.004,
-    }),
-    batch_size = 100,
-    steps = request.steps,
-    test_every = 1000,
-  }
-  :run()
+local solver = dnn.Solver {
+  net = net,
+  train = train,
+  test = test,
+  optimizer = dnn.optim.SGD(net, {
+    lr = dnn.schedule.multistep(0.001, { at = { 60000, 65000 } }),
+    momentum = 0.9,
+    form = "caffe",
+    weight_decay = 0.004,
+  }),
+  batch_size = 100,
+  steps = request.steps,
+  test_every = 1000,
+}
 
+local result = solver:run()
 print(("accuracy %.4f on %d test images"):format(result.accuracy, result.samples))

@@ -21,15 +21,14 @@ local net = nn.Sequential {
 
 local train, test = dnn.data.fashion_mnist()
 
-local result = dnn
-  .Solver {
-    net = net,
-    train = train,
-    test = test,
-    optimizer = dnn.optim.AdamW(net, { lr = dnn.schedule.one_cycle(0.005) }),
-    batch_size = 128,
-    epochs = 3,
-  }
-  :run()
+local solver = dnn.Solver {
+  net = net,
+  train = train,
+  test = test,
+  optimizer = dnn.optim.AdamW(net, { lr = dnn.schedule.one_cycle(0.005) }),
+  batch_size = 128,
+  epochs = 3,
+}
 
+local result = solver:run()
 print(("accuracy %.4f on %d test images"):format(result.accuracy, result.samples))

@@ -40,7 +40,9 @@ WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wno
 # Without these two, compilers keep branches and calls in loops that they could vectorise.
 MATH := -fno-math-errno -fno-trapping-math
 COMPILE := $(CC) $(LANGUAGE) -fPIC -fopenmp -MMD -MP $(WARNINGS) $(MATH) $(CFLAGS)
-LINK := $(CC) -fopenmp $(CFLAGS) $(LDFLAGS)
+LINK := $(CC) $(CFLAGS) $(LDFLAGS)
+# Threads and devices outlive the Lua state, so these libraries must too.
+SHARED := -shared -fopenmp -Wl,-z,nodelete
 
 # Like any Lua module, the core takes Lua's functions from the program that loads it.
 LUA_LIBS := $(shell pkg-config --libs lua5.4)
@@ -74,17 +76,17 @@ $(BUILD)/lua:
 	@mkdir -p $(@D)
 	@ln -sfnr lua $@
 
-$(BUILD)/bin/dnnlua: $(BUILD)/core/main.o $(CORE)
+$(BUILD)/bin/dnnlua: $(BUILD)/core/main.o | $(CORE)
 	@mkdir -p $(@D)
 	$(call say,link $@) $(LINK) -o $@ $^ -Wl,-rpath,'$$ORIGIN/../lib' $(LUA_LIBS)
 
 $(CORE): $(OBJECTS) $(BUILD)/link.settings
 	@mkdir -p $(@D)
-	$(call say,link $@) $(LINK) -shared -Wl,-soname,$(@F) -o $@ $(OBJECTS) $(LIBS)
+	$(call say,link $@) $(LINK) $(SHARED) -Wl,-soname,$(@F) -o $@ $(OBJECTS) $(LIBS)
 
 # The driver's functions stay undefined and bind lazily, so that the plug-in loads without one.
 $(PLUGIN): $(CUDA_OBJECTS) $(CORE)
-	$(call say,link $@) $(LINK) -shared -o $@ $^ -Wl,-z,lazy -Wl,-rpath,'$$ORIGIN' $(CUDA_LIBS)
+	$(call say,link $@) $(LINK) $(SHARED) -o $@ $^ -Wl,-z,lazy -Wl,-rpath,'$$ORIGIN' $(CUDA_LIBS)
 
 # This one embeds the kernels' text with .incbin, which -MMD does not see.
 $(BUILD)/core/cuda/sources.o: $(wildcard core/cuda/kernels/*) core/tensor/scalar.h core/optim/rule.h

@@ -1,0 +1,63 @@
+-- Compiles every CUDA kernel for every supported card. That needs NVRTC, but no GPU.
+local core = require "dnnlua.core"
+local dnn = require "dnnlua"
+
+local ops = dnn.ops
+
+local ARCHITECTURES = { 75, 80, 86, 89, 90, 100, 120 }
+
+local FUNCTIONS =
+  { "neg", "abs", "exp", "expm1", "log", "log1p", "sqrt", "tanh", "erf", "sin", "cos", "floor" }
+
+-- Takes every primitive forward and backward, and every scalar function, fold and dtype.
+local function every_kernel(x, indices, weights, optimizer)
+  local y = ops.batch_norm(ops.conv2d(x, weights[1], nil, { pad = 1, groups = 16 }))
+  y = ops.lrn(ops.max_pool2d((y + x):relu(), 3, { stride = 2 }), 3)
+  y = ops.linear(ops.avg_pool2d(y, 2):index_select(1, indices):flatten(2), weights[2])
+  optimizer:backward(ops.dropout(y, 0.5):max())
+  optimizer:step()
+
+  local z = y:detach()
+  for _, name in ipairs(FUNCTIONS) do
+    z = z[name](z)
+  end
+  z = (z ^ z):minimum(z):le(z):ne(z:isfinite()):where(z, 1)
+  return z:to "u8", (z:to "f64" + dnn.range(1, 8)):to "i32"
+end
+
+local function kinds_of(steps)
+  local seen, kinds = {}, {}
+  for _, step in ipairs(steps) do
+    if not seen[step.kind] then table.insert(kinds, step.kind) end
+    seen[step.kind] = true
+  end
+  table.sort(kinds)
+  return table.concat(kinds, " ")
+end
+
+describe("NVRTC compiles every kernel", function()
+  for _, capability in ipairs(ARCHITECTURES) do
+    it("for sm_" .. capability, function()
+      local device, why = core.open_device("dry:" .. capability)
+      if not device and why:find "no CUDA backend" then return pending "no CUDA Toolkit" end
+      assert(device, why)
+      local function blank(dtype, ...) return core.empty(device, dtype, { ... }) end
+      local weights =
+        { dnn.parameter(blank("f32", 64, 4, 3, 3)), dnn.parameter(blank("f32", 8, 256)) }
+      local step = dnn.compile(every_kernel)
+      step(blank("f32", 4, 64, 9, 9), blank("i32", 3), weights, dnn.optim.LARS(weights, { lr = 1 }))
+      assert.equal(
+        "avg_pool avg_pool_grad conv conv_filter gather lrn lrn_grad matmul max_pool max_pool_grad scatter sweep update",
+        kinds_of(step.latest.build.steps)
+      )
+    end)
+  end
+
+  it("or says why it cannot", function()
+    local device = core.open_device "dry:35"
+    if not device then return pending "no CUDA Toolkit" end
+    local ok, message = pcall(dnn.ones, { 3 }, { device = device })
+    assert.is_false(ok)
+    assert.matches("NVRTC cannot compile a kernel with -arch=sm_35", message, 1, true)
+  end)
+end)
