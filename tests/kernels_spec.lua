@@ -9,9 +9,12 @@ local ARCHITECTURES = { 75, 80, 86, 89, 90, 100, 120 }
 local FUNCTIONS =
   { "neg", "abs", "exp", "expm1", "log", "log1p", "sqrt", "tanh", "erf", "sin", "cos", "floor" }
 
+local GROUPED = { pad = 1, groups = 16 }
+
 -- Takes every primitive forward and backward, and every scalar function, fold and dtype.
 local function every_kernel(x, indices, weights, optimizer)
-  local y = ops.batch_norm(ops.conv2d(x, weights[1], nil, { pad = 1, groups = 16 }))
+  local y =
+    ops.batch_norm(ops.conv2d(ops.conv2d(x, weights[1], nil, GROUPED), weights[1], nil, GROUPED))
   y = ops.lrn(ops.max_pool2d((y + x):relu(), 3, { stride = 2 }), 3)
   y = ops.linear(ops.avg_pool2d(y, 2):index_select(1, indices):flatten(2), weights[2])
   optimizer:backward(ops.dropout(y, 0.5):max())
@@ -47,7 +50,7 @@ describe("NVRTC compiles every kernel", function()
       local step = dnn.compile(every_kernel)
       step(blank("f32", 4, 64, 9, 9), blank("i32", 3), weights, dnn.optim.LARS(weights, { lr = 1 }))
       assert.equal(
-        "avg_pool avg_pool_grad conv conv_filter gather lrn lrn_grad matmul max_pool max_pool_grad scatter sweep update",
+        "avg_pool avg_pool_grad conv conv_data conv_filter gather lrn lrn_grad matmul max_pool max_pool_grad scatter sweep update",
         kinds_of(step.latest.build.steps)
       )
     end)

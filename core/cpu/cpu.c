@@ -48,7 +48,7 @@ static const dnn_primitive *by_dtype(const dnn_op *op, const dnn_primitive *f32,
     return dtype == DNN_F32 ? f32 : dtype == DNN_F64 ? f64 : NULL;
 }
 
-static const dnn_primitive *choose(const dnn_op *op) {
+static const dnn_primitive *choose(const dnn_device *device, const dnn_op *op) {
     switch (op->kind) {
     case DNN_SWEEP: return op->sweep->wide ? &dnn_cpu_sweep_f64 : &dnn_cpu_sweep_f32;
     case DNN_MATMUL: return by_dtype(op, &MATMUL_F32, &dnn_cpu_matmul_f64);

@@ -59,7 +59,7 @@ static dnn_status copy(dnn_device *device, void *to, const void *from, size_t by
     return DNN_OK;
 }
 
-static const dnn_primitive *choose(const dnn_op *op) {
+static const dnn_primitive *choose(const dnn_device *device, const dnn_op *op) {
     if (op->kind == DNN_SWEEP) return &gpu_sweep;
     if (op->kind == DNN_GATHER) return &gpu_gather;
     if (op->operands[0].dtype == DNN_F64) return NULL;
@@ -67,7 +67,7 @@ static const dnn_primitive *choose(const dnn_op *op) {
     case DNN_MATMUL: return &gpu_matmul;
     case DNN_CONV:
     case DNN_CONV_DATA:
-    case DNN_CONV_FILTER: return &gpu_conv;
+    case DNN_CONV_FILTER: return gpu_grouped_fits(device, op) ? &gpu_grouped : &gpu_conv;
     case DNN_LRN:
     case DNN_LRN_GRAD: return &gpu_lrn;
     case DNN_SCATTER: return &gpu_gather;

@@ -19,7 +19,9 @@ static dnn_status download(dnn_device *device, void *to, const void *from, size_
     return DNN_OK;
 }
 
-static const dnn_primitive *choose(const dnn_op *op) { return gpu_backend.choose(op); }
+static const dnn_primitive *choose(const dnn_device *device, const dnn_op *op) {
+    return gpu_backend.choose(device, op);
+}
 
 const dnn_backend gpu_dry_backend = {
     .allocate = allocate,

@@ -7,6 +7,7 @@
     X(arguments, "cuda/kernels/arguments.h") \
     X(pack, "cuda/kernels/pack.cuh") \
     X(sweep, "cuda/kernels/sweep.cu") \
+    X(grouped, "cuda/kernels/grouped.cu") \
     X(pool, "cuda/kernels/pool.cu") \
     X(lrn, "cuda/kernels/lrn.cu") \
     X(gather, "cuda/kernels/gather.cu") \

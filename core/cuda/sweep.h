@@ -12,7 +12,7 @@ typedef struct {
 
 // The definitions that kernels/sweep.cu expects. Sizes and constants are not among them, so one
 // kernel serves every layer of the same kind.
-void gpu_sweep_source(const dnn_op *op, const gpu_sweep_shape *shape, dnn_text *source);
+void gpu_sweep_source(const dnn_op *op, const gpu_sweep_shape *shape, dnn_text *out);
 
 static inline int gpu_sweep_outer(const dnn_walk *walk) {
     return (int)dnn_max(walk->outer_rank, 1);

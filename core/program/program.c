@@ -11,7 +11,7 @@ static void drop_plan(dnn_step *step) {
 
 static dnn_status prepare_step(dnn_device *device, dnn_step *step) {
     drop_plan(step);
-    step->primitive = device->backend->choose(&step->op);
+    step->primitive = device->backend->choose(device, &step->op);
     if (!step->primitive)
         return dnn_fail("%s cannot compute this op in %s", device->name,
                         dnn_dtype_names[step->op.operands[0].dtype]);

@@ -31,7 +31,7 @@ typedef struct {
     dnn_status (*synchronize)(dnn_device *device);
 
     // NULL if the op's dtype is not supported.
-    const dnn_primitive *(*choose)(const dnn_op *op);
+    const dnn_primitive *(*choose)(const dnn_device *device, const dnn_op *op);
 
     // Optional. Ends a series of `prepare` calls, whose kernels can then be compiled together.
     dnn_status (*compile)(dnn_device *device);

@@ -89,18 +89,6 @@ describe("a first layer is packed", function()
   end
 end)
 
-describe("narrow groups are merged", function()
-  for _, width in ipairs { 4, 8 } do
-    it("from a width of " .. width, function()
-      local steps = check(
-        { { 2, 16 * width, 5, 4 }, { 48, width, 3, 3 } },
-        function(x, w) return ops.conv2d(x, w, nil, { groups = 16, pad = 1, stride = { 2, 1 } }) end
-      )
-      assert.equal(width // 2, first_conv(steps).window.groups)
-    end)
-  end
-end)
-
 describe("batch norm after a widening 1x1 convolution", function()
   local shapes, wide = { { 4, 3, 9, 7 }, { 12, 3, 1, 1 }, { 12 }, { 12 } }, { 4, 12, 9, 7 }
 
@@ -122,15 +110,12 @@ describe("batch norm after a widening 1x1 convolution", function()
   end)
 
   it("tracks the same running statistics", function()
-    local tracked = {}
     check(shapes, function(x, w, scale, shift)
       local mean, var = dnn.zeros({ 12 }, { dtype = "f64" }), dnn.ones({ 12 }, { dtype = "f64" })
       local y =
         ops.batch_norm(ops.conv2d(x, w), scale, shift, { running_mean = mean, running_var = var })
-      tracked[#tracked + 1] = var
       return y + (mean * var):reshape(12, 1, 1)
     end)
-    assert.equal(2, #tracked)
   end)
 end)
 

@@ -19,6 +19,21 @@ typedef struct {
     long long places, picks, inner; // x is [outer, places, inner] and y [outer, picks, inner]
 } gpu_gather_arguments;
 
+// A block of a grouped convolution takes a slab of channels. In shared memory a pixel's slab is
+// followed by 16 spare bytes, so that eight pixels fall into different banks.
+enum {
+    GPU_SLAB = 64,
+    GPU_SLAB_PITCH = 2 * GPU_SLAB + 16,
+    GPU_SLAB_THREADS = 128,
+    GPU_SLAB_BLOCKS = 4
+};
+
+typedef struct {
+    void *x, *w, *y; // or their gradients
+    float *partials;
+    long long tiles, shares; // the tiles of each slab are shared out among that many blocks
+} gpu_grouped_arguments;
+
 // A launch's arguments must fit in 4 kB, so parameters go in batches. A block takes one chunk.
 enum { GPU_UPDATE_BATCH = 60, GPU_UPDATE_CHUNK = 1024 };
 enum { GPU_F32, GPU_F16, GPU_BF16 };

@@ -117,49 +117,6 @@ local function memory_of(x, shape) return x:view(shape, shapes.strides(shape), 0
 ---@return dnn.Value
 local function zeros(like, shape) return Value.blank(shape, like.dtype, like.device):assign(0) end
 
----How many neighbouring groups make one of 32 channels, if they are narrow enough to gain.
----@param w dnn.Value
----@param groups integer
----@return integer
-local function groups_to_merge(w, groups)
-  local width = w.shape[2]
-  return (width == 4 or width == 8) and groups % (32 // width) == 0 and 32 // width or 1
-end
-
----Narrow groups run as fewer, wider ones, whose filters are block-diagonal.
----@param x dnn.Value
----@param w dnn.Value
----@param window dnn.Window
----@param shape dnn.Shape
----@return dnn.Value, dnn.ConvBackward
-local function merged(x, w, window, shape)
-  local count, width = groups_to_merge(w, window.groups), w.shape[2]
-  local blocks = {
-    window.groups // count,
-    count,
-    w.shape[1] // window.groups,
-    w.shape[3] * w.shape[4],
-    width,
-  }
-  local strides = shapes.row_major(shapes.with(blocks, 5, count * width))
-  strides[2] = strides[2] + width
-  local wide = zeros(w, shapes.with(w.shape, 2, count * width))
-    :view(blocks, strides, 0)
-    :assign(memory_as(w, blocks))
-  local settings = {
-    stride = window.stride,
-    pad = window.pad_before,
-    dilation = window.dilation,
-    groups = blocks[1],
-  }
-  local y, backward = direct(x, wide, windows.new(window.size, settings), shape)
-  return y,
-    function(dy)
-      local dx, dwide = backward(dy)
-      return dx, memory_of(dwide:view(blocks, strides, 0):copy(), w.shape)
-    end
-end
-
 ---@param number integer
 ---@return integer
 local function round_up(number) return (number + 7) // 8 * 8 end
@@ -232,7 +189,6 @@ end
 local function choose(w, window)
   if not convolve.RESTATED[w.dtype] then return direct end
   if convolve.is_pointwise(window) then return pointwise end
-  if groups_to_merge(w, window.groups) > 1 then return merged end
   local is_dense = window.groups == 1 and math.max(table.unpack(window.dilation)) == 1
   return is_dense and w.shape[2] <= 4 and w.shape[4] > 1 and packed or direct
 end

@@ -6,7 +6,7 @@
 --
 --   sum(dz * y) = rowsum(P * W)
 --   dW = scale * P - slope * W G - offset s'
---   da = dz (scale * W) - a (W' (slope * W)) - offset' W
+--   da = dz (scale * W) - a (W' (slope * W)), less its mean over the pixels
 local convolve = require "dnnlua.ops.convolve"
 local trace = require "dnnlua.compile.trace"
 
@@ -25,6 +25,7 @@ local LEAST_WIDENING, LEAST_PIXELS_PER_CHANNEL = 4, 64
 ---@field input_sums dnn.Value s
 ---@field weighted_gram dnn.Value W G
 ---@field scaled dnn.Value scale * W, in the dtype of a
+---@field gradient_sums dnn.Value of dz
 ---@field correlation dnn.Value P
 local Gram = {}
 Gram.__index = Gram
@@ -69,10 +70,11 @@ end
 ---@param dz dnn.Value
 ---@return dnn.Value, dnn.Value
 function Gram:sums(dz)
-  local sum = dz:sum { 1, 3, 4 }
+  self.gradient_sums = dz:sum { 1, 3, 4 }
   self.correlation =
     product(turned(matrix(dz)), matrix(self.a), self.weight.shape, self.weight.dtype)
-  return sum, turned((self.correlation * self.weight):sum { 2 }) - self.mean * sum
+  local moment = turned((self.correlation * self.weight):sum { 2 })
+  return self.gradient_sums, moment - self.mean * self.gradient_sums
 end
 
 ---The result is y's true gradient. The convolution, if it gets just that, does not evaluate it.
@@ -85,10 +87,15 @@ function Gram:gradient(dz, line)
   local a, weight = self.a, self.weight
   local dw = self.correlation * scale - self.weighted_gram * slope - offset * self.input_sums
   local sloped, rounded = (weight * slope):cast(a.dtype), weight:copy(nil, a.dtype)
-  local constant = (weight * offset):sum { 1 }
-  local through_statistics =
-    product(matrix(a), product(turned(matrix(rounded)), matrix(sloped)), a.shape)
-  local da = product(matrix(dz), matrix(self.scaled), a.shape) - through_statistics - constant
+  local inputs = a.shape[2]
+  local mixing = product(turned(matrix(rounded)), matrix(sloped), { inputs, inputs, 1, 1 })
+  -- The mean comes from the rounded matrices, or their errors would add up over all pixels.
+  local total = (self.scaled:widened() * turned(self.gradient_sums)):sum { 1 }
+    - (mixing:widened() * turned(self.input_sums)):sum { 1 }
+  local through_statistics = product(matrix(a), matrix(mixing), a.shape)
+  local da = product(matrix(dz), matrix(self.scaled), a.shape)
+    - through_statistics
+    - total * (inputs / a:count())
   dy.origin = { gradient_of = self.y, da = da, dw = dw }
   return dy
 end

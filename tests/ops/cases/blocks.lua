@@ -121,6 +121,58 @@ add(
   { kinks = 1 }
 )
 
+-- In bf16 these take the statistics from the Gram matrix. The loss is far from linear in the
+-- result, so that the gradient through the statistics is a large part of the whole.
+for _, c in ipairs { 3, 8 } do
+  add(
+    ("batch norm after widening %d channels"):format(c),
+    with_units({ 4, c, 12, 11, low = 0 }, { 4 * c, c, 1, 1 }),
+    function(x, ...) return units(...)(x):softplus() end
+  )
+end
+
+-- Here the gradient is scattered, as in training. The Gram identity rounds what batch norm removes
+-- from a gradient alike at every pixel, which shows in earlier sums if that is nearly all of it.
+local ends = with_units(
+  { 4, 8, 12, 11 },
+  { 128, 8, 1, 1 },
+  { 128, 8, 1, 1 },
+  { 8, 128, 1, 1 },
+  { 128, 8, 1, 1 }
+)
+add(
+  "two smooth bottlenecks' ends",
+  { case.constant { 4, 128, 12, 11 }, table.unpack(ends) },
+  function(scatter, x, ...)
+    local unit = units(...)
+    local y = (unit(x) + unit(x)):silu()
+    return (unit(unit(y):silu()) + y):silu() * scatter
+  end
+)
+
+-- Narrow 3x3 groups have kernels of their own, which work on tiles of 64 channels.
+for _, size in ipairs {
+  { 2, 64, 9, 7, width = 4, stride = 1 },
+  { 1, 80, 23, 31, width = 8, stride = 1 },
+  { 3, 32, 30, 21, width = 16, stride = 2 },
+  { 2, 144, 5, 6, width = 1, stride = 2 },
+  { 70, 512, 1, 2, width = 2, stride = 1 },
+} do
+  add(
+    ("3x3 groups of %d with stride %d"):format(size.width, size.stride),
+    { { table.unpack(size) }, weight { size[2], size.width, 3, 3 } },
+    function(x, w)
+      return ops.conv2d(
+        x,
+        w,
+        nil,
+        { groups = size[2] // size.width, stride = size.stride, pad = 1 }
+      )
+    end,
+    { depth = 1 }
+  )
+end
+
 local se_inputs = with_gate(with_units({ 3, 136, 4, 4 }, { 136, 136, 1, 1 }), 136)
 add(
   "the end of an SE-ResNeXt block",

@@ -1,0 +1,96 @@
+// Launches kernels/grouped.cu, for the convolutions that it can do.
+#include <stdlib.h>
+
+#include "cuda/gpu.h"
+
+enum { MOST_PIXELS = (48 << 10) / GPU_SLAB_PITCH }; // what static shared memory holds
+
+typedef struct {
+    gpu_module *module;
+    int64_t slabs, tiles, shares;
+} grouped_plan;
+
+bool gpu_grouped_fits(const dnn_device *device, const dnn_op *op) {
+    const dnn_window *window = &op->window;
+    dnn_conv_roles t = dnn_conv_operands(op);
+    for (int i = 0; i < 2; i++)
+        if (window->size[i] != 3 || window->dilation[i] != 1 || window->pad_before[i] != 1 ||
+            window->pad_after[i] != 1 || window->stride[i] != window->stride[0] ||
+            window->stride[i] > 2)
+            return false;
+    int64_t channels = t.x->shape[1];
+    return device->capability >= 80 && dnn_dtype_bytes(t.x->dtype, 1) == 2 && window->groups > 1 &&
+           channels == t.y->shape[1] && channels % 16 == 0 && 16 % t.w->shape[1] == 0 &&
+           dnn_tensor_count(t.x) / t.x->shape[0] <= INT32_MAX && !getenv("NOGROUPED");
+}
+
+static int64_t pixels_held(const dnn_op *op, int64_t height, int64_t width) {
+    int64_t stride = op->kind == DNN_CONV_DATA ? 1 : op->window.stride[0];
+    int64_t pixels = ((height - 1) * stride + 3) * ((width - 1) * stride + 3);
+    return op->kind == DNN_CONV_FILTER ? pixels + dnn_round_up(height * width, 16) : pixels;
+}
+
+// The tile that covers an image with the fewest pixels copied and multiplied. Returns how many
+// tiles that takes.
+static int64_t choose_tile(const dnn_op *op, int64_t tile[2]) {
+    enum { COST_OF_A_TILE = 32 };
+    const int64_t *image = dnn_conv_operands(op).y->shape + 2;
+    int64_t least = INT64_MAX, best = 0;
+    for (int64_t height = 1; height <= image[0]; height++) {
+        for (int64_t width = 1; width <= image[1] && pixels_held(op, height, width) <= MOST_PIXELS;
+             width++) {
+            int64_t tiles = dnn_ceil_div(image[0], height) * dnn_ceil_div(image[1], width);
+            int64_t cost = tiles * (COST_OF_A_TILE + pixels_held(op, height, width) +
+                                    dnn_round_up(height * width, 16));
+            if (cost >= least) continue;
+            least = cost, best = tiles;
+            tile[0] = height, tile[1] = width;
+        }
+    }
+    return best;
+}
+
+static dnn_status prepare(dnn_device *device, dnn_step *step) {
+    gpu_device *gpu = gpu_enter(device);
+    const dnn_op *op = &step->op;
+    dnn_conv_roles t = dnn_conv_operands(op);
+    const int64_t *x = t.x->shape, *y = t.y->shape;
+    grouped_plan *plan = step->plan = calloc(1, sizeof *plan);
+    if (!plan) return dnn_no_host_memory();
+    int64_t tile[2] = {1, 1};
+    plan->tiles = x[0] * choose_tile(op, tile);
+    plan->slabs = dnn_ceil_div(x[1], GPU_SLAB);
+    plan->shares =
+        dnn_clamp((int64_t)gpu->processors * GPU_SLAB_BLOCKS / plan->slabs, 1, plan->tiles);
+    if (op->kind == DNN_CONV_FILTER)
+        step->workspace = (size_t)(plan->shares * dnn_tensor_count(t.w)) * sizeof(float);
+
+    const char *form = op->kind == DNN_CONV        ? "conv"
+                       : op->kind == DNN_CONV_DATA ? "conv_data"
+                                                   : "conv_filter";
+    dnn_text source = {0};
+    dnn_text_add(&source, "#include \"cuda/kernels/pack.cuh\"\n#define FORM %s\ntypedef %s T;\n",
+                 form, dnn_dtype_names[t.x->dtype]);
+    dnn_text_add(&source,
+                 "constexpr int C = %d, WIDTH = %d, STRIDE = %d, TILE_H = %d, TILE_W = %d;\n",
+                 (int)x[1], (int)t.w->shape[1], op->window.stride[0], (int)tile[0], (int)tile[1]);
+    dnn_text_add(&source, "constexpr int X_H = %d, X_W = %d, Y_H = %d, Y_W = %d;\n", (int)x[2],
+                 (int)x[3], (int)y[2], (int)y[3]);
+    return gpu_request(gpu, &source, "grouped.cu", &plan->module);
+}
+
+static dnn_status run(dnn_device *device, const dnn_step *step, void *workspace) {
+    gpu_device *gpu = gpu_enter(device);
+    const grouped_plan *plan = step->plan;
+    dnn_conv_roles t = dnn_conv_operands(&step->op);
+    gpu_grouped_arguments arguments = {dnn_tensor_data(t.x), dnn_tensor_data(t.w),
+                                       dnn_tensor_data(t.y), workspace,
+                                       plan->tiles,          plan->shares};
+    gpu_grid grid = {plan->slabs * plan->shares, {GPU_SLAB_THREADS, 1, 1}};
+    DNN_TRY(gpu_launch(gpu, plan->module, "grouped", grid, &arguments));
+    if (step->op.kind != DNN_CONV_FILTER) return DNN_OK;
+    grid = (gpu_grid){dnn_ceil_div(dnn_tensor_count(t.w), 32), {32, 8, 1}};
+    return gpu_launch(gpu, plan->module, "finish", grid, &arguments);
+}
+
+const dnn_primitive gpu_grouped = {prepare, run, free};

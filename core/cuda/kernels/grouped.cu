@@ -1,0 +1,232 @@
+// 3x3 convolutions with narrow groups, as in ResNeXt and MobileNet, and their two gradients. They
+// have so little arithmetic that only memory should bound them, which the library's do not reach.
+//
+// A block copies a tile of pixels, 64 channels deep, to shared memory. Each of its four warps takes
+// 16 of the channels as one dense group, whose filters are block-diagonal, and multiplies 16 pixels
+// at a time on the tensor cores. Blocks stay for many tiles, so filters stay in registers.
+//
+// grouped.c defines T, the channels C, the groups' WIDTH, the STRIDE, the sizes of x and y, the
+// tile's size in pixels of y, and which of the three to compute. The pad is 1.
+#include "cuda/kernels/arguments.h"
+#include "cuda/kernels/pack.cuh"
+
+constexpr int SLABS = (C + GPU_SLAB - 1) / GPU_SLAB, PIXELS = TILE_H * TILE_W, TAPS = 9;
+constexpr int TILES_DOWN = (Y_H + TILE_H - 1) / TILE_H, TILES_ACROSS = (Y_W + TILE_W - 1) / TILE_W;
+constexpr int X_ROWS = (TILE_H - 1) * STRIDE + 3, X_COLUMNS = (TILE_W - 1) * STRIDE + 3;
+
+// In a fragment, a thread holds row `lane / 4` and the two columns from `lane % 4 * 2` on.
+inline int lane() { return threadIdx.x % 32; }
+inline int slab_start() { return blockIdx.x % SLABS * GPU_SLAB; }
+inline int warp_start() { return slab_start() + threadIdx.x / 32 * 16; }
+
+struct Tile {
+    i64 image;
+    int top, left;
+    explicit Tile(unsigned index)
+        : image(index / (TILES_DOWN * TILES_ACROSS)),
+          top(index / TILES_ACROSS % TILES_DOWN * TILE_H), left(index % TILES_ACROSS * TILE_W) {}
+};
+
+#define EACH_TILE(index, count) \
+    for (unsigned index = blockIdx.x / SLABS; index < count; index += gridDim.x / SLABS)
+
+// A window of an H x W image in shared memory. It is 0 outside the image, and up to SIZE pixels.
+template <int H, int W, int ROWS, int COLUMNS, int SIZE = ROWS *COLUMNS> struct Window {
+    uint4 chunks[SIZE][GPU_SLAB_PITCH / 16];
+
+    void start_copy(const T *images, i64 image, int top, int left) {
+        const T *from = images + image * H * W * C;
+        const int chunk = threadIdx.x % 8, channel = slab_start() + chunk * 8;
+        UNROLLED (int pixel = 0; pixel < SIZE; pixel += GPU_SLAB_THREADS / 8) {
+            const int own = pixel + threadIdx.x / 8, y = top + own / COLUMNS,
+                      x = left + own % COLUMNS;
+            const bool exists =
+                own < ROWS * COLUMNS && (unsigned)y < H && (unsigned)x < W && channel < C;
+            if (own < SIZE)
+                asm volatile(
+                    "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(own, chunk)),
+                    "l"(from + (exists ? (y * W + x) * C + channel : 0)), "r"(exists ? 16 : 0)
+                    : "memory");
+        }
+    }
+
+    unsigned address(int pixel, int chunk) const {
+        return __cvta_generic_to_shared(&chunks[pixel][chunk]);
+    }
+
+    // The warp's channels of 16 pixels. A thread names pixel `lane % 16`.
+    template <bool TRANSPOSED> uint4 fragments(int pixel) const {
+        const unsigned from = address(pixel, threadIdx.x / 16);
+        uint4 out;
+#define LOAD(form) \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"(out.x), "=r"(out.y), "=r"(out.z), "=r"(out.w) \
+                 : "r"(from) \
+                 : "memory")
+        if (TRANSPOSED) LOAD(".trans");
+        else LOAD("");
+        return out;
+    }
+};
+
+inline void finish_copies() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncthreads();
+}
+
+// sums [16, 8] += a [16, 16] times b [16, 8]
+inline void multiply(float *sums, uint4 a, unsigned b_low, unsigned b_high) {
+#define MULTIPLY(type) \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, " \
+        "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high))
+    if (same<T, f16>) MULTIPLY("f16");
+    else MULTIPLY("bf16");
+}
+
+// Where a weight lies, by the warp's output and input channel; or -1 between groups.
+inline int weight_offset(int output, int input, int tap) {
+    const bool exists = output / WIDTH == input / WIDTH && warp_start() < C;
+    return exists ? ((warp_start() + output) * TAPS + tap) * WIDTH + input % WIDTH : -1;
+}
+
+// The warp's filters, as two halves of 8 columns. The columns are shuffled so that each thread
+// ends up with four neighbouring channels.
+template <bool TRANSPOSED> struct Filters {
+    unsigned fragments[TAPS][2][2] = {};
+
+    explicit Filters(const T *weights) {
+        UNROLLED (int i = 0; i < TAPS * 8; i++) {
+            const int tap = i / 8, half = i / 4 % 2, high = i / 2 % 2, column = lane() / 4;
+            const int from = lane() % 4 * 2 + high * 8 + i % 2,
+                      to = column / 2 * 4 + half * 2 + column % 2;
+            const int offset =
+                TRANSPOSED ? weight_offset(from, to, tap) : weight_offset(to, from, tap);
+            if (offset >= 0) fragments[tap][half][high] |= weights[offset].bits << i % 2 * 16;
+        }
+    }
+
+    void apply(int tap, uint4 pixels, float (*sums)[4]) const {
+        UNROLLED (int half = 0; half < 2; half++)
+            multiply(sums[half], pixels, fragments[tap][half][0], fragments[tap][half][1]);
+    }
+};
+
+// Writes 16 of a tile's pixels. In the H x W image they lie STEP apart, from (top, left) on.
+template <int H, int W, int STEP>
+void store(T *images, i64 image, int top, int left, int first, const float (*sums)[4]) {
+    UNROLLED (int i = 0; i < 4; i += 2) {
+        const int pixel = first + lane() / 4 + i * 4, y = top + pixel / TILE_W * STEP,
+                  x = left + pixel % TILE_W * STEP;
+        const float four[] = {sums[0][i], sums[0][i + 1], sums[1][i], sums[1][i + 1]};
+        if (pixel < PIXELS && y < H && x < W && warp_start() < C)
+            Pack<T, 4>::of(four).store(images + image * H * W * C +
+                                       ((y * W + x) * C + warp_start() + lane() % 4 * 4));
+    }
+}
+
+// Where the thread's one of 16 pixels starts in a window with that many columns.
+inline int corner(int first, int columns, int step) {
+    const int pixel = min(first + lane() % 16, PIXELS - 1);
+    return (pixel / TILE_W * columns + pixel % TILE_W) * step;
+}
+
+inline void conv(const gpu_grouped_arguments &arguments) {
+    __shared__ Window<X_H, X_W, X_ROWS, X_COLUMNS> x;
+    const Filters<false> filters((const T *)arguments.w);
+    EACH_TILE (index, arguments.tiles) {
+        const Tile tile(index);
+        x.start_copy((const T *)arguments.x, tile.image, tile.top * STRIDE - 1,
+                     tile.left * STRIDE - 1);
+        finish_copies();
+        for (int first = 0; first < PIXELS; first += 16) {
+            const int start = corner(first, X_COLUMNS, STRIDE);
+            float sums[2][4] = {};
+            UNROLLED (int tap = 0; tap < TAPS; tap++)
+                filters.apply(tap, x.fragments<false>(start + tap / 3 * X_COLUMNS + tap % 3), sums);
+            store<Y_H, Y_W, 1>((T *)arguments.y, tile.image, tile.top, tile.left, first, sums);
+        }
+        __syncthreads();
+    }
+}
+
+// With a stride, the pixels of dx fall into phases, each of which only some taps reach.
+inline void conv_data(const gpu_grouped_arguments &arguments) {
+    __shared__ Window<Y_H, Y_W, TILE_H + 2, TILE_W + 2> dy;
+    const Filters<true> filters((const T *)arguments.w);
+    EACH_TILE (index, arguments.tiles) {
+        const Tile tile(index);
+        dy.start_copy((const T *)arguments.y, tile.image, tile.top - 1, tile.left - 1);
+        finish_copies();
+        for (int first = 0; first < PIXELS; first += 16) {
+            const int centre = corner(first, TILE_W + 2, 1) + TILE_W + 3;
+            UNROLLED (int phase = 0; phase < STRIDE * STRIDE; phase++) {
+                const int row = phase / STRIDE, column = phase % STRIDE;
+                float sums[2][4] = {};
+                UNROLLED (int tap = 0; tap < TAPS; tap++) {
+                    const int down = row + 1 - tap / 3, across = column + 1 - tap % 3;
+                    if (down % STRIDE == 0 && across % STRIDE == 0)
+                        filters.apply(tap,
+                                      dy.fragments<false>(centre + down / STRIDE * (TILE_W + 2) +
+                                                          across / STRIDE),
+                                      sums);
+                }
+                store<X_H, X_W, STRIDE>((T *)arguments.x, tile.image, tile.top * STRIDE + row,
+                                        tile.left * STRIDE + column, first, sums);
+            }
+        }
+        __syncthreads();
+    }
+}
+
+// Each block leaves its share of dw among the partial sums.
+inline void conv_filter(const gpu_grouped_arguments &arguments) {
+    __shared__ Window<X_H, X_W, X_ROWS, X_COLUMNS> x;
+    __shared__ Window<Y_H, Y_W, TILE_H, TILE_W, (PIXELS + 15) / 16 * 16> dy;
+    float sums[TAPS][2][4] = {};
+    EACH_TILE (index, arguments.tiles) {
+        const Tile tile(index);
+        x.start_copy((const T *)arguments.x, tile.image, tile.top * STRIDE - 1,
+                     tile.left * STRIDE - 1);
+        dy.start_copy((const T *)arguments.y, tile.image, tile.top, tile.left);
+        finish_copies();
+        for (int first = 0; first < PIXELS; first += 16) {
+            const int start = corner(first, X_COLUMNS, STRIDE);
+            const uint4 parts = dy.fragments<true>(first + lane() % 16),
+                        outputs = {parts.x, parts.z, parts.y, parts.w};
+            UNROLLED (int tap = 0; tap < TAPS; tap++) {
+                const uint4 inputs = x.fragments<true>(start + tap / 3 * X_COLUMNS + tap % 3);
+                multiply(sums[tap][0], outputs, inputs.x, inputs.y);
+                multiply(sums[tap][1], outputs, inputs.z, inputs.w);
+            }
+        }
+        __syncthreads();
+    }
+    float *share = arguments.partials + (i64)(blockIdx.x / SLABS) * C * TAPS * WIDTH;
+    UNROLLED (int i = 0; i < TAPS * 8; i++) {
+        const int tap = i / 8, half = i / 4 % 2;
+        const int offset =
+            weight_offset(lane() / 4 + i / 2 % 2 * 8, half * 8 + lane() % 4 * 2 + i % 2, tap);
+        if (offset >= 0) share[offset] = sums[tap][half][i % 4];
+    }
+}
+
+KERNEL __launch_bounds__(GPU_SLAB_THREADS, GPU_SLAB_BLOCKS)
+    grouped(const __grid_constant__ gpu_grouped_arguments arguments) {
+    FORM(arguments);
+}
+
+// Adds the shares of dw in a fixed order. threadIdx.x runs across weights and y over shares.
+KERNEL finish(const __grid_constant__ gpu_grouped_arguments arguments) {
+    __shared__ float by_row[8][32];
+    const int weight = blockIdx.x * 32 + threadIdx.x, count = C * TAPS * WIDTH;
+    float sum = 0;
+    _Pragma("unroll 8") for (i64 share = threadIdx.y; weight < count && share < arguments.shares;
+                             share += 8) sum += arguments.partials[share * count + weight];
+    by_row[threadIdx.y][threadIdx.x] = sum;
+    __syncthreads();
+    if (threadIdx.y > 0 || weight >= count) return;
+    UNROLLED (int row = 1; row < 8; row++) sum += by_row[row][threadIdx.x];
+    write_one((T *)arguments.w + weight, sum);
+}
