@@ -19,6 +19,9 @@ describe("the zoo", function()
     { "resnet18", 11689512, "layer2.0.conv1.weight", { 128, 64, 3, 3 } },
     { "resnet50", 25557032, "layer1.0.downsample.1.running_var", { 256 } },
     { "seresnext50_32x4d", 27559896, "layer4.2.se.fc1.weight", { 128, 2048, 1, 1 } },
+    { "senet154", 115088984, "layer2.0.downsample.0.weight", { 512, 256, 3, 3 } },
+    { "mobilenetv2_100", 3504872, "blocks.1.0.conv_dw.weight", { 96, 1, 3, 3 } },
+    { "vgg16", 138357544, "features.28.weight", { 512, 512, 3, 3 } },
   } do
     local name, count, path, shape = table.unpack(case)
     it("has timm's " .. name, function()
@@ -39,6 +42,13 @@ describe("the zoo", function()
     assert.equal(7, net.class_count)
   end)
 
+  it("starts MobileNetV2 as timm does, with the fan-out of one group", function()
+    local net = dnn.models.load("mobilenetv2_100", { classes = 4 })
+    assert.near(math.sqrt(2 / 9), net:get("blocks.6.0.conv_dw.weight"):std():item(), 0.015)
+    assert.near(1 / 2, net.classifier.weight:abs():max():item(), 0.002)
+    assert.same({ 2, 4 }, net(dnn.randn(2, 3, 32, 32)).shape)
+  end)
+
   it("has SINGA's convnet, with its deviations and multipliers", function()
     local net = dnn.models.load "cifar10_convnet"
     assert.equal(85098, count_parameters(net))
@@ -57,7 +67,7 @@ describe("the zoo", function()
   end)
 
   it("lists its models for an unknown name", function()
-    local message = 'no model "vgg"; choose from cifar10_convnet, resnet18, resnet50, seresnext50'
+    local message = 'no model "vgg"; choose from cifar10_convnet, mobilenetv2_100, resnet18'
     assert.error_matches(function() dnn.models.load "vgg" end, message, 1, true)
   end)
 end)

@@ -1,8 +1,10 @@
 -- dnn.models: the zoo.
 local cifar10_convnet = require "dnnlua.models.cifar10_convnet"
 local errors = require "dnnlua.util.errors"
+local mobilenetv2 = require "dnnlua.models.mobilenetv2"
 local options = require "dnnlua.util.options"
 local resnet = require "dnnlua.models.resnet"
+local vgg = require "dnnlua.models.vgg"
 
 local models = {}
 
@@ -13,9 +15,23 @@ local models = {}
 ---@type table<string, fun(classes?: integer): dnn.Model>
 local ZOO = {
   cifar10_convnet = cifar10_convnet,
+  mobilenetv2_100 = mobilenetv2,
   resnet18 = function(classes) return resnet { depths = { 2, 2, 2, 2 }, classes = classes } end,
   resnet50 = function(classes)
     return resnet { depths = { 3, 4, 6, 3 }, bottleneck = true, classes = classes }
+  end,
+  senet154 = function(classes)
+    return resnet {
+      depths = { 3, 8, 36, 3 },
+      bottleneck = true,
+      groups = 64,
+      widen = 4,
+      narrow_first = 2,
+      squeeze_excite = true,
+      deep_stem = true,
+      shortcut_size = 3,
+      classes = classes,
+    }
   end,
   seresnext50_32x4d = function(classes)
     return resnet {
@@ -27,6 +43,7 @@ local ZOO = {
       classes = classes,
     }
   end,
+  vgg16 = function(classes) return vgg({ 2, 2, 3, 3, 3 }, classes) end,
 }
 
 ---@return string[] names in alphabetical order
