@@ -91,5 +91,8 @@ int luaopen_dnnlua_core(lua_State *L) {
     bind_open_data(L);
     bind_open_files(L);
     bind_open_image(L);
+    bind_open_records(L);
+    bind_open_loader(L);
+    bind_open_lmdb_writer(L);
     return 1;
 }

@@ -6,10 +6,10 @@
 
 static const char PROGRAM[] = "dnn.Program";
 
-static const char *const KINDS[] = {
-    "sweep",    "matmul",        "conv",     "conv_data",     "conv_filter",
-    "max_pool", "max_pool_grad", "avg_pool", "avg_pool_grad", "lrn",
-    "lrn_grad", "gather",        "scatter",  "update",        NULL};
+static const char *const KINDS[] = {"sweep",         "matmul",   "conv",          "conv_data",
+                                    "conv_filter",   "max_pool", "max_pool_grad", "avg_pool",
+                                    "avg_pool_grad", "lrn",      "lrn_grad",      "gather",
+                                    "scatter",       "resample", "update",        NULL};
 _Static_assert(DNN_COUNT(KINDS) == DNN_OP_KINDS + 1, "every kind of op has a name");
 
 static void read_pair(lua_State *L, int table, const char *name, int pair[2]) {
@@ -38,6 +38,11 @@ static void read_lrn(lua_State *L, int table, dnn_lrn *lrn) {
     lrn->k = bind_number_field(L, table, "k");
 }
 
+static void read_resample(lua_State *L, int step, dnn_resample *resample) {
+    resample->fill = bind_number_field(L, step, "fill");
+    resample->is_shared = bind_flag_field(L, step, "is_shared");
+}
+
 // An operand is a view, or false where an optional one is absent.
 static void read_operands(lua_State *L, int list, const dnn_device *device, dnn_op *op) {
     luaL_checktype(L, list, LUA_TTABLE);
@@ -62,6 +67,7 @@ static void read_op(lua_State *L, int step, const dnn_device *device, dnn_op *op
     read_operands(L, step + 1, device, op);
     if (lua_getfield(L, step, "window") == LUA_TTABLE) read_window(L, step + 2, &op->window);
     if (lua_getfield(L, step, "lrn") == LUA_TTABLE) read_lrn(L, step + 3, &op->lrn);
+    if (op->kind == DNN_RESAMPLE) read_resample(L, step, &op->resample);
     if (op->kind == DNN_SWEEP) bind_read_sweep(L, step, op);
     if (op->kind == DNN_UPDATE) bind_read_update(L, step, op);
 }

@@ -71,6 +71,7 @@ static const dnn_primitive *choose(const dnn_device *device, const dnn_op *op) {
     case DNN_LRN:
     case DNN_LRN_GRAD: return &gpu_lrn;
     case DNN_SCATTER: return &gpu_gather;
+    case DNN_RESAMPLE: return &gpu_resample;
     case DNN_UPDATE: return &gpu_update;
     default: return &gpu_pool;
     }
@@ -136,6 +137,7 @@ const dnn_backend gpu_backend = {
     .download = download,
     .copy = copy,
     .synchronize = synchronize,
+    .staging = &gpu_staging,
     .choose = choose,
     .compile = gpu_compile,
     .begin_recording = begin_recording,

@@ -27,6 +27,7 @@ typedef struct {
     int processors;
     CUcontext context;
     CUstream stream;
+    CUstream side_stream; // for uploads that overlap the work; made at first use
     CUevent replayed[GPU_REPLAYS_AHEAD];
     unsigned replays;
     CUevent *marks;
@@ -37,6 +38,7 @@ typedef struct {
 } gpu_device;
 
 extern const dnn_backend gpu_backend, gpu_dry_backend;
+extern const dnn_staging gpu_staging;
 
 // Makes the device's context current. Everything that the core calls begins with it.
 gpu_device *gpu_enter(dnn_device *device);
@@ -113,4 +115,4 @@ dnn_status gpu_run_chosen(dnn_device *device, const dnn_step *step, void *worksp
 bool gpu_grouped_fits(const dnn_device *device, const dnn_op *op);
 
 extern const dnn_primitive gpu_sweep, gpu_matmul, gpu_conv, gpu_grouped, gpu_pool, gpu_lrn,
-    gpu_gather, gpu_update;
+    gpu_gather, gpu_resample, gpu_update;

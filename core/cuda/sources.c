@@ -3,6 +3,7 @@
 
 #define SOURCES(X) \
     X(scalar, "tensor/scalar.h") \
+    X(view, "tensor/resample.h") \
     X(rule, "optim/rule.h") \
     X(arguments, "cuda/kernels/arguments.h") \
     X(pack, "cuda/kernels/pack.cuh") \
@@ -11,6 +12,7 @@
     X(pool, "cuda/kernels/pool.cu") \
     X(lrn, "cuda/kernels/lrn.cu") \
     X(gather, "cuda/kernels/gather.cu") \
+    X(resample, "cuda/kernels/resample.cu") \
     X(update, "cuda/kernels/update.cu")
 
 #define EMBED(name, path) \

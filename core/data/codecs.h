@@ -4,6 +4,5 @@
 
 #include "data/image.h"
 
-dnn_status dnn_png_decode(const uint8_t *data, size_t bytes, dnn_image_part part, dnn_image *image);
-dnn_status dnn_jpeg_decode(const uint8_t *data, size_t bytes, dnn_image_part part,
-                           dnn_image *image);
+dnn_status dnn_png_decode(const uint8_t *data, size_t bytes, dnn_region *region, dnn_image *image);
+dnn_status dnn_jpeg_decode(const uint8_t *data, size_t bytes, dnn_region *region, dnn_image *image);

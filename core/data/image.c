@@ -25,15 +25,27 @@ void dnn_image_free(dnn_image *image) {
 }
 
 // The weights of ITU-R BT.601, in 16-bit fixed point.
-static uint8_t luma(const uint8_t *rgb) {
-    return (uint8_t)((19595 * rgb[0] + 38470 * rgb[1] + 7471 * rgb[2] + (1 << 15)) >> 16);
+static uint8_t luma(const uint8_t *pixel, bool is_bgr) {
+    int red = pixel[is_bgr ? 2 : 0], blue = pixel[is_bgr ? 0 : 2];
+    return (uint8_t)((19595 * red + 38470 * pixel[1] + 7471 * blue + (1 << 15)) >> 16);
 }
 
-void dnn_image_convert(const dnn_image *to, const dnn_image *from) {
-    size_t count = (size_t)to->height * (size_t)to->width;
-    if (to->channels == from->channels) memcpy(to->pixels, from->pixels, dnn_image_bytes(to));
-    else if (to->channels == 1)
-        for (size_t i = 0; i < count; i++) to->pixels[i] = luma(from->pixels + 3 * i);
-    else
-        for (size_t i = 0; i < count; i++) memset(to->pixels + 3 * i, from->pixels[i], 3);
+static void copy_row(uint8_t *out, const uint8_t *in, const dnn_image *to, const dnn_image *from,
+                     bool swaps) {
+    size_t width = (size_t)to->width;
+    if (to->channels < from->channels)
+        for (size_t x = 0; x < width; x++) out[x] = luma(in + 3 * x, swaps);
+    else if (to->channels > from->channels)
+        for (size_t x = 0; x < width; x++) memset(out + 3 * x, in[x], 3);
+    else if (swaps && dnn_pixel_bytes(to) == 3)
+        for (size_t i = 0; i < 3 * width; i += 3)
+            out[i] = in[i + 2], out[i + 1] = in[i + 1], out[i + 2] = in[i];
+    else memcpy(out, in, width * dnn_pixel_bytes(to));
+}
+
+void dnn_image_copy(const dnn_image *to, const dnn_image *from, int left, int top, bool swaps) {
+    for (size_t y = 0; y < (size_t)to->height; y++)
+        copy_row(to->pixels + y * to->width * dnn_pixel_bytes(to),
+                 from->pixels + ((top + y) * from->width + left) * dnn_pixel_bytes(from), to, from,
+                 swaps);
 }

@@ -25,13 +25,14 @@ static void on_error(png_structp png, png_const_charp cause) {
 // Warnings are about colour profiles, text and the like, none of which is used.
 static void on_warning(png_structp png, png_const_charp cause) {}
 
-static dnn_status read_image(png_structp png, png_infop info, dnn_image_part part,
+static dnn_status read_image(png_structp png, png_infop info, dnn_region *region,
                              dnn_image *image) {
     png_read_info(png, info);
     image->channels = png_get_color_type(png, info) & PNG_COLOR_MASK_COLOR ? 3 : 1;
     image->height = (int)png_get_image_height(png, info);
     image->width = (int)png_get_image_width(png, info);
-    if (part == DNN_IMAGE_HEADER) return dnn_image_check_size(image);
+    if (!region) return dnn_image_check_size(image);
+    *region = dnn_whole_region(image);
     DNN_TRY(dnn_image_allocate(image));
 
     png_set_expand(png);
@@ -47,18 +48,17 @@ static dnn_status read_image(png_structp png, png_infop info, dnn_image_part par
 }
 
 // The jump lands in a function of its own, so that it can clobber no variable in use.
-static dnn_status try_read(png_structp png, png_infop info, dnn_image_part part, dnn_image *image) {
+static dnn_status try_read(png_structp png, png_infop info, dnn_region *region, dnn_image *image) {
     if (setjmp(png_jmpbuf(png))) return DNN_FAILED;
-    return read_image(png, info, part, image);
+    return read_image(png, info, region, image);
 }
 
-dnn_status dnn_png_decode(const uint8_t *data, size_t bytes, dnn_image_part part,
-                          dnn_image *image) {
+dnn_status dnn_png_decode(const uint8_t *data, size_t bytes, dnn_region *region, dnn_image *image) {
     png_structp png = png_create_read_struct(PNG_LIBPNG_VER_STRING, NULL, on_error, on_warning);
     if (!png) return dnn_no_host_memory();
     png_set_read_fn(png, &(cursor){data, bytes}, read_bytes);
     png_infop info = png_create_info_struct(png);
-    dnn_status status = info ? try_read(png, info, part, image) : dnn_no_host_memory();
+    dnn_status status = info ? try_read(png, info, region, image) : dnn_no_host_memory();
     png_destroy_read_struct(&png, &info, NULL);
     return status;
 }

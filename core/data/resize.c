@@ -59,7 +59,7 @@ static dnn_status resample(uint8_t *out, const uint8_t *in, size_t outer, int fr
 // At most one of the sizes differs from the image's.
 static dnn_status resize_axis(dnn_image *image, int height, int width) {
     if (height == image->height && width == image->width) return DNN_OK;
-    dnn_image old = *image, resized = {old.channels, height, width, NULL};
+    dnn_image old = *image, resized = {.channels = old.channels, .height = height, .width = width};
     DNN_TRY(dnn_image_allocate(&resized));
     size_t pixel = (size_t)old.channels;
     dnn_status status =

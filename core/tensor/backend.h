@@ -21,6 +21,19 @@ struct dnn_step {
     size_t workspace; // the scratch bytes that `run` needs
 };
 
+// Uploads that overlap the device's other work.
+typedef struct {
+    dnn_status (*allocate)(dnn_device *device, size_t bytes, void **data); // pinned host memory
+    void (*free)(dnn_device *device, void *data);
+
+    // Moves a mark, which starts as NULL, to the end of the work that the device has been given.
+    dnn_status (*mark)(dnn_device *device, void **mark);
+    void (*drop_mark)(dnn_device *device, void *mark);
+
+    // Copies pinned memory as soon as the work before `mark` is done, and sleeps until it is there.
+    dnn_status (*upload)(dnn_device *device, void *to, const void *from, size_t bytes, void *mark);
+} dnn_staging;
+
 typedef struct {
     dnn_status (*allocate)(dnn_device *device, size_t bytes, void **data); // aligned to 64 or more
     void (*free)(dnn_device *device, void *data);
@@ -29,6 +42,7 @@ typedef struct {
     dnn_status (*download)(dnn_device *device, void *to, const void *from, size_t bytes);
     dnn_status (*copy)(dnn_device *device, void *to, const void *from, size_t bytes);
     dnn_status (*synchronize)(dnn_device *device);
+    const dnn_staging *staging; // optional
 
     // NULL if the op's dtype is not supported.
     const dnn_primitive *(*choose)(const dnn_device *device, const dnn_op *op);

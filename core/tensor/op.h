@@ -18,6 +18,7 @@ typedef enum {
     DNN_LRN_GRAD,      // x, dy -> dx
     DNN_GATHER,        // x [A, N, B], indices [M] -> y [A, M, B]; indices are 1-based and clamped
     DNN_SCATTER,       // y [A, M, B], indices [M] -> x [A, N, B], summing in order
+    DNN_RESAMPLE,      // u8 or f32 pixels, views [N, ...] -> f32 y [N, C, H, W]; see resample.h
     DNN_UPDATE,        // see optim/update.h
     DNN_OP_KINDS
 } dnn_op_kind;
@@ -36,6 +37,11 @@ typedef struct {
 } dnn_lrn;
 
 typedef struct {
+    double fill;
+    bool is_shared; // the pixels are one image [1, C, H, W], which every view reads
+} dnn_resample;
+
+typedef struct {
     dnn_op_kind kind;
     int count;
     dnn_tensor *operands;
@@ -43,6 +49,7 @@ typedef struct {
     bool tune; // the op will run many times, so timing the alternatives pays
     dnn_window window;
     dnn_lrn lrn;
+    dnn_resample resample;
     struct dnn_sweep *sweep;
     struct dnn_update *update;
 } dnn_op;

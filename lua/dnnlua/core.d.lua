@@ -36,6 +36,7 @@
 
 ---@class dnn.core
 ---@field tensor_metatable table
+---@field loader_depth integer the batches that a loader can be asked for at once
 local core = {}
 
 ---@param name string
@@ -155,17 +156,65 @@ function core.open_gzip(path) end
 ---@return string? why
 function core.sync_file(file) end
 
----@param path string
----@return dnn.Shape? shape { 1 or 3, H, W }, upright
+---@param file file*
+---@param pixels dnn.Tensor u8 [1, 1 or 3, H, W] on the CPU
+---@param format "png"|"jpeg"
+---@param quality integer
+---@return boolean done
 ---@return string? why
-function core.image_shape(path) end
+function core.write_image(file, pixels, format, quality) end
 
----Decodes files into a u8 tensor [N, 1 or 3, H, W] on the CPU.
----@param stack dnn.Tensor
----@param paths string[]
----@param sized_like? string the file that gave H and W; without it, images are resized
----@return boolean? done
+---Messages, by the place in `indices` of the record that they are about.
+---@alias dnn.core.Faults table<integer, string>
+
+---Image files, or an LMDB's Datums. See core/data/bulk.h for the work on many at once.
+---@class dnn.core.Records: userdata
+---@field name fun(self: dnn.core.Records, index: integer): string, string for messages; path or key
+---@field is_unlocked fun(self: dnn.core.Records): boolean
+---@field survey fun(self: dnn.core.Records, decoding: dnn.Decoding, indices: dnn.Tensor, decodes?: boolean): dnn.core.Faults, dnn.Tensor, dnn.Tensor
+---@field decode fun(self: dnn.core.Records, decoding: dnn.Decoding, indices: dnn.Tensor, facts: dnn.Tensor, pixels: dnn.Tensor): dnn.core.Faults
+---@field pack fun(self: dnn.core.Records, decoding: dnn.Decoding, indices: dnn.Tensor, labels: dnn.Tensor, packing: string, quality: integer): dnn.core.Faults, string[]
+---@operator len: integer
+
+---@param paths string each ends with a zero byte
+---@return dnn.core.Records
+function core.file_records(paths) end
+
+---@param path string
+---@return dnn.core.Records? records
 ---@return string? why
-function core.stack_images(stack, paths, sized_like) end
+function core.lmdb_records(path) end
+
+---@class dnn.core.LmdbWriter: userdata
+---@field append fun(self: dnn.core.LmdbWriter, keys_and_values: string[]): boolean?, string?
+---@field sync fun(self: dnn.core.LmdbWriter): boolean?, string?
+
+---@param folder string
+---@return dnn.core.LmdbWriter? writer
+---@return string? why
+function core.create_lmdb(folder) end
+
+---@class dnn.core.Loader: userdata
+---@field submit fun(self: dnn.core.Loader, runs: dnn.Runs)
+---@field take fun(self: dnn.core.Loader): dnn.RawImages?, string?
+---@field cancel fun(self: dnn.core.Loader)
+---@field close fun(self: dnn.core.Loader)
+
+---@param records dnn.core.Records
+---@param decoding dnn.Decoding
+---@param recipe dnn.Recipe
+---@param settings table the rest of core/data/batch.h's dnn_feeding, and `threads`
+---@param device dnn.Device
+---@return dnn.core.Loader
+function core.loader(records, decoding, recipe, settings, device) end
+
+---@class dnn.core.Planner: userdata
+---@field plan fun(self: dnn.core.Planner, runs: dnn.Runs): dnn.RawImages?, string, integer
+
+---@param recipe dnn.Recipe
+---@param sizes dnn.Tensor i32 [N, 2]: the heights and widths of images that lie back to back
+---@param channels integer
+---@return dnn.core.Planner
+function core.planner(recipe, sizes, channels) end
 
 return core

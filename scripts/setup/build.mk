@@ -13,7 +13,7 @@ hash := \#
 has = $(shell printf '$(hash)if !__has_include(<%s>)\n$(hash)error\n$(hash)endif\n' $1 | \
 	$(CC) $(CPPFLAGS) $2 -E - >/dev/null 2>&1 && echo yes)
 
-PACKAGES := lua5.4 libpng libjpeg zlib
+PACKAGES := lua5.4 libpng libjpeg zlib lmdb
 ifneq ($(shell pkg-config --exists $(PACKAGES) && echo yes),yes)
 $(error the build needs pkg-config and the headers of $(PACKAGES); run `make setup`)
 endif
@@ -89,7 +89,8 @@ $(PLUGIN): $(CUDA_OBJECTS) $(CORE)
 	$(call say,link $@) $(LINK) $(SHARED) -o $@ $^ -Wl,-z,lazy -Wl,-rpath,'$$ORIGIN' $(CUDA_LIBS)
 
 # This one embeds the kernels' text with .incbin, which -MMD does not see.
-$(BUILD)/core/cuda/sources.o: $(wildcard core/cuda/kernels/*) core/tensor/scalar.h core/optim/rule.h
+$(BUILD)/core/cuda/sources.o: $(wildcard core/cuda/kernels/*) core/tensor/scalar.h core/optim/rule.h \
+	core/tensor/resample.h
 
 $(BUILD)/%.o: %.c $(BUILD)/compile.settings
 	@mkdir -p $(@D)

@@ -75,10 +75,14 @@ describe("dnn.data.open on class folders", function()
   it("resizes images only when asked", function()
     put("a/1.png", 1)
     box:write("b/2.png", fixtures.plain_png(8, 9, 2))
-    refuses "@/b/2.png: it is 8x9, but @/a/1.png is 8x8; pass { size = ... }"
+    local mismatch = ("@/b/2.png: it is 8x9, but @/a/1.png is 8x8; pass { size"):gsub(
+      "@",
+      box.folder
+    )
+    assert.error_matches(function() listing(open()) end, mismatch, 1, true)
     local set = open { size = { 3, 20 } }
     assert.same({ { 1, 3, 20 }, { "a 1", "b 2" } }, { set.shape, listing(set) })
-    refuses("do not fit in memory; pass a smaller", { size = 1 << 30 })
+    refuses("is outside the limit of 268 million pixels", { size = 1 << 30 })
   end)
 
   it("stops at the first bad file", function()

@@ -3,32 +3,51 @@
 -- The work is split so that a training step can absorb most of it. `feed` does what the host must
 -- and yields raw batches; `prepare` is tensor ops alone, and is traced into the step.
 local Normalization = require "dnnlua.data.normalization"
+local Pass = require "dnnlua.data.pass"
+local Recipe = require "dnnlua.data.recipe"
 local commas = require "dnnlua.util.commas"
 local compile = require "dnnlua.compile"
 local core = require "dnnlua.core"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
+local host = require "dnnlua.tensor.host"
 local options = require "dnnlua.util.options"
-local random = require "dnnlua.ops.random"
+local sampling = require "dnnlua.data.sampling"
 local shapes = require "dnnlua.compile.shape"
 local statistics = require "dnnlua.data.statistics"
+local survey = require "dnnlua.data.survey"
 local trace = require "dnnlua.compile.trace"
 
----@alias dnn.RawBatch dnn.Tensor|table
+---@alias dnn.RawBatch dnn.Tensor|dnn.RawImages|table
 
----Where a set's examples are kept.
+---@class dnn.RawImages
+---@field views dnn.Tensor how each sample is cut from the pixels
+---@field draws? dnn.Tensor f32 [N, K]: each sample's random numbers
+---@field pixels? dnn.Tensor unless the source keeps them on the device
+---@field indices? dnn.Tensor
+---@field labels? dnn.Tensor
+
+---Where a set's examples are kept. `feed` may also return something to close when the pass ends.
 ---@class dnn.Source
 ---@field count integer
----@field shape dnn.Shape of one input
+---@field shape dnn.Shape of the first input
 ---@field dtype dnn.Dtype of the inputs
----@field feed fun(self, order: dnn.Tensor, size: integer, device: dnn.Device): fun(): dnn.RawBatch?
----@field unpack fun(self, raw: dnn.RawBatch): dnn.Tensor, dnn.Tensor inputs as kept, and labels
+---@field is_bgr? boolean
+---@field stream? dnn.Stream the records that it reads, or was read from
+---@field feed fun(self, pass: dnn.Pass, recipe: dnn.Recipe): (fun(): dnn.RawBatch?), table?
+---@field unpack fun(self, raw: dnn.RawBatch, recipe: dnn.Recipe): dnn.Tensor, dnn.Tensor
+---@field labels_of fun(self, indices: dnn.Tensor): dnn.Tensor on the CPU
 
 ---@class dnn.Dataset
 ---@field classes? string[] names by label; nil if the targets are not classes
----@field shape dnn.Shape of one input
+---@field shape dnn.Shape of one input, after augmentation
+---@field skipped string[] why each example that was left out could not be read
 ---@field normalization dnn.Normalization
----@field package source dnn.Source
+---@field source dnn.Source internal
+---@field recipe dnn.Recipe internal
+---@field package members? dnn.Tensor the source's examples that it has, unless it has all
+---@field package balanced_groups? integer[][]
+---@field package has_checked_order? boolean
 ---@field package passes integer how often `batches` has chosen the epoch itself
 ---@field package compiled_prepare dnn.Compiled
 ---@operator len: integer
@@ -39,30 +58,44 @@ Dataset.__index = Dataset
 ---@field size integer examples in a batch
 ---@field shuffle? boolean
 ---@field seed? integer
----@field epoch? integer with `seed`, decides the shuffled order
+---@field epoch? integer with `seed`, decides the shuffled order and the augmentation
 ---@field drop_last? boolean leave out a last batch that would be smaller
+---@field wrap? boolean never end: go on into the next epoch, within a batch too
+---@field start? integer the examples to pass over first
+---@field threads? integer that read and decode
 ---@field device? string|dnn.Device
 
 local FEED_OPTIONS = {
   size = { "count", required = true },
-  shuffle = { "boolean", false },
+  shuffle = { "boolean" },
   seed = { "integer", 0 },
   epoch = { "whole" },
   drop_last = { "boolean", false },
+  wrap = { "boolean", false },
+  start = { "whole", 0 },
+  threads = { "count" },
   device = { "any" },
 }
 
+local SPLIT_OPTIONS = { share = { "fraction", required = true }, seed = { "integer", 0 } }
+
 local CLASSES_SHOWN = 10
+local LABELS_SAMPLED = 4096 -- to tell whether a set is sorted
 
 ---@param source dnn.Source
 ---@param classes? string[]
+---@param members? dnn.Tensor
 ---@return dnn.Dataset
-function Dataset.new(source, classes)
+function Dataset.new(source, classes, members)
+  local shape, levels = source.shape, { std = source.dtype == "u8" and 255 or 1 }
   local self = setmetatable({
     source = source,
     classes = classes,
-    shape = shapes.copy(source.shape),
-    normalization = Normalization.new(source.shape, { std = source.dtype == "u8" and 255 or 1 }),
+    members = members,
+    shape = shapes.copy(shape),
+    skipped = {},
+    recipe = Recipe.new({}, source, classes),
+    normalization = Normalization.new(shape, shape, levels),
     passes = 0,
   }, Dataset)
   self.compiled_prepare = compile(function(raw) return self:prepare(raw) end)
@@ -70,7 +103,7 @@ function Dataset.new(source, classes)
 end
 
 ---@return integer
-function Dataset:__len() return self.source.count end
+function Dataset:__len() return self.members and #self.members or self.source.count end
 
 ---@return string
 function Dataset:__tostring()
@@ -87,64 +120,147 @@ function Dataset:__tostring()
   return ("%s in %s class%s (%s)"):format(text, commas(#classes), classes[2] and "es" or "", names)
 end
 
----Iterates over one epoch's raw batches, which mean something only to `prepare`.
----@param settings dnn.FeedOptions
----@return fun(): dnn.RawBatch?
-function Dataset:feed(settings)
-  settings = options.read("feed", settings, FEED_OPTIONS)
-  local device = settings.device and devices.get(settings.device) or devices.default()
-  local size = settings.size
-  local key = settings.shuffle and random.stream(settings.seed, settings.epoch or 1)() or nil
-  local order = core.permutation(#self, key)
-  if settings.drop_last then
-    if size > #self then
-      errors.raise("%d examples cannot fill a batch of %d, and drop_last is set", #self, size)
-    end
-    order = order:slice(1, 1, #self - #self % size)
-  end
-  self.normalization:on(device)
-  return self.source:feed(order, size, device)
+---The source's indices of the examples at some places, or of all. Internal.
+---@param places? dnn.Tensor
+---@return dnn.Tensor
+function Dataset:indices(places)
+  if not places then return self.members or core.permutation(#self) end
+  return self.members and self.members:index_select(1, places) or places
 end
 
----Turns a raw batch into normalised f32 inputs and their labels. It can be traced.
+---Every example's label or target, on the CPU.
+---@return dnn.Tensor
+function Dataset:labels() return self.source:labels_of(self:indices()) end
+
+---Whether the examples are stored class by class, which is no order to train in.
+---@return boolean
+function Dataset:is_sorted()
+  local labels = self.source:labels_of(self:indices(survey.spread(#self, LABELS_SAMPLED)))
+  return labels:dim() == 1 and sampling.is_sorted(host.numbers(labels))
+end
+
+---@param settings dnn.FeedOptions
+---@package
+function Dataset:check_order(settings)
+  local looks_like_training = settings.wrap or settings.drop_last
+  if self.has_checked_order or settings.shuffle ~= nil or not looks_like_training then return end
+  self.has_checked_order = true
+  if not self:is_sorted() then return end
+  io.stderr:write "dnnlua: the data is sorted by class, so batches in its order will train badly; "
+  io.stderr:write "pass { shuffle = true }, or { shuffle = false } if that order is meant\n"
+end
+
+---Internal.
+---@param settings dnn.FeedOptions
+---@return dnn.Pass
+function Dataset:pass(settings)
+  local function arrange(key)
+    local groups = key and self.balanced_groups
+    if groups then return sampling.balanced(groups, #self, key) end
+    return self:indices(key and core.permutation(#self, key))
+  end
+  local device = settings.device and devices.get(settings.device) or devices.default()
+  return Pass.new(#self, arrange, settings, device)
+end
+
+---Iterates over raw batches, which mean something only to `prepare`, and only until the next one.
+---@param settings dnn.FeedOptions
+---@return fun(): dnn.RawBatch?, nil, nil, table?
+function Dataset:feed(settings)
+  settings = options.read("feed", settings, FEED_OPTIONS)
+  self:check_order(settings)
+  local pass, levels = self:pass(settings), self.normalization
+  pass.is_exact = levels:follows_pixels "mean" or levels:follows_pixels "std"
+  levels:on(pass.device)
+  local next_raw, closer = self.source:feed(pass, self.recipe)
+  return next_raw, nil, nil, closer
+end
+
+---Turns a raw batch into augmented, normalised f32 inputs and their labels. It can be traced.
 ---@param raw dnn.RawBatch
 ---@return dnn.Tensor x
 ---@return dnn.Tensor labels
 function Dataset:prepare(raw)
-  local inputs, labels = self.source:unpack(raw)
-  return trace.depend(function() return self.normalization end):apply(inputs), labels
+  local recipe = trace.depend(function() return self.recipe end)
+  local normalization = trace.depend(function() return self.normalization end)
+  local x, labels = recipe:apply("stored", raw, self.source:unpack(raw, recipe))
+  return recipe:apply("normalized", raw, normalization:apply(x, recipe, raw), labels)
 end
 
----Iterates over one epoch's inputs and labels. Without `epoch`, each call shuffles anew.
+---Iterates over inputs and labels. Without `epoch`, each call shuffles anew.
 ---@param settings dnn.FeedOptions
----@return fun(): dnn.Tensor?, dnn.Tensor?
+---@return fun(): (dnn.Tensor?, dnn.Tensor?), nil, nil, table?
 function Dataset:batches(settings)
   settings = options.read("batches", settings, FEED_OPTIONS)
-  if settings.shuffle and not settings.epoch then
+  if settings.shuffle and not settings.epoch and not settings.wrap then
     self.passes = self.passes + 1
     settings.epoch = self.passes
   end
-  local next_raw = self:feed(settings)
-  return function()
+  local next_raw, _, _, closer = self:feed(settings)
+  local function next_batch()
     local raw = next_raw()
     if raw then return self.compiled_prepare(raw) end
   end
+  return next_batch, nil, nil, closer
 end
 
 ---From now on, batches hold (x - mean) / std of the inputs as they are kept: 0 to 255 for images.
 ---@param settings dnn.NormalizeOptions
 ---@return dnn.Dataset self
 function Dataset:normalize(settings)
-  self.normalization = Normalization.new(self.shape, settings)
+  self.normalization = Normalization.new(self.source.shape, self.shape, settings)
   return self
 end
 
----The mean of the inputs as they are kept, as an f32 tensor of the set's shape.
+---From now on, inputs go through these steps of dnn.data.augment, in place of any earlier ones.
+---@param steps dnn.AugmentList
+---@return dnn.Dataset self
+function Dataset:augment(steps)
+  self.recipe = Recipe.new(steps, self.source, self.classes)
+  self.shape = shapes.copy(self.recipe.shape)
+  return self
+end
+
+---@return integer[][]? groups the members of each class, if each example has one class
+---@package
+function Dataset:groups()
+  local labels = self.classes and self:labels()
+  return labels and labels:dim() == 1 and sampling.groups(self:indices(), labels) or nil
+end
+
+---From now on, a shuffled epoch has equally many samples of each class. Its length stays.
+---@return dnn.Dataset self
+function Dataset:balance()
+  self.balanced_groups = self:groups() or errors.raise "balance needs one class for each example"
+  return self
+end
+
+---Two sets that share this one's examples, with each class divided alike. They start with its
+---normalisation, and with no augmentation.
+---@param settings { share: number, seed: integer? } the share that the second gets
+---@return dnn.Dataset kept
+---@return dnn.Dataset held_out
+function Dataset:split(settings)
+  settings = options.read("split", settings, SPLIT_OPTIONS)
+  local groups = self:groups() or sampling.groups(self:indices())
+  local parts = { sampling.split(groups, settings.share, settings.seed) }
+  if #parts[2] == 0 then
+    errors.raise("split: a share of %g of these %d examples holds out none", settings.share, #self)
+  end
+  local sets = {}
+  for i, members in ipairs(parts) do
+    sets[i] = Dataset.new(self.source, self.classes, sampling.indices(members))
+    sets[i].normalization = self.normalization
+  end
+  return sets[1], sets[2]
+end
+
+---The mean of the inputs as they are kept, as an f32 tensor of their shape.
 ---@return dnn.Tensor
-function Dataset:mean_image() return statistics.mean_input(self.source):to(devices.default()) end
+function Dataset:mean_image() return statistics.mean_input(self):to(devices.default()) end
 
 ---Each channel's mean and standard deviation, in the form that `normalize` takes.
 ---@return { mean: number[], std: number[] }
-function Dataset:statistics() return statistics.per_channel(self.source) end
+function Dataset:statistics() return statistics.per_channel(self) end
 
 return Dataset

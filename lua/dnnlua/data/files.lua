@@ -12,6 +12,20 @@ function files.kind(path)
   return (lfs.attributes(path, "mode")) --[[@as string?]]
 end
 
+-- Formats that cannot be decoded count too: leaving them out would shrink a set unnoticed.
+local EXTENSIONS = " png jpg jpeg jpe jfif gif bmp tif tiff webp heic avif ppm pgm "
+
+---@param name string
+---@return boolean
+function files.is_image(name)
+  local extension = name:match "%.(%a+)$"
+  return extension ~= nil and EXTENSIONS:find(" " .. extension:lower() .. " ", 1, true) ~= nil
+end
+
+---@param paths string[]
+---@return dnn.core.Records
+function files.records(paths) return core.file_records(table.concat(paths, "\0") .. "\0") end
+
 ---Sorts by bytes, whatever the locale.
 ---@param names string[]
 ---@return string[] names
@@ -80,6 +94,17 @@ function files.read(path, file, count)
   bytes = bytes or ""
   if #bytes < count then cut_off(path, count, #bytes) end
   return bytes
+end
+
+---A file's first bytes, or all of them.
+---@param path string
+---@param count? integer
+---@return string
+function files.head(path, count)
+  local file <close> = files.open(path)
+  local bytes, why = file:read(count or "a")
+  if why then errors.raise("%s: %s", path, why) end
+  return bytes or ""
 end
 
 ---Has `fill` make a file under another name, which becomes `path` only if `fill` returns.

@@ -1,30 +1,18 @@
 -- Reads images that are sorted into one folder for each class.
-local Dataset = require "dnnlua.data.dataset"
-local Resident = require "dnnlua.data.resident"
 local core = require "dnnlua.core"
-local decode = require "dnnlua.data.decode"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
 local labels = require "dnnlua.data.labels"
 local lfs = require "lfs"
 local options = require "dnnlua.util.options"
+local record_sets = require "dnnlua.data.record_sets"
 
 local folders = {}
 
-local OPTIONS = options.merge(decode.OPTIONS, { classes = { "table" } })
+local OPTIONS = options.merge(record_sets.OPTIONS, { classes = { "table" } })
 
 -- The first of these that exists beside "train" is the second set.
 local HELD_OUT = { "val", "valid", "validation", "test" }
-
--- Formats that cannot be decoded count too: leaving them out would shrink a set unnoticed.
-local EXTENSIONS = " png jpg jpeg jpe jfif gif bmp tif tiff webp heic avif ppm pgm "
-
----@param name string
----@return boolean
-local function is_image(name)
-  local extension = name:match "%.(%a+)$"
-  return extension ~= nil and EXTENSIONS:find(" " .. extension:lower() .. " ", 1, true) ~= nil
-end
 
 ---@param folder string
 ---@return string[] subfolders their names
@@ -34,7 +22,7 @@ local function contents(folder)
   for _, name in ipairs(files.list(folder)) do
     if files.kind(folder .. "/" .. name) == "directory" then
       subfolders[#subfolders + 1] = name
-    elseif is_image(name) then
+    elseif files.is_image(name) then
       images[#images + 1] = name
     end
   end
@@ -137,14 +125,12 @@ function folders.open(root, settings)
   settings = options.read("dnn.data.open", settings, OPTIONS)
   local splits, given = splits_of(root) or { root }, settings.classes
   local classes = given and labels.names("dnn.data.open", given, 1) or find_classes(splits[1])
-  local lists, targets, sets = {}, {}, {}
+  local parts = {}
   for i, split in ipairs(splits) do
-    lists[i], targets[i] = list_examples(split, classes, given ~= nil or i > 1)
+    local paths, targets = list_examples(split, classes, given ~= nil or i > 1)
+    parts[i] = { name = split, records = files.records(paths), labels = targets, classes = classes }
   end
-  for i, images in ipairs(decode.stacks(lists, settings)) do
-    sets[i] = Dataset.new(Resident.new(images, targets[i]), classes)
-  end
-  return table.unpack(sets)
+  return record_sets.open(parts, settings)
 end
 
 return folders

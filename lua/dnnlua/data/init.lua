@@ -5,11 +5,19 @@ local options = require "dnnlua.util.options"
 
 local data = {
   tensors = require "dnnlua.data.tensors",
+  custom = require "dnnlua.data.custom",
+  augment = require "dnnlua.data.augment",
   fashion_mnist = require "dnnlua.data.fashion_mnist",
 }
 
 -- Asked in this order. Each has `recognises(path)` and `open(path, settings)`.
-local READERS = { require "dnnlua.data.idx", (require "dnnlua.data.folders") }
+local READERS = {
+  require "dnnlua.data.lmdb",
+  require "dnnlua.data.idx",
+  require "dnnlua.data.cifar",
+  require "dnnlua.data.lists",
+  (require "dnnlua.data.folders"),
+}
 
 ---Opens whatever kind of data set is at `path`.
 ---@param path string
@@ -24,7 +32,8 @@ function data.open(path, settings)
     found = found or reader.recognises(path) and reader
   end
   if not found then
-    errors.raise("%s is not a data set; give a folder of class folders, or an IDX file", path)
+    local kinds = "an LMDB, a folder of class folders, a list or CSV file, or IDX or CIFAR files"
+    errors.raise("%s is not a data set; give %s", path, kinds)
   end
   return found.open(path, settings)
 end

@@ -44,6 +44,18 @@ local function explain(label, first, classes)
   return 'which is too large for a class; convert regression targets with :to "f32"'
 end
 
+---What is wrong with a label from a file, which counts from 0, if anything is.
+---@param label number
+---@param classes? string[]
+---@return string?
+function labels.fault(label, classes)
+  local count = classes and #classes or MOST_UNDECLARED
+  if label == label // 1 and label >= 0 and label < count then return nil end
+  local cause = classes and explain(label, 0, classes)
+    or "which is not a class; for other numbers, pass { raw_labels = true }"
+  return ("label %.10g, %s"):format(label, cause)
+end
+
 ---@param owner string the function or the file that they come from
 ---@param given dnn.Tensor [N, ...] on the CPU
 ---@param first 0|1 the label of the first class

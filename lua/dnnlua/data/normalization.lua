@@ -3,6 +3,7 @@ local create = require "dnnlua.tensor.create"
 local errors = require "dnnlua.util.errors"
 local host = require "dnnlua.tensor.host"
 local options = require "dnnlua.util.options"
+local resample = require "dnnlua.ops.resample"
 local shapes = require "dnnlua.compile.shape"
 local state = require "dnnlua.tensor.state"
 local trace = require "dnnlua.compile.trace"
@@ -17,6 +18,7 @@ local trace = require "dnnlua.compile.trace"
 ---@class dnn.Normalization
 ---@field mean number|dnn.Tensor a tensor is on the CPU, and broadcasts over a batch
 ---@field std number|dnn.Tensor
+---@field package stored dnn.Shape of a batch of one input, before augmentation
 ---@field package copies table<dnn.Device, { mean: number|dnn.Tensor, std: number|dnn.Tensor }>
 local Normalization = {}
 Normalization.__index = Normalization
@@ -34,17 +36,19 @@ end
 
 ---@param name "mean"|"std"
 ---@param given any
----@param shape dnn.Shape of one input
+---@param stored dnn.Shape of one input
+---@param augmented dnn.Shape
 ---@return number|dnn.Tensor
-local function read_levels(name, given, shape)
+local function read_levels(name, given, stored, augmented)
   if type(given) == "number" then
     check_numbers(name, { given })
     return given
   end
-  local is_tensor, channels = state.is_tensor(given), shape[1] or 1
+  local is_tensor, channels = state.is_tensor(given), stored[1] or 1
   local numbers = is_tensor and host.numbers(given) or given
   local found = is_tensor and given.shape or { #given }
   check_numbers(name, numbers)
+  local shape = shapes.equal(found, augmented) and augmented or stored
   local batched = { 1, table.unpack(shape) }
   if shapes.equal(found, { channels }) then
     batched = shapes.with(shapes.filled(#batched, 1), math.min(2, #batched), channels)
@@ -60,14 +64,16 @@ local function read_levels(name, given, shape)
   return create.tensor(numbers, { device = "cpu" }):reshape(batched)
 end
 
----@param shape dnn.Shape of one input
+---@param stored dnn.Shape of one input
+---@param augmented dnn.Shape
 ---@param settings dnn.NormalizeOptions
 ---@return dnn.Normalization
-function Normalization.new(shape, settings)
+function Normalization.new(stored, augmented, settings)
   settings = options.read("normalize", settings, OPTIONS)
   return setmetatable({
-    mean = read_levels("mean", settings.mean, shape),
-    std = read_levels("std", settings.std, shape),
+    mean = read_levels("mean", settings.mean, stored, augmented),
+    std = read_levels("std", settings.std, stored, augmented),
+    stored = { 1, table.unpack(stored) },
     copies = {},
   }, Normalization)
 end
@@ -83,12 +89,27 @@ function Normalization:on(device)
   return self.copies[device]
 end
 
+---Whether the levels are an image like the stored ones, which has to be cut as each sample is.
+---@param name "mean"|"std"
+---@return boolean
+function Normalization:follows_pixels(name)
+  local levels = self[name]
+  if type(levels) == "number" or #self.stored ~= 4 then return false end
+  return shapes.equal(levels.shape, self.stored) and levels:numel() > levels.shape[2]
+end
+
 ---@param inputs dnn.Tensor
+---@param recipe dnn.Recipe
+---@param raw dnn.RawBatch
 ---@return dnn.Tensor
-function Normalization:apply(inputs)
+function Normalization:apply(inputs, recipe, raw)
   local levels, x = self:on(inputs.device), inputs:to "f32"
-  if levels.mean ~= 0 then x = x - levels.mean end
-  return levels.std ~= 1 and x / levels.std or x
+  local function per_sample(name, fill)
+    if #recipe.moves == 0 or not self:follows_pixels(name) then return levels[name] end
+    return resample(levels[name], raw.views, recipe.shape, { fill = fill, is_shared = true })
+  end
+  if levels.mean ~= 0 then x = x - per_sample("mean", recipe.fill) end
+  return levels.std ~= 1 and x / per_sample("std", 1) or x
 end
 
 return Normalization

@@ -1,44 +1,60 @@
--- Means and deviations of a source's inputs. They are summed in f64 on the CPU, a piece at a time,
--- so the sums of bytes are exact and the set is never held in a wider dtype.
+-- Means and deviations of a set's stored inputs. They are summed in f64 on the CPU, a piece at a
+-- time, so the sums of bytes are exact and the set is never held in a wider dtype.
+local Recipe = require "dnnlua.data.recipe"
 local compile = require "dnnlua.compile"
-local core = require "dnnlua.core"
 local create = require "dnnlua.tensor.create"
-local devices = require "dnnlua.device"
 local shapes = require "dnnlua.compile.shape"
+local survey = require "dnnlua.data.survey"
 
 local statistics = {}
 
-local PIECE_ELEMENTS = 1 << 20
+local PIECE_ELEMENTS = 1 << 22
 
----@param source dnn.Source
+---@param set dnn.Dataset
 ---@return dnn.Tensor mean of each element over the examples, in f64
 ---@return dnn.Tensor mean_square
-local function moments(source)
-  local cpu, shape = devices.get "cpu", { 1, table.unpack(source.shape) }
-  local sum = create.zeros(shape, { dtype = "f64", device = cpu })
+local function moments(set)
+  local source, plain = set.source, Recipe.new({}, set.source)
+  local sum = create.zeros({ 1, table.unpack(source.shape) }, { dtype = "f64", device = "cpu" })
   local sum_of_squares = sum:clone()
   local add = compile(function(raw)
-    local x = source:unpack(raw):to "f64"
+    local x = source:unpack(raw, plain):to "f64"
     sum:add_(x:sum(1, { keep_dims = true }))
     sum_of_squares:add_((x * x):sum(1, { keep_dims = true }))
   end)
-  local size = math.max(PIECE_ELEMENTS // shapes.count(shape), 1)
-  for raw in source:feed(core.permutation(source.count), size, cpu) do
+  local size = math.max(PIECE_ELEMENTS // shapes.count(source.shape), 1)
+  local next_raw, closer = source:feed(set:pass { size = size, device = "cpu" }, plain)
+  for raw in next_raw, nil, nil, closer do
     add(raw)
   end
-  return sum / source.count, sum_of_squares / source.count
+  return sum / #set, sum_of_squares / #set
 end
 
----@param source dnn.Source
----@return dnn.Tensor on_cpu f32, with the shape of one input
-function statistics.mean_input(source) return moments(source):to("f32"):reshape(source.shape) end
+---@param set dnn.Dataset
+---@return dnn.Tensor mean of each channel, in f64
+---@return dnn.Tensor mean_square
+local function channel_moments(set)
+  local stream = set.source.stream
+  if not stream then
+    local function by_channel(x) return x:reshape(set.source.shape[1] or 1, -1):mean(2) end
+    local mean, mean_square = moments(set)
+    return by_channel(mean), by_channel(mean_square)
+  end
+  -- Records may differ in size.
+  local facts, sums =
+    survey.facts(stream.records, stream.decoding, set:indices(), { decodes = true })
+  local pixels = (survey.column(facts, "height"):to "f64" * survey.column(facts, "width")):sum()
+  return sums[1] / pixels, sums[2] / pixels
+end
 
----@param source dnn.Source
+---@param set dnn.Dataset
+---@return dnn.Tensor on_cpu f32, with the shape of one stored input
+function statistics.mean_input(set) return moments(set):to("f32"):reshape(set.source.shape) end
+
+---@param set dnn.Dataset
 ---@return { mean: number[], std: number[] }
-function statistics.per_channel(source)
-  local function by_channel(elements) return elements:reshape(source.shape[1] or 1, -1):mean(2) end
-  local mean, mean_square = moments(source)
-  mean, mean_square = by_channel(mean), by_channel(mean_square)
+function statistics.per_channel(set)
+  local mean, mean_square = channel_moments(set)
   return { mean = mean:totable(), std = (mean_square - mean * mean):maximum(0):sqrt():totable() }
 end
 

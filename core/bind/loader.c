@@ -1,0 +1,241 @@
+// Raw batches: the loader, which makes them from records, and the planner, which makes those of
+// images that are already on the device.
+#include "data/loader.h"
+
+#include "base/numbers.h"
+#include "bind/records.h"
+#include "data/random.h"
+
+static const char LOADER[] = "dnn.Loader", PLANNER[] = "dnn.Planner";
+
+enum { VIEW_WORDS = sizeof(dnn_view) / sizeof(int32_t) };
+
+// Pushes the list that is a field, and returns its length.
+static int push_list(lua_State *L, int table, const char *name, int most) {
+    if (lua_getfield(L, table, name) != LUA_TTABLE || lua_rawlen(L, -1) > (size_t)most)
+        luaL_error(L, "an augmentation has room for %d %s", most, name);
+    return (int)lua_rawlen(L, -1);
+}
+
+static dnn_move read_move(lua_State *L, int table) {
+    static const char *const KINDS[] = {"stretch",      "scale",  "centre_crop", "random_crop",
+                                        "resized_crop", "pad",    "shift",       "flip_x",
+                                        "flip_y",       "rotate", NULL};
+    return (dnn_move){
+        .kind = bind_choice_field(L, table, "kind", KINDS),
+        .height = bind_int_field(L, table, "height"),
+        .width = bind_int_field(L, table, "width"),
+        .range = {bind_number_field(L, table, "low"), bind_number_field(L, table, "high")},
+        .ratio = {bind_number_field(L, table, "narrowest"), bind_number_field(L, table, "widest")},
+    };
+}
+
+static void read_recipe(lua_State *L, int table, dnn_recipe *recipe) {
+    int top = lua_gettop(L);
+    recipe->antialias = bind_flag_field(L, table, "antialias");
+    recipe->move_count = push_list(L, table, "moves", DNN_MOST_MOVES);
+    recipe->draw_count = push_list(L, table, "draws", DNN_MOST_DRAWS);
+    for (int i = 0; i < recipe->move_count; i++, lua_pop(L, 1)) {
+        lua_rawgeti(L, top + 1, i + 1);
+        recipe->moves[i] = read_move(L, top + 3);
+    }
+    for (int i = 0; i < recipe->draw_count; i++, lua_pop(L, 1)) {
+        lua_rawgeti(L, top + 2, i + 1);
+        recipe->draws[i] = luaL_checknumber(L, -1);
+    }
+    lua_settop(L, top);
+}
+
+// A run is { order, first, count, key }: a stretch of one epoch's order.
+static int read_run(lua_State *L, int run, int64_t example_count, dnn_pick *picks, int room) {
+    int64_t length, first = bind_int_field(L, run, "first") - 1;
+    int count = bind_int_field(L, run, "count");
+    lua_getfield(L, run, "order");
+    const int32_t *order = bind_i32s(L, -1, &length);
+    lua_getfield(L, run, "key");
+    uint64_t key = (uint64_t)luaL_checkinteger(L, -1);
+    if (first < 0 || count < 0 || count > room || first + count > length)
+        luaL_error(L, "a run does not fit");
+    for (int i = 0; i < count; i++) {
+        picks[i] = (dnn_pick){order[first + i] - 1, dnn_random_fork(key, first + i)};
+        if (picks[i].index < 0 || picks[i].index >= example_count)
+            luaL_error(L, "there is no such example");
+    }
+    return count;
+}
+
+// Pushes the picks of a list of runs, which has their total as its `count`.
+static dnn_pick *push_picks(lua_State *L, int runs, int64_t example_count, int *count) {
+    *count = bind_int_field(L, runs, "count");
+    luaL_argcheck(L, *count > 0, runs, "a batch cannot be empty");
+    dnn_pick *picks = lua_newuserdatauv(L, (size_t)*count * sizeof *picks, 0);
+    int top = lua_gettop(L);
+    for (int done = 0, i = 1; done < *count; i++, lua_settop(L, top)) {
+        luaL_argcheck(L, lua_rawgeti(L, runs, i) == LUA_TTABLE, runs, "runs are missing");
+        done += read_run(L, top + 1, example_count, picks + done, *count - done);
+    }
+    return picks;
+}
+
+static int new_loader(lua_State *L) {
+    enum { RECORDS = 1, DECODING, RECIPE, SETTINGS, DEVICE };
+    dnn_feeding feeding = {
+        .records = bind_records(L, RECORDS),
+        .decoding = bind_decoding(L, DECODING),
+        .first = {.height = bind_int_field(L, SETTINGS, "height"),
+                  .width = bind_int_field(L, SETTINGS, "width"),
+                  .holds_floats = bind_flag_field(L, SETTINGS, "holds_floats")},
+        .first_index = bind_int_field(L, SETTINGS, "first_index") - 1,
+        .needs_one_size = bind_flag_field(L, SETTINGS, "needs_one_size"),
+        .may_shrink = bind_flag_field(L, SETTINGS, "may_shrink"),
+        .capacity = bind_int_field(L, SETTINGS, "capacity"),
+        .size = bind_int_field(L, SETTINGS, "size"),
+        .class_count = bind_int_field(L, SETTINGS, "class_count"),
+        .ignored = bind_int_field(L, SETTINGS, "ignored"),
+    };
+    feeding.first.channels = feeding.decoding.channels;
+    read_recipe(L, RECIPE, &feeding.recipe);
+    int threads = bind_int_field(L, SETTINGS, "threads");
+    dnn_device *device = bind_device(L, DEVICE);
+    // The records were made first, so Lua finalises them after the loader.
+    dnn_loader **loader = bind_new(L, LOADER, sizeof(void *));
+    lua_pushvalue(L, RECORDS);
+    lua_setiuservalue(L, -2, 1);
+    BIND_RETRY(L, dnn_loader_open(&feeding, device, threads, loader));
+    return 1;
+}
+
+static dnn_loader *open_loader(lua_State *L) {
+    dnn_loader **loader = luaL_checkudata(L, 1, LOADER);
+    luaL_argcheck(L, *loader, 1, "the loader is closed");
+    return *loader;
+}
+
+static int loader_submit(lua_State *L) {
+    dnn_loader *loader = open_loader(L);
+    const dnn_feeding *feeding = dnn_loader_feeding(loader);
+    int count;
+    const dnn_pick *picks = push_picks(L, 2, feeding->records->count, &count);
+    luaL_argcheck(L, count <= feeding->size, 2, "the batch is too large");
+    bind_check(L, dnn_loader_submit(loader, picks, count));
+    return 0;
+}
+
+// Sets a field of the table on top to a list in `block`, or to a matrix if it has columns.
+static void set_part(lua_State *L, const char *name, dnn_storage *block, size_t offset,
+                     dnn_dtype dtype, int64_t rows, int64_t columns) {
+    dnn_tensor *part = bind_new(L, "dnn.Tensor", sizeof *part);
+    *part = (dnn_tensor){
+        NULL, (int64_t)offset, dtype, columns ? 2 : 1, {rows, columns}, {dnn_max(columns, 1), 1}};
+    bind_check(L, dnn_tensor_attach(part, block));
+    lua_setfield(L, -2, name);
+}
+
+static int loader_take(lua_State *L) {
+    dnn_loader *loader = open_loader(L);
+    const dnn_feeding *feeding = dnn_loader_feeding(loader);
+    dnn_storage *block;
+    int count, draws = feeding->recipe.draw_count;
+    if (dnn_loader_take(loader, &block, &count) != DNN_OK) {
+        luaL_pushfail(L);
+        lua_pushstring(L, dnn_message());
+        return 2;
+    }
+    dnn_batch_layout at = dnn_batch_lay_out(feeding);
+    lua_createtable(L, 0, 4);
+    set_part(L, "views", block, 0, DNN_I32, count, VIEW_WORDS);
+    if (draws) set_part(L, "draws", block, at.draws, DNN_F32, count, draws);
+    if (feeding->records->env) set_part(L, "labels", block, at.labels, DNN_I32, count, 0);
+    else set_part(L, "indices", block, at.indices, DNN_I32, count, 0);
+    set_part(L, "pixels", block, at.pixels, feeding->first.holds_floats ? DNN_F32 : DNN_U8,
+             count * feeding->capacity * feeding->first.channels, 0);
+    return 1;
+}
+
+static int loader_cancel(lua_State *L) {
+    dnn_loader_cancel(open_loader(L));
+    return 0;
+}
+
+static int loader_close(lua_State *L) {
+    dnn_loader **loader = luaL_checkudata(L, 1, LOADER);
+    if (*loader) dnn_loader_close(*loader);
+    *loader = NULL;
+    return 0;
+}
+
+typedef struct {
+    int64_t start; // in elements
+    int height, width;
+} placement;
+
+// Knows where each image lies among the others.
+typedef struct {
+    dnn_recipe recipe;
+    int channels;
+    int64_t count;
+    placement images[];
+} planner;
+
+static int new_planner(lua_State *L) {
+    int64_t numbers, start = 0;
+    const int32_t *sizes = bind_i32s(L, 2, &numbers);
+    int channels = (int)luaL_checkinteger(L, 3);
+    planner *p = bind_new(L, PLANNER, sizeof *p + numbers / 2 * sizeof *p->images);
+    p->channels = channels;
+    p->count = numbers / 2;
+    read_recipe(L, 1, &p->recipe);
+    for (int64_t i = 0; i < p->count; i++, sizes += 2) {
+        p->images[i] = (placement){start, sizes[0], sizes[1]};
+        start += (int64_t)channels * sizes[0] * sizes[1];
+    }
+    return 1;
+}
+
+// Sets a field of the table on top to a new list on the CPU, or to a matrix if it has columns.
+static void *set_array(lua_State *L, const char *name, dnn_dtype dtype, int64_t rows,
+                       int64_t columns) {
+    const dnn_tensor *array =
+        bind_push_tensor(L, bind_cpu(L), dtype, columns ? 2 : 1, (int64_t[]){rows, columns});
+    lua_setfield(L, -2, name);
+    return dnn_tensor_data(array);
+}
+
+// A failure gives the message, and the example that it is about.
+static int planner_plan(lua_State *L) {
+    const planner *p = luaL_checkudata(L, 1, PLANNER);
+    int count, each = p->recipe.draw_count;
+    const dnn_pick *picks = push_picks(L, 2, p->count, &count);
+    lua_createtable(L, 0, 3);
+    int32_t *indices = set_array(L, "indices", DNN_I32, count, 0);
+    dnn_view *views = set_array(L, "views", DNN_I32, count, VIEW_WORDS);
+    float *draws = each ? set_array(L, "draws", DNN_F32, count, each) : NULL;
+    for (int i = 0; i < count; i++) {
+        placement image = p->images[picks[i].index];
+        indices[i] = picks[i].index + 1;
+        if (dnn_recipe_plan(&p->recipe, picks[i].key, image.height, image.width, &views[i],
+                            each ? draws + i * each : NULL) != DNN_OK) {
+            luaL_pushfail(L);
+            lua_pushstring(L, dnn_message());
+            lua_pushinteger(L, indices[i]);
+            return 3;
+        }
+        dnn_view_whole(&views[i], image.width, p->channels);
+        views[i].offset += image.start;
+    }
+    return 1;
+}
+
+void bind_open_loader(lua_State *L) {
+    static const luaL_Reg methods[] = {
+        {"submit", loader_submit}, {"take", loader_take},  {"cancel", loader_cancel},
+        {"close", loader_close},   {"__gc", loader_close}, {NULL, NULL},
+    };
+    static const luaL_Reg functions[] = {
+        {"loader", new_loader}, {"planner", new_planner}, {NULL, NULL}};
+    bind_class(L, LOADER, methods);
+    bind_class(L, PLANNER, (luaL_Reg[]){{"plan", planner_plan}, {NULL, NULL}});
+    luaL_setfuncs(L, functions, 0);
+    lua_pushinteger(L, DNN_LOADER_DEPTH);
+    lua_setfield(L, -2, "loader_depth");
+}

@@ -1,0 +1,45 @@
+// A raw batch, as the host makes it for the device: for each sample a view, its random draws, its
+// index and label, and the part of its image that the view reads. All lie in one block, so one
+// copy moves them.
+#pragma once
+
+#include <stdatomic.h>
+
+#include "data/example.h"
+#include "data/recipe.h"
+
+// What the batches of a pass have in common.
+typedef struct {
+    const dnn_records *records;
+    dnn_decoding decoding;
+    dnn_recipe recipe;
+    dnn_image first; // the sizes of the set's first example
+    int64_t first_index;
+    bool needs_one_size; // all must have them
+    bool may_shrink;     // an image that is seen much smaller may be sent smaller
+    int64_t capacity;    // the pixels that one sample may send
+    int size;            // the most samples in a batch
+    int class_count;     // labels are below it, unless it is 0
+    int64_t ignored;     // a label that is let through
+} dnn_feeding;
+
+// Where the parts of a block start, in bytes. The views are first.
+typedef struct {
+    size_t draws, indices, labels, pixels, end;
+} dnn_batch_layout;
+
+dnn_batch_layout dnn_batch_lay_out(const dnn_feeding *feeding);
+
+typedef struct {
+    int32_t index; // from 0
+    uint64_t key;  // of its random choices
+} dnn_pick;
+
+typedef struct {
+    uint8_t *block;
+    dnn_pick *picks;
+    atomic_size_t pixel_bytes; // in use; samples lie in the order in which they were finished
+} dnn_batch;
+
+// Fills in one sample. Several threads may do so at once.
+dnn_status dnn_batch_fill(dnn_batch *batch, const dnn_feeding *feeding, int place);

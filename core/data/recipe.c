@@ -1,0 +1,199 @@
+#include "data/recipe.h"
+
+#include "base/numbers.h"
+#include "data/random.h"
+
+enum { X, Y };
+
+// A rectangle of the source, as the low and high ends along each axis.
+typedef struct {
+    double low[2], high[2];
+} extent;
+
+// The image as the moves so far have left it.
+typedef struct {
+    int height, width;
+    double map[2][3]; // from its coordinates to the source's
+    extent shown;     // what has not been cropped away
+    extent blended;   // what was shown at the last resize, whose filter reaches past later crops
+    bool is_resized, is_turned;
+} frame;
+
+// The next frame's (x, y) is this one's `step` times (x, y, 1).
+static void compose(frame *f, const double step[2][3]) {
+    for (int axis = X; axis <= Y; axis++) {
+        double *row = f->map[axis], a = row[0], b = row[1];
+        row[0] = a * step[X][0] + b * step[Y][0];
+        row[1] = a * step[X][1] + b * step[Y][1];
+        row[2] += a * step[X][2] + b * step[Y][2];
+    }
+}
+
+// Where the frame lies in the source, less `inset` pixels on each side.
+static extent bounds(const frame *f, double inset) {
+    extent all;
+    for (int axis = X; axis <= Y; axis++) {
+        const double *row = f->map[axis];
+        double centre = row[0] * f->width / 2 + row[1] * f->height / 2 + row[2];
+        double reach =
+            fabs(row[0]) * (f->width / 2.0 - inset) + fabs(row[1]) * (f->height / 2.0 - inset);
+        all.low[axis] = centre - reach;
+        all.high[axis] = centre + reach;
+    }
+    return all;
+}
+
+// The window may reach beyond the frame, which pads it.
+static void cut(frame *f, int left, int top, int height, int width) {
+    compose(f, (const double[2][3]){{1, 0, left}, {0, 1, top}});
+    f->height = height;
+    f->width = width;
+    if (f->is_turned) return;
+    extent window = bounds(f, 0);
+    for (int axis = X; axis <= Y; axis++) {
+        f->shown.low[axis] = fmax(f->shown.low[axis], window.low[axis]);
+        f->shown.high[axis] = fmin(f->shown.high[axis], window.high[axis]);
+    }
+}
+
+static void stretch(frame *f, int height, int width) {
+    compose(f, (const double[2][3]){{(double)f->width / width, 0, 0},
+                                    {0, (double)f->height / height, 0}});
+    f->height = height;
+    f->width = width;
+    f->blended = f->shown;
+    f->is_resized = true;
+}
+
+static void scale(frame *f, int64_t short_side) {
+    int64_t side = dnn_min(f->height, f->width), most = 1 << 30;
+    stretch(f, (int)dnn_min(f->height * short_side / side, most),
+            (int)dnn_min(f->width * short_side / side, most));
+}
+
+static void rotate(frame *f, double degrees) {
+    double c = cos(degrees * M_PI / 180), s = sin(degrees * M_PI / 180);
+    double x = f->width / 2.0, y = f->height / 2.0;
+    compose(f, (const double[2][3]){{c, -s, x - c * x + s * y}, {s, c, y - s * x - c * y}});
+    f->is_turned = true;
+}
+
+static void cut_anywhere(frame *f, int height, int width, uint64_t *random) {
+    int top = dnn_random_whole(random, 0, f->height - height);
+    cut(f, dnn_random_whole(random, 0, f->width - width), top, height, width);
+}
+
+static void cut_centre(frame *f, int height, int width) {
+    cut(f, (f->width - width) / 2, (f->height - height) / 2, height, width);
+}
+
+// Szegedy and others, 2015. If ten tries do not fit, it takes the middle at the nearest aspect.
+static void cut_by_area(frame *f, const dnn_move *move, uint64_t *random) {
+    for (int tries = 0; tries < 10; tries++) {
+        double area =
+            dnn_random_real(random, move->range[0], move->range[1]) * f->height * f->width;
+        double aspect = exp(dnn_random_real(random, log(move->ratio[0]), log(move->ratio[1])));
+        double height = round(sqrt(area / aspect)), width = round(sqrt(area * aspect));
+        if (height < 1 || width < 1 || height > f->height || width > f->width) continue;
+        cut_anywhere(f, (int)height, (int)width, random);
+        return;
+    }
+    double aspect = fmin(fmax((double)f->width / f->height, move->ratio[0]), move->ratio[1]);
+    cut_centre(f, (int)dnn_clamp(lround(f->width / aspect), 1, f->height),
+               (int)dnn_clamp(lround(f->height * aspect), 1, f->width));
+}
+
+static dnn_status crop(frame *f, const dnn_move *move, uint64_t *random) {
+    if (move->height > f->height || move->width > f->width)
+        return dnn_fail("it is %dx%d, too small for a crop of %dx%d; resize or pad it first",
+                        f->width, f->height, move->width, move->height);
+    if (move->kind == DNN_CENTRE_CROP) cut_centre(f, move->height, move->width);
+    else cut_anywhere(f, move->height, move->width, random);
+    return DNN_OK;
+}
+
+static void shift(frame *f, const dnn_move *move, uint64_t *random) {
+    int top = dnn_random_whole(random, -move->height, move->height);
+    cut(f, dnn_random_whole(random, -move->width, move->width), top, f->height, f->width);
+}
+
+static void flip(frame *f, const dnn_move *move, uint64_t *random) {
+    if (dnn_random_real(random, 0, 1) >= move->range[0]) return;
+    if (move->kind == DNN_FLIP_X) compose(f, (const double[2][3]){{-1, 0, f->width}, {0, 1, 0}});
+    else compose(f, (const double[2][3]){{1, 0, 0}, {0, -1, f->height}});
+}
+
+static dnn_status apply(frame *f, const dnn_move *move, uint64_t *random) {
+    int height = move->height, width = move->width;
+    const double *range = move->range;
+    switch (move->kind) {
+    case DNN_STRETCH: stretch(f, height, width); break;
+    case DNN_SCALE: scale(f, dnn_random_whole(random, (int)range[0], (int)range[1])); break;
+    case DNN_CENTRE_CROP:
+    case DNN_RANDOM_CROP: return crop(f, move, random);
+    case DNN_RESIZED_CROP:
+        cut_by_area(f, move, random);
+        stretch(f, height, width);
+        break;
+    case DNN_PAD: cut(f, -width, -height, f->height + 2 * height, f->width + 2 * width); break;
+    case DNN_SHIFT: shift(f, move, random); break;
+    case DNN_FLIP_X:
+    case DNN_FLIP_Y: flip(f, move, random); break;
+    case DNN_ROTATE: rotate(f, dnn_random_real(random, range[0], range[1])); break;
+    }
+    return DNN_OK;
+}
+
+// The pixels along one axis that any tap can reach. There is at least one.
+static void find_span(const frame *f, int axis, double radius, int size, int *first, int *end) {
+    const double slack = 1e-6; // a whole number that arithmetic has blurred stays whole
+    extent centres = bounds(f, 0.5), limit = f->is_resized ? f->blended : f->shown;
+    double low = fmax(centres.low[axis] - radius + 0.5, limit.low[axis]);
+    double high = fmin(centres.high[axis] + radius - 0.5, limit.high[axis]);
+    *first = (int)dnn_clamp((int64_t)floor(low + slack), 0, size - 1);
+    *end = (int)dnn_clamp((int64_t)ceil(high - slack), *first + 1, size);
+}
+
+static void make_view(const frame *f, bool antialias, int height, int width, dnn_view *view) {
+    for (int axis = X; axis <= Y; axis++) {
+        const double *row = f->map[axis];
+        for (int i = 0; i < 3; i++) view->map[axis][i] = (float)row[i];
+        view->radius[axis] = antialias ? (float)fmax(hypot(row[0], row[1]), 1) : 1;
+        view->shown[axis] = (float)f->shown.low[axis];
+        view->shown[2 + axis] = (float)f->shown.high[axis];
+    }
+    find_span(f, X, view->radius[X], width, &view->box.left, &view->box.right);
+    find_span(f, Y, view->radius[Y], height, &view->box.top, &view->box.bottom);
+}
+
+// Beta(alpha, alpha), by Ulrich's method or, below 1, by Joehnk's in logarithms.
+static double draw_beta(uint64_t *random, double alpha) {
+    if (alpha == 1) return dnn_random_real(random, 0, 1);
+    for (;;) {
+        double u = 1 - dnn_random_real(random, 0, 1), v = 1 - dnn_random_real(random, 0, 1);
+        if (alpha > 1) return 0.5 + sqrt(1 - pow(u, 2 / (2 * alpha - 1))) * cos(2 * M_PI * v) / 2;
+        double a = log(u) / alpha, b = log(v) / alpha;
+        if (exp(a) + exp(b) <= 1) return 1 / (1 + exp(b - a));
+    }
+}
+
+dnn_status dnn_recipe_plan(const dnn_recipe *recipe, uint64_t key, int height, int width,
+                           dnn_view *view, float *draws) {
+    frame f = {height, width, {{1, 0, 0}, {0, 1, 0}}, .shown = {{0, 0}, {width, height}}};
+    for (int i = 0; i < recipe->draw_count; i++)
+        draws[i] = fminf((float)draw_beta(&key, recipe->draws[i]), 1 - 0x1p-24f);
+    for (int i = 0; i < recipe->move_count; i++) DNN_TRY(apply(&f, &recipe->moves[i], &key));
+    make_view(&f, recipe->antialias, height, width, view);
+    return DNN_OK;
+}
+
+void dnn_view_shrink(dnn_view *view, int factor) {
+    for (int axis = X; axis <= Y; axis++) {
+        for (int i = 0; i < 3; i++) view->map[axis][i] /= (float)factor;
+        view->radius[axis] = fmaxf(view->radius[axis] / (float)factor, 1);
+    }
+    for (int i = 0; i < 4; i++) view->shown[i] /= (float)factor;
+    dnn_box box = view->box;
+    view->box = (dnn_box){box.left / factor, box.top / factor, (int)dnn_ceil_div(box.right, factor),
+                          (int)dnn_ceil_div(box.bottom, factor)};
+}

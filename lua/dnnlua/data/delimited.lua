@@ -1,0 +1,113 @@
+-- Text as people and spreadsheets save it: its encodings, its line ends and its quoted fields.
+
+local delimited = {}
+
+local BYTE_ORDERS = { ["\xff\xfe"] = "<I2", ["\xfe\xff"] = ">I2" }
+
+-- What Windows-1252 has from 0x80 to 0x9f. The rest of it is Latin-1.
+local WINDOWS_CHARACTERS =
+  "€?‚ƒ„…†‡ˆ‰Š‹Œ?Ž??‘’“”•–—˜™š›œ?žŸ"
+
+---@param bytes string
+---@param unit string the format of 16 bits
+---@return string
+local function from_utf16(bytes, unit)
+  local characters = {}
+  for at = 3, #bytes - 1, 2 do
+    local code, last = unit:unpack(bytes, at), #characters
+    if code >> 10 == 0x37 and last > 0 then -- the second half of a pair
+      local high = utf8.codepoint(characters[last], 1, 1, true)
+      characters[last] = utf8.char(0x10000 + ((high & 0x3ff) << 10 | code & 0x3ff))
+    else
+      characters[last + 1] = utf8.char(code)
+    end
+  end
+  return table.concat(characters)
+end
+
+---Text that is not UTF-8 is taken to be Windows-1252.
+---@param text string
+---@return string
+function delimited.to_utf8(text)
+  if utf8.len(text) then return text end
+  return (
+    text:gsub("[\x80-\xff]", function(character)
+      local code = character:byte()
+      if code >= 0xa0 then return utf8.char(code) end
+      return WINDOWS_CHARACTERS:match(
+        utf8.charpattern,
+        utf8.offset(WINDOWS_CHARACTERS, code - 0x7f)
+      )
+    end)
+  )
+end
+
+---@param head string a file's first bytes
+---@return boolean
+function delimited.is_text(head)
+  return BYTE_ORDERS[head:sub(1, 2)] ~= nil or not head:find "[\0-\8\14-\25]"
+end
+
+---@param text string
+---@return string
+function delimited.trim(text)
+  local first = text:find "%S"
+  return first and text:match(".*%S", first) or ""
+end
+
+---Every line, without its end.
+---@param bytes string
+---@return string[]
+function delimited.lines(bytes)
+  local unit, lines = BYTE_ORDERS[bytes:sub(1, 2)], {}
+  local text = (unit and from_utf16(bytes, unit) or bytes):gsub("\u{feff}", ""):gsub("\26$", "")
+  for line in (text:gsub("\r+\n", "\n"):gsub("\r", "\n") .. "\n"):gmatch "([^\n]*)\n" do
+    lines[#lines + 1] = line
+  end
+  return lines
+end
+
+---@param line string
+---@param at integer of the opening quote
+---@return string? text
+---@return integer? after
+local function read_quoted(line, at)
+  local close = at
+  repeat
+    close = line:find('"', close + 1, true)
+    if not close then return nil end
+    close = close + 1
+  until line:sub(close, close) ~= '"'
+  return line:sub(at + 1, close - 2):gsub('""', '"'), close
+end
+
+---@param field string
+---@return string
+function delimited.unquote(field)
+  local text = delimited.trim(field:gsub("^\u{a0}", ""):gsub("\u{a0}$", ""))
+  return delimited.trim(
+    text:match '^"(.*)"$' or text:match "^'(.*)'$" or text:match "^“(.*)”$" or text
+  )
+end
+
+---A line's fields, trimmed. One in double quotes may hold the separator.
+---@param line string
+---@param separator string one character
+---@return string[]
+function delimited.fields(line, separator)
+  local fields, at = {}, 1
+  while at <= #line + 1 do
+    local quote, quoted, after = line:match('^ *()"', at), nil, nil
+    if quote then
+      quoted, after = read_quoted(line, quote)
+    end
+    local stop = line:find(separator, after or at, true) or #line + 1
+    local is_whole = quoted and not line:sub(after, stop - 1):find "%S"
+    fields[#fields + 1] = is_whole and delimited.trim(quoted)
+      or delimited.unquote(line:sub(at, stop - 1))
+    at = stop + 1
+  end
+  return fields
+end
+
+return delimited

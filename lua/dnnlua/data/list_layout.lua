@@ -1,0 +1,153 @@
+-- Works out how a list of images is laid out: its separator, its header and its columns.
+local delimited = require "dnnlua.data.delimited"
+local errors = require "dnnlua.util.errors"
+local files = require "dnnlua.data.files"
+
+---@class dnn.ListLayout
+---@field split fun(line: string): string[]
+---@field first integer the line of the first example
+---@field path integer its column
+---@field label integer
+---@field width integer the columns that a line may have
+---@field header? string[]
+
+local LINES_TRIED = 100
+local LABEL_NAMES = { "label", "labels", "class", "class_name", "category", "target" }
+
+---Caffe's form: a path, blanks and a label. Either may hold spaces, if the path has an extension.
+---@param line string
+---@return string[]
+local function split_at_blanks(line)
+  line = delimited.trim(line)
+  local path, label = line:match "^(.*%S)%s+(%S+)$"
+  if not path then return { delimited.unquote(line) } end
+  if files.is_image(delimited.unquote(line)) and not files.is_image(delimited.unquote(path)) then
+    return { delimited.unquote(line) }
+  end
+  for finish in line:gmatch "%S()%s" do
+    if files.is_image(delimited.unquote(line:sub(1, finish - 1))) then
+      path, label = line:sub(1, finish - 1), line:sub(finish)
+      if files.is_image(label:match "^(.-)%s*%S*$") then
+        path, label = line:match "^(.*%S)%s+(%S+)$"
+      end
+      break
+    end
+  end
+  return { delimited.unquote(path), delimited.unquote(label) }
+end
+
+---@param separator string
+---@return fun(line: string): string[]
+local function splitter(separator)
+  return function(line) return delimited.fields(line, separator) end
+end
+
+-- Of those that fit equally well, the first wins.
+local SPLITTERS = { splitter "\t", splitter ",", splitter ";", splitter "|", split_at_blanks }
+
+---@param line string
+---@return boolean
+local function is_remark(line) return not line:find '[^%s,;|"]' or line:find "^%s*#" ~= nil end
+
+---Where a row has its path, and how sure that is: 2 for a file, and 1 for an image's name.
+---@param fields string[]
+---@param locate fun(name: string): string?
+---@return integer? column
+---@return integer score
+local function find_path(fields, locate)
+  local named
+  for column, field in ipairs(fields) do
+    if field ~= "" and locate(field) then return column, 2 end
+    named = named or files.is_image(field) and column or nil
+  end
+  return named, named and 1 or 0
+end
+
+---@param lines string[]
+---@param locate fun(name: string): string?
+---@return fun(line: string): string[]
+local function choose_splitter(lines, locate)
+  local best, highest = split_at_blanks, 0
+  for _, split in ipairs(SPLITTERS) do
+    local total, tried = 0, 0
+    for _, line in ipairs(lines) do
+      local fields = split(line)
+      total = total + (fields[2] and select(2, find_path(fields, locate)) or 0)
+      tried = tried + (is_remark(line) and 0 or 1)
+      if tried == LINES_TRIED then break end
+    end
+    if total > highest then
+      best, highest = split, total
+    end
+  end
+  return best
+end
+
+---@param header? string[]
+---@param name string
+---@return integer?
+local function column_named(header, name)
+  for column, title in ipairs(header or {}) do
+    if title:lower():gsub("^#%s*", ""):gsub("[ -]", "_") == name:lower():gsub("[ -]", "_") then
+      return column
+    end
+  end
+end
+
+---@param where string
+---@param header? string[]
+---@param given? string|integer
+---@return integer?
+local function given_column(where, header, given)
+  if type(given) ~= "string" then return given end
+  local titles = header and "its header has " .. table.concat(header, ", ") or "it has no header"
+  return column_named(header, given)
+    or errors.raise('%s has no column "%s"; %s', where, given, titles)
+end
+
+---@param where string
+---@param layout dnn.ListLayout
+---@param fields string[] of the first example
+---@return integer
+local function guess_label(where, layout, fields)
+  for _, name in ipairs(LABEL_NAMES) do
+    local column = column_named(layout.header, name)
+    if column and column ~= layout.path then return column end
+  end
+  local others = {}
+  for column = 1, layout.width do
+    local is_used = (fields[column] or "") ~= ""
+      or (layout.header and layout.header[column] or "") ~= ""
+    if column ~= layout.path and is_used then others[#others + 1] = column end
+  end
+  if others[2] then
+    errors.raise(
+      "%s has several columns that could be the label; choose with { label_column = ... }",
+      where
+    )
+  end
+  return others[1] or layout.path + 1
+end
+
+---@param where string
+---@param lines string[]
+---@param locate fun(name: string): string? finds the file that a field names
+---@param settings { path_column: (string|integer)?, label_column: (string|integer)? }
+---@return dnn.ListLayout
+return function(where, lines, locate, settings)
+  local split, header = choose_splitter(lines, locate), nil
+  for number, line in ipairs(lines) do
+    local fields = split(line)
+    local column, score = find_path(fields, locate)
+    if column and (score == 2 or not is_remark(line)) then
+      local layout = { split = split, first = number, header = header }
+      layout.width = math.max(#fields, #(header or {}))
+      layout.path = given_column(where, header, settings.path_column) or column
+      layout.label = given_column(where, header, settings.label_column)
+        or guess_label(where, layout, fields)
+      return layout
+    end
+    if fields[2] and not is_remark(line) then header = fields end
+  end
+  error(where .. " lists no images; each line needs a path and a label" .. errors.place(), 0)
+end
