@@ -80,6 +80,7 @@ static int device_memory(lua_State *L) {
     set_size(L, "used", device->pool.used);
     set_size(L, "cached", device->pool.cached);
     set_size(L, "peak", device->pool.peak);
+    set_size(L, "workspace", device->workspace ? device->workspace->bytes : 0);
     set_size(L, "free", device->backend->free_bytes(device));
     return 1;
 }

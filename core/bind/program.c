@@ -75,7 +75,9 @@ static void read_op(lua_State *L, int step, const dnn_device *device, dnn_op *op
 static int new_program(lua_State *L) {
     dnn_device *device = bind_device(L, 1);
     luaL_checktype(L, 2, LUA_TTABLE);
-    bool tune = lua_toboolean(L, 3);
+    luaL_checktype(L, 3, LUA_TTABLE);
+    bool tune = bind_flag_field(L, 3, "tune");
+    size_t workspace = (size_t)bind_int_field(L, 3, "workspace");
     int count = (int)lua_rawlen(L, 2);
     dnn_program *program = bind_new(L, PROGRAM, sizeof *program);
     int top = lua_gettop(L);
@@ -86,6 +88,7 @@ static int new_program(lua_State *L) {
         lua_rawgeti(L, 2, i + 1);
         read_op(L, top + 1, device, &program->steps[i].op);
         program->steps[i].op.tune = tune;
+        program->steps[i].op.most_workspace = workspace;
         lua_settop(L, top);
     }
     BIND_RETRY(L, dnn_program_prepare(program));

@@ -99,7 +99,8 @@ static int reserve(lua_State *L) {
     lua_Integer bytes = luaL_checkinteger(L, 2);
     luaL_argcheck(L, tensor->storage && bytes >= 0, 1, "cannot reserve this");
     BIND_RETRY(L, dnn_storage_reserve(tensor->storage, (size_t)bytes));
-    return 0;
+    lua_pushinteger(L, (lua_Integer)tensor->storage->bytes);
+    return 1;
 }
 
 static int copy(lua_State *L) {

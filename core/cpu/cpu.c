@@ -4,7 +4,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/sysinfo.h>
 
 #include "base/threads.h"
 #include "tensor/sweep.h"
@@ -20,9 +19,17 @@ static dnn_status allocate(dnn_device *device, size_t bytes, void **data) {
 
 static void release(dnn_device *device, void *data) { free(data); }
 
+// What the kernel could hand out, its caches included. If it does not say, there is no limit.
 static size_t free_bytes(dnn_device *device) {
-    struct sysinfo memory;
-    return sysinfo(&memory) == 0 ? (memory.freeram + memory.bufferram) * memory.mem_unit : 0;
+    static const char label[] = "MemAvailable:";
+    char text[256] = "";
+    FILE *file = fopen("/proc/meminfo", "r");
+    if (file) {
+        text[fread(text, 1, sizeof text - 1, file)] = '\0';
+        fclose(file);
+    }
+    const char *line = strstr(text, label);
+    return line ? strtoull(line + strlen(label), NULL, 10) << 10 : (size_t)1 << 60;
 }
 
 static dnn_status copy(dnn_device *device, void *to, const void *from, size_t bytes) {

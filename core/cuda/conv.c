@@ -4,7 +4,6 @@
 typedef cudnnBackendDescriptor_t descriptor;
 
 enum { MOST_CONFIGS = 40, MOST_DESCRIPTORS = 8 + 2 * (1 + 2 * MOST_CONFIGS) };
-static const int64_t MOST_WORKSPACE = 256 << 20;
 static const int64_t TENSOR_IDS[] = {'x', 'w', 'y'};
 
 typedef struct {
@@ -164,7 +163,7 @@ static dnn_status is_acceptable(descriptor_set *scaffold, const dnn_op *op, desc
 }
 
 // Adds the config's plan to the candidates, if it builds and its workspace is modest.
-static void try_config(gpu_device *gpu, descriptor config, bool last_resort, conv_plan *plan) {
+static void try_config(gpu_device *gpu, descriptor config, size_t most_workspace, conv_plan *plan) {
     descriptor_set own = {0};
     descriptor built;
     int64_t count, bytes = 0;
@@ -172,7 +171,7 @@ static void try_config(gpu_device *gpu, descriptor config, bool last_resort, con
              PART(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, &config)) != DNN_OK ||
         cudnnBackendGetAttribute(built, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64,
                                  1, &count, &bytes) != CUDNN_STATUS_SUCCESS ||
-        (bytes > MOST_WORKSPACE && !last_resort)) {
+        (size_t)bytes > most_workspace) {
         dismantle(&own);
         return;
     }
@@ -197,7 +196,8 @@ static dnn_status add_candidates(gpu_device *gpu, const dnn_op *op, descriptor_s
     for (int i = 0; i < dnn_min(count, MOST_CONFIGS) && plan->candidates.count < wanted; i++) {
         bool acceptable;
         DNN_TRY(is_acceptable(scaffold, op, configs[i], last_resort, &acceptable));
-        if (acceptable) try_config(gpu, configs[i], last_resort, plan);
+        if (acceptable)
+            try_config(gpu, configs[i], last_resort ? SIZE_MAX : op->most_workspace, plan);
     }
     return DNN_OK;
 }

@@ -8,7 +8,7 @@ static dnn_status allocate(dnn_device *device, size_t bytes, void **data) {
 }
 
 static void release(dnn_device *device, void *data) {}
-static size_t free_bytes(dnn_device *device) { return 0; }
+static size_t free_bytes(dnn_device *device) { return (size_t)1 << 40; }
 static dnn_status synchronize(dnn_device *device) { return DNN_OK; }
 static dnn_status copy(dnn_device *device, void *to, const void *from, size_t bytes) {
     return DNN_OK;

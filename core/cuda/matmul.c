@@ -2,8 +2,6 @@
 // asked for the transposed result: c' = b' a'.
 #include "cuda/gpu.h"
 
-static const size_t MOST_WORKSPACE = 32 << 20;
-
 typedef struct {
     gpu_candidates candidates;
     cublasLtMatmulDescOpaque_t product;
@@ -62,7 +60,7 @@ static uint32_t alignment(const dnn_tensor *tensor) {
 static dnn_status describe_preference(const dnn_op *op, cublasLtMatmulPreference_t wishes) {
     const dnn_tensor *t = op->operands;
     CUBLAS(cublasLtMatmulPreferenceInit(wishes));
-    SET(MatmulPreference, wishes, MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t, MOST_WORKSPACE);
+    SET(MatmulPreference, wishes, MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t, op->most_workspace);
     // The other schemes round partial sums to the result's dtype.
     SET(MatmulPreference, wishes, MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t,
         CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);

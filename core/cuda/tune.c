@@ -12,6 +12,7 @@ static void describe_op(const dnn_op *op, dnn_text *key) {
     const dnn_window *window = &op->window;
     dnn_text_add(key, "op %d tf32 %d tune %d groups %d", op->kind, op->tf32, op->tune,
                  window->groups);
+    dnn_text_add(key, " workspace %zu", op->most_workspace);
     for (int i = 0; i < 2; i++)
         dnn_text_add(key, " window %d %d %d %d", window->stride[i], window->dilation[i],
                      window->pad_before[i], window->pad_after[i]);
@@ -59,14 +60,13 @@ typedef struct {
     const dnn_op *op;
     const gpu_candidates *candidates;
     CUevent start, end;
-    dnn_storage *workspace;
     void *recording;
 } contest;
 
 static dnn_status record(contest *trial, int index) {
     dnn_device *device = &trial->gpu->base;
-    DNN_TRY(dnn_storage_new(device, trial->candidates->workspace[index], &trial->workspace));
-    void *workspace = trial->workspace->data;
+    DNN_TRY(dnn_reserve_workspace(device, trial->candidates->workspace[index]));
+    void *workspace = device->workspace->data;
     // The first launch loads the kernel.
     DNN_TRY(trial->candidates->run(trial->gpu, trial->op, trial->candidates, index, workspace));
     DNN_TRY(gpu_backend.begin_recording(device));
@@ -105,8 +105,7 @@ static dnn_status find_fastest(contest *trial, int *fastest) {
             *fastest = i;
         }
         if (trial->recording) gpu_backend.drop_recording(&trial->gpu->base, trial->recording);
-        dnn_storage_release(trial->workspace);
-        trial->recording = trial->workspace = NULL;
+        trial->recording = NULL;
     }
     return best < INFINITY ? DNN_OK : status;
 }

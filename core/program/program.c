@@ -18,11 +18,6 @@ static dnn_status prepare_step(dnn_device *device, dnn_step *step) {
     return step->primitive->prepare ? step->primitive->prepare(device, step) : DNN_OK;
 }
 
-static dnn_status reserve_workspace(dnn_device *device, size_t bytes) {
-    if (!device->workspace) return dnn_storage_new(device, bytes, &device->workspace);
-    return dnn_storage_reserve(device->workspace, bytes);
-}
-
 dnn_status dnn_program_prepare(dnn_program *program) {
     dnn_device *device = program->device;
     for (int i = 0; i < program->count; i++) {
@@ -31,7 +26,7 @@ dnn_status dnn_program_prepare(dnn_program *program) {
         if (step->workspace > program->workspace) program->workspace = step->workspace;
     }
     if (device->backend->compile) DNN_TRY(device->backend->compile(device));
-    return reserve_workspace(device, program->workspace);
+    return dnn_reserve_workspace(device, program->workspace);
 }
 
 static dnn_status run_step(dnn_device *device, const dnn_step *step) {
@@ -63,7 +58,7 @@ static dnn_status record(const dnn_program *program, bool with_marks, void **rec
 
 dnn_status dnn_program_run(dnn_program *program) {
     dnn_device *device = program->device;
-    DNN_TRY(reserve_workspace(device, program->workspace));
+    DNN_TRY(dnn_reserve_workspace(device, program->workspace));
     // The first run is direct: libraries load their kernels in it, and it may be the only one.
     if (!program->has_run || !device->backend->replay) {
         program->has_run = true;
@@ -90,7 +85,7 @@ static dnn_status profile_recording(const dnn_program *program, double *seconds)
 
 dnn_status dnn_program_profile(dnn_program *program, double *seconds) {
     dnn_device *device = program->device;
-    DNN_TRY(reserve_workspace(device, program->workspace));
+    DNN_TRY(dnn_reserve_workspace(device, program->workspace));
     if (device->backend->mark) return profile_recording(program, seconds);
     for (int i = 0; i < program->count; i++) {
         double start = dnn_clock();

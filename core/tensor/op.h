@@ -45,8 +45,9 @@ typedef struct {
     dnn_op_kind kind;
     int count;
     dnn_tensor *operands;
-    bool tf32; // f32 products may round their inputs to 10 bits
-    bool tune; // the op will run many times, so timing the alternatives pays
+    bool tf32;             // f32 products may round their inputs to 10 bits
+    bool tune;             // the op will run many times, so timing the alternatives pays
+    size_t most_workspace; // that a library may use, if it has a way with so little
     dnn_window window;
     dnn_lrn lrn;
     dnn_resample resample;

@@ -118,3 +118,8 @@ dnn_status dnn_storage_reserve(dnn_storage *storage, size_t bytes) {
     if (status != DNN_OK) refill(storage, before);
     return status;
 }
+
+dnn_status dnn_reserve_workspace(dnn_device *device, size_t bytes) {
+    if (!device->workspace) return dnn_storage_new(device, bytes, &device->workspace);
+    return dnn_storage_reserve(device->workspace, bytes);
+}

@@ -29,5 +29,8 @@ void dnn_storage_release(dnn_storage *storage);
 // Makes room for `bytes`. If the block has to move, its contents are lost.
 dnn_status dnn_storage_reserve(dnn_storage *storage, size_t bytes);
 
+// Makes room for `bytes` in the scratch memory that all of a device's kernels share.
+dnn_status dnn_reserve_workspace(dnn_device *device, size_t bytes);
+
 // Gives the cached blocks back to the system.
 void dnn_pool_trim(dnn_device *device);

@@ -8,6 +8,7 @@
 ---@field used integer held by tensors and programs
 ---@field cached integer kept for reuse
 ---@field peak integer the most that `used` has been
+---@field workspace integer the part of `used` that kernels share as scratch
 ---@field free integer left on the device
 
 ---@class dnn.Device: userdata
@@ -69,6 +70,7 @@ function core.describe(tensor) end
 ---Grows a tensor's storage, and may lose its contents. Views follow it.
 ---@param tensor dnn.Tensor
 ---@param bytes integer
+---@return integer size
 function core.reserve(tensor, bytes) end
 
 ---Copies between dense tensors of one dtype and size.
@@ -103,9 +105,9 @@ function core.to_numbers(on_cpu) end
 
 ---@param device dnn.Device
 ---@param steps table[]
----@param tune? boolean
+---@param settings { tune: boolean?, workspace: integer } the most that a library may ask for
 ---@return dnn.core.Program
-function core.program(device, steps, tune) end
+function core.program(device, steps, settings) end
 
 ---@param device dnn.Device
 ---@param rule table

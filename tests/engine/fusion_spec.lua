@@ -81,7 +81,7 @@ describe("the compiler", function()
       end
       local forward = dnn.compile(net)
       forward(dnn.ones(IMAGES))
-      return forward.latest.build.arena_bytes
+      return forward.memory.arena
     end
     assert.equal(2 * 4 * shapes.count(IMAGES), arena_bytes(12))
   end)

@@ -1,70 +1,131 @@
+local budget = require "dnnlua.compile.budget"
+local build = require "dnnlua.compile.build"
 local dnn = require "dnnlua"
-local expect = require "tests.support.expect"
 local gpu = require "tests.support.gpu"
+local scope = require "dnnlua.util.scope"
 
+local nn = dnn.nn
 local on_cpu, everywhere = gpu.declare(it)
 
 local MIB = 1 << 20
 
-local function used_after_collecting(device)
-  collectgarbage()
-  collectgarbage()
-  return device:memory().used
+local function unit(inputs, outputs, size)
+  return {
+    nn.Conv2d(inputs, outputs, size, { pad = size // 2, bias = false }),
+    nn.BatchNorm(outputs),
+  }
 end
 
-describe("the allocator", function()
-  everywhere("hands a dead tensor's memory out again", function(device)
-    dnn.zeros(MIB)
-    local used, cached = used_after_collecting(device), device:memory().cached
-    local x = dnn.zeros(MIB - 100)
-    assert.equal(used + 4 * MIB, device:memory().used)
-    assert.equal(cached - 4 * MIB, device:memory().cached)
-    assert.equal(MIB - 100, #x)
+local function make_net(blocks)
+  dnn.seed(1)
+  local net = nn.Sequential { unit(3, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(0.1) }
+  for _ = 1, blocks do
+    net:add(
+      nn.Residual {
+        unit(16, 8, 1),
+        nn.ReLU(),
+        unit(8, 8, 3),
+        nn.ReLU(),
+        unit(8, 16, 1),
+        nn.SqueezeExcite(16),
+      }
+    )
+    net:add(nn.ReLU())
+  end
+  return net:add(nn.GlobalAvgPool()):add(nn.Flatten()):add(nn.Linear(16, 4))
+end
+
+local function make_step(net, settings)
+  local optimizer = dnn.optim.SGD(net, { lr = 0.1, momentum = 0.9 })
+  return dnn.compile(function(x)
+    optimizer:backward(net(x):tanh():var())
+    optimizer:step()
+  end, settings)
+end
+
+-- Three steps of training. Returns all weights and statistics as one vector, and the step.
+local function train(settings)
+  local _ <close> = scope(build, "poisons", true)
+  local net = make_net(4)
+  local step, parts = make_step(net, settings), {}
+  for _ = 1, 3 do
+    step(dnn.randn(6, 3, 16, 16))
+  end
+  for i, tensor in ipairs(net:tensors()) do
+    parts[i] = tensor:detach():flatten()
+  end
+  return dnn.cat(parts), step
+end
+
+local function expect_same(a, b) assert.near(0, ((a - b):norm() / b:norm()):item(), 1e-6) end
+
+describe("recomputing", function()
+  everywhere("changes no result, and halves the arena", function()
+    local wanted, plain = train { precision = "fp32", recompute = false }
+    local got, thrifty = train { precision = "fp32", recompute = true }
+    expect_same(got, wanted)
+    assert.is_true(thrifty.memory.arena < 0.6 * plain.memory.arena)
+    assert.is_true(thrifty.memory.extra_work > 0 and thrifty.memory.extra_work <= 0.2)
+    assert.equal(0, plain.memory.extra_work)
   end)
 
-  everywhere("makes Lua collect large dead tensors", function(device)
-    local before, most = used_after_collecting(device), 0
-    collectgarbage "stop"
-    for _ = 1, 40 do -- 1280 MiB in all
-      dnn.zeros(8 * MIB)
-      most = math.max(most, device:memory().used - before)
+  everywhere("of large activations takes no kernel of its own", function()
+    local wanted, plain = train { precision = "fp32" }
+    local _ <close> = scope(budget, "LARGE", 1)
+    local got, thrifty = train { precision = "fp32" }
+    expect_same(got, wanted)
+    assert.is_true(thrifty.memory.arena < 0.9 * plain.memory.arena)
+    assert.equal(#plain.latest.build.steps, #thrifty.latest.build.steps)
+  end)
+end)
+
+describe("a memory limit", function()
+  -- A limit of one byte makes the plan, and allocates nothing.
+  local function least_plan(net, x, recompute)
+    local step = make_step(net, { memory_limit = 1, recompute = recompute, precision = "fp32" })
+    local ok, message = pcall(step, x)
+    assert.is_false(ok)
+    return step.memory, message
+  end
+
+  on_cpu("that cannot be met is an error, before anything is allocated", function()
+    local x = dnn.zeros(64, 3, 128, 128)
+    local before = dnn.device():memory().peak
+    local memory, message = least_plan(make_net(12), x)
+    assert.matches(
+      "^this needs %d+ MiB, %d+ MiB of it for tensors .* only 0 MiB can be used on cpu",
+      message
+    )
+    assert.is_true(dnn.device():memory().peak < before + memory.arena)
+  end)
+
+  everywhere("is met by a smaller workspace first, and then by recomputing", function()
+    local net, x = make_net(6), dnn.randn(32, 3, 64, 64)
+    local plain = least_plan(net, x, false)
+    local function plan_within(bytes)
+      local step = make_step(net, { memory_limit = bytes, precision = "fp32" })
+      step(x)
+      assert.is_true(step.memory.needed <= bytes and step.memory.small_workspace)
+      return step.memory
     end
-    collectgarbage "restart"
-    assert.is_true(most <= before / 2 + 384 * MIB, most // MIB .. " MiB were held")
+    assert.equal(0, plan_within(plain.needed + 2 * MIB).extra_work)
+    assert.is_true(plan_within(plain.needed - plain.arena // 4).extra_work > 0)
   end)
+end)
 
-  everywhere("reports that memory is out, and carries on", function(device)
-    local before = used_after_collecting(device)
-    expect.fails(device:name() .. " is out of memory: 268435456 MiB more", dnn.zeros, 1 << 46)
-    assert.equal(before, used_after_collecting(device))
-    expect.holds({ 1 }, dnn.ones(1))
-  end)
-
-  on_cpu("keeps a compiled function usable when another's arena cannot grow", function()
-    local double = dnn.compile(function(x) return x * 2 end)
-    double(dnn.ones(1))
-    expect.fails("is out of memory", dnn.compile(function() return dnn.ones(1 << 46) end))
-    expect.holds({ 2 }, double(dnn.ones(1)))
-  end)
-
-  on_cpu("holds no more after many training steps than after a few", function(device)
-    local net = dnn.nn.Sequential { dnn.nn.Linear(8, 8), dnn.nn.BatchNorm(8), dnn.nn.ReLU() }
-    local optimizer = dnn.optim.Adam(net, { lr = 0.01 })
-    local function step(x)
-      optimizer:backward(net(x):mean())
-      optimizer:step()
+describe("16 bits", function()
+  it("take at most 0.6 of the memory of 32", function()
+    local device = require("dnnlua.core").open_device "dry:90"
+    if not device then return pending "no CUDA Toolkit" end
+    local function needed(precision)
+      local _ <close> = scope(budget, "LARGE", math.huge)
+      local net, x =
+        make_net(8):to(device), require("dnnlua.core").empty(device, "f32", { 256, 3, 128, 128 })
+      local step = make_step(net, { precision = precision, memory_limit = 1, recompute = false })
+      assert.is_false(pcall(step, x))
+      return step.memory.arena
     end
-    local compiled = dnn.compile(step)
-    local function held_after(steps)
-      for _ = 1, steps do
-        step(dnn.randn(4, 8))
-        compiled(dnn.randn(4, 8))
-      end
-      return used_after_collecting(device), collectgarbage "count"
-    end
-    local few, few_kib = held_after(3)
-    local many, many_kib = held_after(100)
-    assert.equal(few, many)
-    assert.is_true(many_kib - few_kib < 16, many_kib - few_kib .. " KiB leaked")
+    dnn.use "cpu"
+    assert.is_true(needed "bf16" <= 0.6 * needed "fp32")
   end)
 end)

@@ -1,4 +1,5 @@
 -- Runs the passes, from a graph of values to a program: for one run at once, or for many.
+local budget = require "dnnlua.compile.budget"
 local core = require "dnnlua.core"
 local devices = require "dnnlua.device"
 local emit = require "dnnlua.compile.emit"
@@ -10,10 +11,10 @@ local shapes = require "dnnlua.compile.shape"
 
 local build = {}
 
+local WORKSPACE_AT_ONCE = 64 << 20
+
 ---For tests: fills new memory with NaN, so that reading what no kernel wrote cannot go unseen.
 build.poisons = false
-
----@alias dnn.Places table<dnn.Value, { buffer: dnn.Tensor, offset: integer }>
 
 ---@param buffer dnn.Tensor
 ---@param bytes number
@@ -23,45 +24,54 @@ local function poison(buffer, bytes)
   core.write(core.view(all), ("\255"):rep(bytes --[[@as integer]]))
 end
 
----@param places dnn.Places
+---@param blocks dnn.Block[] each with its buffer
 ---@param stored dnn.InMemory
----@return dnn.Locate
-local function locator(places, stored)
-  return function(value)
-    local root, strides, offset = value:layout()
-    local home = plan.home(root)
-    local place = places[home] or { buffer = home.buffer, offset = home.buffer_offset or 0 }
-    return {
-      buffer = place.buffer,
-      offset = place.offset + offset * shapes.BYTES[value.dtype],
-      dtype = stored[root] or value.dtype,
-      shape = value.shape,
-      strides = strides,
-    }
+---@return fun(position: integer): dnn.Locate
+local function locator(blocks, stored)
+  local lives = {} -- a value that is recomputed has two
+  for _, block in ipairs(blocks) do
+    lives[block.home] = lives[block.home] or {}
+    table.insert(lives[block.home], block)
+  end
+  local function find(home, position)
+    for _, block in ipairs(lives[home] or {}) do
+      if block.first <= position and position <= block.last then return block end
+    end
+    return { buffer = home.buffer, offset = home.buffer_offset }
+  end
+  return function(position)
+    return function(value)
+      local root, strides, offset = value:layout()
+      local place = find(plan.home(root), position)
+      return {
+        buffer = place.buffer,
+        offset = (place.offset or 0) + offset * shapes.BYTES[value.dtype],
+        dtype = stored[root] or value.dtype,
+        shape = value.shape,
+        strides = strides,
+      }
+    end
   end
 end
 
----@param places dnn.Places
 ---@param blocks dnn.Block[]
 ---@param arena dnn.Tensor
----@return integer bytes
-local function place_in_arena(places, blocks, arena)
-  local bytes = math.max(plan.pack(blocks), 1)
+---@param bytes integer
+local function place_in_arena(blocks, arena, bytes)
   core.reserve(arena, bytes)
-  poison(arena, bytes)
+  poison(arena, math.max(bytes, 1))
   for _, block in ipairs(blocks) do
-    places[block.home] = { buffer = arena, offset = block.offset }
+    block.buffer = arena
   end
-  return bytes
 end
 
 ---Turns the values that now have lasting memory into buffers, and lets go of their inputs.
 ---@param values dnn.Value[]
----@param kept dnn.Places
+---@param kept table<dnn.Value, dnn.Tensor>
 local function settle(values, kept)
   for _, value in ipairs(values) do -- a base comes before the values that overwrite it
     local base = value.base
-    local buffer = kept[value] and kept[value].buffer or base and base.buffer
+    local buffer = kept[value] or base and base.buffer
     if buffer then
       if base then base.superseded = "done" end
       value.kind, value.buffer, value.inputs = "buffer", buffer, {}
@@ -78,22 +88,25 @@ function build.now(device, outputs, keep_all)
   local graph = prune(outputs)
   local stored = materialise(graph, outputs, false)
   local kernels = fuse(graph, stored)
-  local is_output, places, kept, temporary = {}, {}, {}, {}
+  local blocks, is_output, kept, temporary = plan.blocks(kernels, outputs, stored), {}, {}, {}
   for _, output in ipairs(outputs) do
     is_output[plan.home(output)] = true
   end
-  for _, block in ipairs(plan.blocks(kernels, outputs, stored)) do
+  for _, block in ipairs(blocks) do
     local home = block.home
     if keep_all or is_output[home] then
-      kept[home] = { buffer = core.empty(device, home.dtype, home.shape), offset = 0 }
-      places[home] = kept[home]
-      poison(kept[home].buffer, home:count() * shapes.BYTES[home.dtype])
+      block.buffer = core.empty(device, home.dtype, home.shape)
+      kept[home] = block.buffer
+      poison(block.buffer, home:count() * shapes.BYTES[home.dtype])
     else
       temporary[#temporary + 1] = block
     end
   end
-  if #temporary > 0 then place_in_arena(places, temporary, core.empty(device, "u8", { 1 })) end
-  local program <close> = core.program(device, emit(kernels, stored, locator(places, stored)))
+  if #temporary > 0 then
+    place_in_arena(temporary, core.empty(device, "u8", { 1 }), plan.pack(temporary))
+  end
+  local steps = emit(kernels, stored, locator(blocks, stored))
+  local program <close> = core.program(device, steps, { workspace = WORKSPACE_AT_ONCE })
   program:run()
   settle(graph.values, kept)
 end
@@ -106,35 +119,43 @@ local arenas = setmetatable({}, { __mode = "v" })
 ---@class dnn.Build
 ---@field program dnn.core.Program
 ---@field steps table[]
+---@field kernels dnn.Kernel[] one for each step
+---@field blocks dnn.Block[]
+---@field memory dnn.MemoryPlan
 ---@field arena dnn.Tensor
----@field arena_bytes integer
 ---@field slot fun(value: dnn.Value): dnn.Tensor? an input's or output's memory, if it is used
 
----Builds a tuned program to run many times.
+---Builds a tuned program to run many times, unless it does not fit.
 ---@param device dnn.Device
 ---@param outputs dnn.Value[]
 ---@param effects dnn.Value[] stores and calls that must happen
----@return dnn.Build
-function build.reusable(device, outputs, effects)
-  local roots = table.move(effects, 1, #effects, #outputs + 1, { table.unpack(outputs) })
-  local graph = prune(roots)
+---@param wishes dnn.MemoryWishes
+---@return dnn.Build?
+---@return dnn.MemoryPlan
+function build.reusable(device, outputs, effects, wishes)
+  local graph = prune(table.move(effects, 1, #effects, #outputs + 1, { table.unpack(outputs) }))
   local stored = materialise(graph, outputs, devices.is_gpu(device))
-  local kernels = fuse(graph, stored)
-  local arena, places = arenas[device] or core.empty(device, "u8", { 1 }), {}
+  local arena = arenas[device] or core.empty(device, "u8", { 1 })
+  local kernels, blocks, memory =
+    budget.fit(device, fuse(graph, stored), outputs, stored, wishes, core.reserve(arena, 0))
+  if memory.needed > memory.limit then return nil, memory end
   arenas[device] = arena
-  local bytes = place_in_arena(places, plan.blocks(kernels, outputs, stored), arena)
-  local locate = locator(places, stored)
-  local steps = emit(kernels, stored, locate)
+  place_in_arena(blocks, arena, memory.arena)
+  local locate_at = locator(blocks, stored)
+  local steps = emit(kernels, stored, locate_at)
   return {
-    program = core.program(device, steps, true),
+    program = core.program(device, steps, { tune = true, workspace = memory.workspace }),
     steps = steps,
+    kernels = kernels,
+    blocks = blocks,
+    memory = memory,
     arena = arena,
-    arena_bytes = bytes,
     slot = function(value)
-      local view = locate(value)
+      local view = locate_at(value.kind == "input" and 0 or #kernels + 1)(value)
       return view.buffer and core.view(view)
     end,
-  }
+  },
+    memory
 end
 
 return build

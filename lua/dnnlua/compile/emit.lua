@@ -2,7 +2,7 @@
 local expressions = require "dnnlua.compile.expression"
 local shapes = require "dnnlua.compile.shape"
 
----@alias dnn.Locate fun(value: dnn.Value): dnn.core.View
+---@alias dnn.Locate fun(value: dnn.Value): dnn.core.View gives a new table each time
 
 ---@class dnn.SweepWriter
 ---@field kernel dnn.Kernel
@@ -114,11 +114,12 @@ local LARGE = 1 << 20
 
 ---@param kernels dnn.Kernel[]
 ---@param stored dnn.InMemory
----@param locate dnn.Locate gives a new table each time
+---@param locator fun(position: integer): dnn.Locate
 ---@return table[] steps
-return function(kernels, stored, locate)
+return function(kernels, stored, locator)
   local steps, ended_at_end = {}, true
   for i, kernel in ipairs(kernels) do
+    local locate = locator(i)
     if kernel.call then
       steps[i], ended_at_end = call_step(kernel.call, locate), true
     else

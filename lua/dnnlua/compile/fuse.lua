@@ -3,10 +3,14 @@
 local expressions = require "dnnlua.compile.expression"
 local shapes = require "dnnlua.compile.shape"
 
+local SMALL = 1 << 18 -- elements
+
 ---@class dnn.Kernel
 ---@field position integer
 ---@field results dnn.Value[] what it writes
 ---@field reads dnn.Value[] the roots that it reads
+---@field repeats? table<dnn.Value, true> the results that an earlier kernel wrote too
+---@field work? number an estimate, once it has been asked for
 ---@field call? dnn.Value nil for a sweep, which has the other fields
 ---@field shape dnn.Shape
 ---@field wide boolean
@@ -120,6 +124,11 @@ local function find_sweep(schedule, value, expression)
       local is_better = kernel.position >= from and (not best or kernel.position < best.position)
       if is_better and has_room(kernel, value, expression) then best = kernel end
     end
+  end
+  -- A small sweep costs little but its launch, so it need not share memory to gain.
+  local last = schedule.kernels[#schedule.kernels]
+  if not best and last and count <= SMALL and last.position >= from then
+    return has_room(last, value, expression) and last or nil
   end
   return best
 end

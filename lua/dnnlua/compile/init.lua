@@ -10,9 +10,20 @@ local shapes = require "dnnlua.compile.shape"
 local state = require "dnnlua.tensor.state"
 local trace = require "dnnlua.compile.trace"
 
+---@class dnn.CompileOptions: dnn.MemoryWishes
+---@field precision? dnn.Precision
+
+local OPTIONS = {
+  precision = { precision.NAMES },
+  memory_limit = { "positive" },
+  recompute = { "boolean" },
+}
+
 ---Call it like the function that it was made from.
 ---@class dnn.Compiled
----@field package f function
+---@field memory? dnn.MemoryPlan of the last trace, even if it did not fit
+---@field f function internal
+---@field wishes dnn.MemoryWishes internal
 ---@field package wanted_precision? dnn.Precision
 ---@field package variants table<string, dnn.Variant[]> by signature
 ---@field latest? dnn.Variant the one that ran last; internal
@@ -66,7 +77,7 @@ function Compiled:__call(...)
   if not found then
     device = device or devices.default()
     local record = trace.new(device, precision.choose(self.wanted_precision, device))
-    found = Variant.new(self.f, arguments, inputs, record)
+    found = Variant.new(self, arguments, inputs, record)
     self.variants[signature], variants[#variants + 1] = variants, found
   end
   self.latest = found
@@ -79,13 +90,14 @@ end
 ---traced again when a shape, the train or eval mode, or what is frozen changes. It runs on the
 ---device of its first tensor argument, or else the default one.
 ---@param f function
----@param settings? { precision: dnn.Precision? }
+---@param settings? dnn.CompileOptions
 ---@return dnn.Compiled
 return function(f, settings)
-  settings = options.read("dnn.compile", settings, { precision = { precision.NAMES } })
+  settings = options.read("dnn.compile", settings, OPTIONS)
   if not (getmetatable(f) or {}).__call then
     options.check("dnn.compile", "its first argument", f, "function")
   end
-  local compiled = { f = f, wanted_precision = settings.precision, variants = {} }
+  local compiled =
+    { f = f, wishes = settings, wanted_precision = settings.precision, variants = {} }
   return setmetatable(compiled, Compiled --[[@as table]])
 end

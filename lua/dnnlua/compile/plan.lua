@@ -22,6 +22,7 @@ end
 ---@field first integer the position of the first kernel that needs it
 ---@field last integer
 ---@field offset? integer
+---@field buffer? dnn.Tensor
 
 ---The memory that the kernels need beyond existing buffers.
 ---@param kernels dnn.Kernel[]
@@ -43,6 +44,9 @@ function plan.blocks(kernels, outputs, stored)
     end
   end
   for position, kernel in ipairs(kernels) do
+    for value in pairs(kernel.repeats or {}) do
+      by_home[value] = nil -- it starts a new life, in a new block
+    end
     use(kernel.reads, position)
     use(kernel.results, position)
   end
@@ -56,7 +60,7 @@ end
 function plan.pack(blocks)
   table.sort(blocks, function(a, b)
     if a.bytes ~= b.bytes then return a.bytes > b.bytes end
-    return a.home.id < b.home.id
+    return a.home.id < b.home.id or a.home == b.home and a.first < b.first
   end)
   local placed, size = {}, 0 -- by offset
   for _, block in ipairs(blocks) do

@@ -1,6 +1,7 @@
 -- One trace of a compiled function, built into a program, and the work of running it.
 local Value = require "dnnlua.compile.views"
 local build = require "dnnlua.compile.build"
+local bytes = require "dnnlua.util.bytes"
 local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
 local map_nested = require "dnnlua.compile.nested"
@@ -9,6 +10,7 @@ local state = require "dnnlua.tensor.state"
 local trace = require "dnnlua.compile.trace"
 
 ---@class dnn.Variant
+---@field compiled dnn.Compiled
 ---@field trace dnn.Trace
 ---@field build dnn.Build
 ---@field inputs (dnn.Tensor|number)[] those of the call in progress
@@ -86,7 +88,16 @@ function Variant:build_program(results, cells, initial)
     effects[i] = self.trace.contents[cell]
   end
   self:allocate_feeds()
-  self.build = build.reusable(self.trace.device, outputs, effects)
+  local built, memory = build.reusable(self.trace.device, outputs, effects, self.compiled.wishes)
+  self.compiled.memory = memory
+  self.build = built
+    or errors.raise(
+      "this needs %s, %s of it for tensors that exist already, and only %s can be used on %s; use a smaller batch",
+      bytes(memory.needed),
+      bytes(memory.tensors),
+      bytes(memory.limit),
+      self.trace.device
+    )
   for position, cell in pairs(cells) do
     self.input_slots[position] = self.build.slot(initial[position])
     if cell.is_private then self.changed_inputs[position] = self.build.slot(cell.value) end
@@ -99,13 +110,14 @@ function Variant:build_program(results, cells, initial)
   end)
 end
 
----@param f function
+---@param compiled dnn.Compiled
 ---@param arguments table as from table.pack
 ---@param inputs (dnn.Tensor|number)[]
 ---@param record dnn.Trace
 ---@return dnn.Variant
-function Variant.new(f, arguments, inputs, record)
+function Variant.new(compiled, arguments, inputs, record)
   local self = setmetatable({
+    compiled = compiled,
     trace = record,
     inputs = inputs,
     input_slots = {},
@@ -123,7 +135,7 @@ function Variant.new(f, arguments, inputs, record)
   for position, cell in pairs(cells) do
     initial[position] = cell.value
   end
-  local results = table.pack(f(table.unpack(traced, 1, traced.n)))
+  local results = table.pack(compiled.f(table.unpack(traced, 1, traced.n)))
   for _, finish in ipairs(record.finishers) do
     finish()
   end

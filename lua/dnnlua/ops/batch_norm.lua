@@ -13,7 +13,8 @@ local state = require "dnnlua.tensor.state"
 ---@field mean dnn.Value
 ---@field variance dnn.Value
 ---@field affine fun(self: self, scale: dnn.Value, shift: dnn.Value): dnn.Value x * scale + shift
----@field sums fun(self: self, dy: dnn.Value): dnn.Value, dnn.Value of dy, and of dy * (x - mean)
+---@field sums fun(self: self, dy: dnn.Value, k: dnn.Value): dnn.Value, dnn.Value of dy and of
+---  dy * (x - mean) * k
 ---@field gradient fun(self: self, dy: dnn.Value, line: dnn.GradientLine): dnn.Value
 
 ---dx = dy * scale - (x * slope + offset)
@@ -85,8 +86,7 @@ local function lower(x, weight, bias, given)
   if settings.training then track(normand, count, settings) end
   return normand:affine(scale, shift),
     function(dy)
-      local dbeta, moment = normand:sums(dy)
-      local dgamma = moment * inverse_std
+      local dbeta, dgamma = normand:sums(dy, inverse_std)
       local share = scale * (1 / count)
       local slope = share * dgamma * inverse_std
       local line = { scale = scale, slope = slope, offset = share * dbeta - normand.mean * slope }

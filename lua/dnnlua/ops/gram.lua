@@ -68,13 +68,14 @@ function Gram:affine(scale, shift)
 end
 
 ---@param dz dnn.Value
+---@param factor dnn.Value
 ---@return dnn.Value, dnn.Value
-function Gram:sums(dz)
+function Gram:sums(dz, factor)
   self.gradient_sums = dz:sum { 1, 3, 4 }
   self.correlation =
     product(turned(matrix(dz)), matrix(self.a), self.weight.shape, self.weight.dtype)
   local moment = turned((self.correlation * self.weight):sum { 2 })
-  return self.gradient_sums, moment - self.mean * self.gradient_sums
+  return self.gradient_sums, (moment - self.mean * self.gradient_sums) * factor
 end
 
 ---The result is y's true gradient. The convolution, if it gets just that, does not evaluate it.

@@ -101,15 +101,17 @@ function Moments:affine(scale, shift)
   return y
 end
 
+---The factor goes inside the sum, where it takes no kernel of its own.
 ---@param dy dnn.Value
+---@param factor dnn.Value
 ---@return dnn.Value, dnn.Value
-function Moments:sums(dy)
+function Moments:sums(dy, factor)
   if not self.centred_sums then
-    return dy:sum(self.dims), (dy:widened() * (self.x - self.mean)):sum(self.dims)
+    return dy:sum(self.dims), (dy:widened() * (self.x - self.mean) * factor):sum(self.dims)
   end
   local sum, moment = self:image_sums(dy)
   local shape = self.centred_sums.shape
-  return sum:expand(shape):sum { 1 }, moment:expand(shape):sum { 1 }
+  return sum:expand(shape):sum { 1 }, (moment * factor):expand(shape):sum { 1 }
 end
 
 ---@param dy dnn.Value

@@ -1,0 +1,95 @@
+-- Makes a program fit in memory before any of it is allocated: first with a smaller workspace for
+-- the libraries, then by recomputing.
+local Recomputer = require "dnnlua.compile.recompute"
+local devices = require "dnnlua.device"
+local plan = require "dnnlua.compile.plan"
+
+local budget = {}
+
+local MIB = 1 << 20
+
+---Values from this size on are recomputed even when memory is ample, if that costs only a write.
+budget.LARGE = 64 * MIB
+
+-- What `recompute = true` may add to a program's work.
+local MOST_EXTRA_WORK = 0.2
+
+-- A GPU's libraries need some of what is free for their code and graphs.
+local RESERVE = 256 * MIB
+local SMALL_WORKSPACE = 4 * MIB
+
+---@class dnn.MemoryWishes
+---@field memory_limit? number bytes; by default all that is free
+---@field recompute? boolean true: even if there is no need; false: never
+
+---@class dnn.MemoryPlan Sizes are in bytes.
+---@field tensors integer what is held outside the program, such as weights and their moments
+---@field arena integer
+---@field workspace integer the most that a library may ask for
+---@field needed integer the sum of those
+---@field limit number
+---@field small_workspace boolean
+---@field extra_work number the recomputing beyond the usual, as a part of the program's work
+
+---@param device dnn.Device
+---@param wishes dnn.MemoryWishes
+---@param shared integer the bytes of the arena that exists already
+---@return dnn.MemoryPlan
+local function take_stock(device, wishes, shared)
+  local memory, is_gpu = device:memory(), devices.is_gpu(device)
+  local available = memory.used + memory.cached + memory.free - (is_gpu and RESERVE or 0)
+  return {
+    tensors = memory.used - memory.workspace - shared,
+    limit = math.min(wishes.memory_limit or math.huge, available),
+    arena = 0,
+    workspace = 0,
+    needed = 0,
+    small_workspace = false,
+    extra_work = 0,
+  }
+end
+
+---@param device dnn.Device
+---@param kernels dnn.Kernel[]
+---@param outputs dnn.Value[]
+---@param stored dnn.InMemory
+---@param wishes dnn.MemoryWishes
+---@param shared integer the bytes of the arena that exists already
+---@return dnn.Kernel[] kernels
+---@return dnn.Block[] blocks with their offsets
+---@return dnn.MemoryPlan memory it needs more than its limit, if nothing helped
+function budget.fit(device, kernels, outputs, stored, wishes, shared)
+  local recomputer, memory =
+    Recomputer.new(kernels, outputs, stored), take_stock(device, wishes, shared)
+  local blocks
+  local function fits()
+    blocks = plan.blocks(recomputer.kernels, outputs, stored)
+    memory.arena = plan.pack(blocks)
+    local ample = math.max(32 * MIB, memory.arena // (2048 * MIB) * 16 * MIB)
+    memory.workspace = memory.small_workspace and SMALL_WORKSPACE or ample
+    memory.needed = memory.tensors + memory.arena + memory.workspace
+    return memory.needed <= memory.limit
+  end
+
+  if wishes.recompute ~= false then recomputer:drop_cheap(budget.LARGE) end
+  local usual = recomputer.work
+  if wishes.recompute then recomputer:drop_until(0, MOST_EXTRA_WORK) end
+  if not fits() then
+    collectgarbage() -- dead tensors count as held until then
+    memory = take_stock(device, wishes, shared)
+    memory.small_workspace = not fits()
+  end
+  local before = math.huge
+  while
+    (memory.small_workspace and not fits())
+    and wishes.recompute ~= false
+    and recomputer.peak < before
+  do
+    before = recomputer.peak
+    recomputer:drop_until(before - (memory.needed - memory.limit), math.huge)
+  end
+  memory.extra_work = recomputer.work - usual
+  return recomputer.kernels, blocks, memory
+end
+
+return budget

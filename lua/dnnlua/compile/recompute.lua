@@ -1,0 +1,325 @@
+-- Trades time for memory. A value that waits long between two uses, as activations wait for
+-- backward, is dropped after the first and computed again before the second.
+--
+-- Values are tried in order of bytes freed for the work, and kept dropped if the plan's peaks get
+-- lower. A dropped value may need others that were dropped, so whole blocks can come to be rerun.
+local expressions = require "dnnlua.compile.expression"
+local plan = require "dnnlua.compile.plan"
+local shapes = require "dnnlua.compile.shape"
+
+-- Work is counted in bytes moved. A GPU does about this much arithmetic in the time of one.
+local FLOPS_PER_BYTE = 200
+
+---@class dnn.Drop
+---@field value dnn.Value
+---@field bytes number
+---@field after integer the position of its last use before the wait
+---@field kernel dnn.Kernel computes it again
+
+---@class dnn.Recomputer
+---@field kernels dnn.Kernel[] the schedule with the drops made so far
+---@field peak number its bytes alive at once
+---@field work number what it adds, as a part of the original's work
+---@field package original dnn.Kernel[]
+---@field package original_work number
+---@field package outputs dnn.Value[]
+---@field package stored dnn.InMemory
+---@field package drops dnn.Drop[] all that are possible, best first
+---@field package chosen table<dnn.Value, dnn.Drop>
+---@field package strain number
+local Recomputer = {}
+Recomputer.__index = Recomputer
+
+---@param kernel dnn.Kernel
+---@param stored dnn.InMemory
+---@return number
+local function work_of(kernel, stored)
+  if kernel.work then return kernel.work end
+  local bytes, flops, seen, call = 0, 0, {}, kernel.call
+  for _, list in ipairs { kernel.reads, kernel.results } do
+    for _, value in ipairs(list) do
+      if not seen[value] then bytes = bytes + expressions.bytes(value, stored) end
+      seen[value] = true
+    end
+  end
+  if call and (call.step.kind == "matmul" or call.step.kind:find "^conv") then
+    -- Each of the three operands lacks one of the product's three extents.
+    local a, b, c = table.unpack(call.operands)
+    local taps = call.step.window and shapes.count(call.step.window.size) / call.step.window.groups
+    flops = 2 * math.sqrt((taps or 1) * a:count() * b:count() * c:count())
+  end
+  kernel.work = math.max(bytes, flops / FLOPS_PER_BYTE)
+  return kernel.work
+end
+
+---A kernel that computes just `value` again, if there can be one.
+---@param value dnn.Value
+---@param writer dnn.Kernel
+---@param stored dnn.InMemory
+---@return dnn.Kernel?
+local function repeat_of(value, writer, stored)
+  local kernel = { results = { value }, repeats = { [value] = true } }
+  if value.kind == "result" and not value.base and #writer.results == 1 then
+    kernel.call, kernel.reads = writer.call, writer.reads
+  elseif value.kind == "map" then
+    local expression = expressions.of(value, stored)
+    kernel.shape, kernel.wide, kernel.reads = value.shape, writer.wide, {}
+    kernel.operands, kernel.instructions =
+      expression.operands + 1, #expression.nodes + #expression.loads
+    for i, load in ipairs(expression.loads) do
+      kernel.reads[i] = load:root()
+    end
+  else
+    return nil
+  end
+  return kernel
+end
+
+---@param kernels dnn.Kernel[]
+---@return table<dnn.Value, integer[]> uses where each value is written, then where it is read
+---@return table<dnn.Value, integer> overwritten where its memory is changed in place
+local function find_uses(kernels)
+  local uses, overwritten = {}, {}
+  for position, kernel in ipairs(kernels) do
+    for _, result in ipairs(kernel.results) do
+      uses[result] = { position }
+      if result.base then overwritten[result.base] = position end
+    end
+    for _, read in ipairs(kernel.reads) do
+      if uses[read] then table.insert(uses[read], position) end
+    end
+  end
+  return uses, overwritten
+end
+
+---@param positions integer[]
+---@return integer after, integer before
+local function longest_wait(positions)
+  local after, before = positions[1], positions[1]
+  for i = 2, #positions do
+    if positions[i] - positions[i - 1] > before - after then
+      after, before = positions[i - 1], positions[i]
+    end
+  end
+  return after, before
+end
+
+---@param kernels dnn.Kernel[]
+---@param outputs dnn.Value[]
+---@param stored dnn.InMemory
+---@return dnn.Drop[]
+local function find_drops(kernels, outputs, stored)
+  local SHORTEST_WAIT = 8
+  local drops, uses, overwritten = {}, find_uses(kernels)
+  for _, output in ipairs(outputs) do
+    overwritten[output:root()] = #kernels + 1 -- they must stay where they are, too
+  end
+  for _, writer in ipairs(kernels) do
+    for _, value in ipairs(writer.results) do
+      local after, before = longest_wait(uses[value])
+      local kernel = before - after >= SHORTEST_WAIT
+          and not overwritten[value]
+          and repeat_of(value, writer, stored)
+        or nil
+      for _, read in ipairs(kernel and kernel.reads or {}) do
+        if (overwritten[read] or math.huge) <= before then kernel = nil end
+      end
+      if kernel then
+        drops[#drops + 1] = {
+          value = value,
+          bytes = expressions.bytes(value, stored),
+          after = after,
+          kernel = kernel,
+        }
+      end
+    end
+  end
+  table.sort(drops, function(a, b)
+    local a_gain, b_gain = a.bytes / work_of(a.kernel, stored), b.bytes / work_of(b.kernel, stored)
+    if a_gain ~= b_gain then return a_gain > b_gain end
+    return a.value.id < b.value.id
+  end)
+  return drops
+end
+
+---@param list dnn.Value[]
+---@param value dnn.Value
+---@return boolean
+local function holds(list, value)
+  for _, entry in ipairs(list) do
+    if entry == value then return true end
+  end
+  return false
+end
+
+---@param a dnn.Value[]
+---@param b dnn.Value[]
+---@return dnn.Value[]
+local function joined(a, b) return table.move(b, 1, #b, #a + 1, table.move(a, 1, #a, 1, {})) end
+
+---Whether a sweep reads all that `again` does anyway, and has room to write its result too.
+---@param sweep dnn.Kernel
+---@param again dnn.Kernel
+---@return boolean
+local function can_carry(sweep, again)
+  if
+    sweep.call
+    or again.call
+    or sweep.wide ~= again.wide
+    or not shapes.equal(sweep.shape, again.shape)
+  then
+    return false
+  end
+  for _, read in ipairs(again.reads) do
+    if not holds(sweep.reads, read) then return false end
+  end
+  return not holds(sweep.reads, again.results[1])
+    and sweep.operands + again.operands <= expressions.MOST_OPERANDS
+    and sweep.instructions + again.instructions <= expressions.MOST_INSTRUCTIONS
+end
+
+---A filter's gradient is not needed until the update, and batch norm's backward soon reads what
+---its input came from. Finds such a sweep, for which the call at `position` can wait.
+---@param kernels dnn.Kernel[]
+---@param position integer
+---@param again dnn.Kernel
+---@return integer?
+local function find_carrier(kernels, position, again)
+  local waiting = kernels[position]
+  if not waiting.call or #waiting.results > 1 or waiting.results[1].base then return nil end
+  for later = position + 1, math.min(position + 2, #kernels) do
+    local kernel = kernels[later]
+    if holds(kernel.reads, waiting.results[1]) or holds(kernel.reads, again.results[1]) then
+      return nil
+    end
+    for _, result in ipairs(kernel.results) do
+      if result.base then return nil end
+    end
+    if can_carry(kernel, again) then return later end
+  end
+end
+
+---The original kernels, with each dropped value computed again just before it is next needed.
+---@return dnn.Kernel[]
+---@package
+function Recomputer:schedule()
+  local original, kernels, restored, position = self.original, {}, {}, 1
+  local function missing(value)
+    local drop = self.chosen[value]
+    return drop and drop.after < position and not restored[value] and drop or nil
+  end
+  local function add(kernel)
+    for _, read in ipairs(kernel.reads) do
+      local drop = not holds(kernel.results, read) and missing(read)
+      if drop then
+        restored[read] = true
+        add(drop.kernel)
+      end
+    end
+    kernels[#kernels + 1] = kernel
+  end
+  while original[position] do
+    local kernel, drop = original[position], nil
+    for _, read in ipairs(kernel.reads) do
+      drop = drop or missing(read)
+    end
+    local carrier = drop and find_carrier(original, position, drop.kernel)
+    if drop and carrier then
+      restored[drop.value] = true
+      for between = position + 1, carrier - 1 do
+        add(original[between])
+      end
+      local sweep = original[carrier]
+      local results = joined(sweep.results, drop.kernel.results)
+      add {
+        shape = sweep.shape,
+        wide = sweep.wide,
+        reads = sweep.reads,
+        results = results,
+        repeats = drop.kernel.repeats,
+      }
+    end
+    add(kernel)
+    position = (carrier or position) + 1
+  end
+  return kernels
+end
+
+---@param kernels dnn.Kernel[]
+---@return { kernels: dnn.Kernel[], peak: number, strain: number, work: number }
+---@package
+function Recomputer:assess(kernels)
+  local change, alive, peak, strain, work = {}, 0, 0, 0, 0
+  for _, block in ipairs(plan.blocks(kernels, self.outputs, self.stored)) do
+    local first = math.max(block.first, 1)
+    change[first] = (change[first] or 0) + block.bytes
+    change[block.last + 1] = (change[block.last + 1] or 0) - block.bytes
+  end
+  for position, kernel in ipairs(kernels) do
+    alive = alive + (change[position] or 0)
+    peak, work = math.max(peak, alive), work + work_of(kernel, self.stored)
+    -- A smooth stand-in for the peak, so that lowering one of several equal peaks counts.
+    strain = strain + alive ^ 16
+  end
+  return { kernels = kernels, peak = peak, strain = strain, work = work / self.original_work - 1 }
+end
+
+---@param drop dnn.Drop
+---@param is_acceptable fun(outcome: { kernels: dnn.Kernel[], work: number }): boolean
+---@package
+function Recomputer:try(drop, is_acceptable)
+  if self.chosen[drop.value] then return end
+  self.chosen[drop.value] = drop
+  local outcome = self:assess(self:schedule())
+  if outcome.strain < self.strain and outcome.peak <= self.peak and is_acceptable(outcome) then
+    self.kernels, self.peak, self.strain, self.work =
+      outcome.kernels, outcome.peak, outcome.strain, outcome.work
+  else
+    self.chosen[drop.value] = nil
+  end
+end
+
+---Drops the values of at least `bytes` that cost no kernel of their own, only one more write.
+---@param bytes number
+function Recomputer:drop_cheap(bytes)
+  for _, drop in ipairs(self.drops) do
+    if drop.bytes >= bytes and not drop.kernel.call then
+      self:try(drop, function(outcome) return #outcome.kernels == #self.kernels end)
+    end
+  end
+end
+
+---Drops values until the peak is at most `bytes`, as far as that adds at most `work`.
+---@param bytes number
+---@param work number
+function Recomputer:drop_until(bytes, work)
+  local negligible = self.peak / 4096
+  for _, drop in ipairs(self.drops) do
+    if self.peak <= bytes then return end
+    if drop.bytes > negligible then
+      self:try(drop, function(outcome) return outcome.work <= work end)
+    end
+  end
+end
+
+---@param kernels dnn.Kernel[]
+---@param outputs dnn.Value[]
+---@param stored dnn.InMemory
+---@return dnn.Recomputer
+function Recomputer.new(kernels, outputs, stored)
+  local drops = find_drops(kernels, outputs, stored)
+  local self = {
+    original = kernels,
+    original_work = 1,
+    outputs = outputs,
+    stored = stored,
+    drops = drops,
+    chosen = {},
+  }
+  local start = setmetatable(self, Recomputer):assess(kernels)
+  self.kernels, self.peak, self.strain, self.work, self.original_work =
+    kernels, start.peak, start.strain, 0, start.work + 1
+  return self
+end
+
+return Recomputer
