@@ -59,7 +59,7 @@ static int optimizer_status(lua_State *L) {
     return 5;
 }
 
-// The step has the `optimizer`, and `multipliers`: { rate, decay } for each slot.
+// The step has the `optimizer`, and `multipliers`: { rate, decay, delay } for each slot.
 void bind_read_update(lua_State *L, int step, dnn_op *op) {
     lua_getfield(L, step, "optimizer");
     const optimizer *self = luaL_checkudata(L, -1, OPTIMIZER);
@@ -74,6 +74,7 @@ void bind_read_update(lua_State *L, int step, dnn_op *op) {
         lua_geti(L, -1, i + 1);
         op->update->multipliers[i].rate = (float)bind_number_field(L, -1, "rate");
         op->update->multipliers[i].decay = (float)bind_number_field(L, -1, "decay");
+        op->update->multipliers[i].delay = bind_int_field(L, -1, "delay");
         lua_pop(L, 1);
     }
     lua_pop(L, 2);

@@ -80,6 +80,7 @@ static void update_slot(const dnn_op *op, int index, const dnn_control *control,
     const dnn_update *update = op->update;
     const dnn_tensor *slot = dnn_update_slot(op, index);
     dnn_pace pace = {.rate = scalar(op, DNN_RATE) * update->multipliers[index].rate,
+                     .delay = update->multipliers[index].delay,
                      .momentum = scalar(op, DNN_MOMENTUM),
                      .decay = scalar(op, DNN_DECAY) * update->multipliers[index].decay};
     pace = dnn_rule_pace(&update->rule, control, pace, (float)sums.gradient, (float)sums.weight);

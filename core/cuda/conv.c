@@ -139,7 +139,7 @@ static dnn_status read_notes(descriptor engine, cudnnBackendAttributeName_t name
 }
 
 // Engines must not round more than the dtype says. Those compiled at run time take a second each
-// and are seldom faster, so they are a last resort.
+// and are seldom faster, so they are a last resort, as are those whose sums vary between runs.
 static dnn_status is_acceptable(descriptor_set *scaffold, const dnn_op *op, descriptor config,
                                 bool last_resort, bool *acceptable) {
     descriptor engine;
@@ -157,6 +157,7 @@ static dnn_status is_acceptable(descriptor_set *scaffold, const dnn_op *op, desc
                         1u << CUDNN_NUMERICAL_NOTE_FFT | 1u << CUDNN_NUMERICAL_NOTE_WINOGRAD;
     if (op->operands[0].dtype == DNN_F32 && !op->tf32)
         unwanted |= 1u << CUDNN_NUMERICAL_NOTE_TENSOR_CORE;
+    if (!last_resort) unwanted |= 1u << CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC;
     *acceptable = !(numerics & unwanted) &&
                   (last_resort || !(behaviour & 1u << CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION));
     return DNN_OK;

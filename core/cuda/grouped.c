@@ -21,7 +21,7 @@ bool gpu_grouped_fits(const dnn_device *device, const dnn_op *op) {
     int64_t channels = t.x->shape[1];
     return device->capability >= 80 && dnn_dtype_bytes(t.x->dtype, 1) == 2 && window->groups > 1 &&
            channels == t.y->shape[1] && channels % 16 == 0 && 16 % t.w->shape[1] == 0 &&
-           dnn_tensor_count(t.x) / t.x->shape[0] <= INT32_MAX && !getenv("NOGROUPED");
+           dnn_tensor_count(t.x) / t.x->shape[0] <= INT32_MAX;
 }
 
 static int64_t pixels_held(const dnn_op *op, int64_t height, int64_t width) {

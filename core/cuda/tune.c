@@ -61,6 +61,7 @@ typedef struct {
     const gpu_candidates *candidates;
     CUevent start, end;
     void *recording;
+    bool is_partial; // some candidate did not fit in memory
 } contest;
 
 static dnn_status record(contest *trial, int index) {
@@ -100,6 +101,7 @@ static dnn_status find_fastest(contest *trial, int *fastest) {
         float milliseconds = INFINITY;
         status = record(trial, i);
         if (status == DNN_OK) status = measure(trial, &milliseconds);
+        trial->is_partial |= status == DNN_NO_MEMORY;
         if (milliseconds < 0.99f * best) {
             best = milliseconds;
             *fastest = i;
@@ -116,7 +118,8 @@ static dnn_status time_and_keep(gpu_device *gpu, const dnn_op *op, const char *k
     dnn_status status = find_fastest(&trial, &candidates->chosen);
     if (trial.start) cuEventDestroy(trial.start);
     if (trial.end) cuEventDestroy(trial.end);
-    if (status == DNN_OK) dnn_cache_write(key, &candidates->chosen, sizeof candidates->chosen);
+    if (status == DNN_OK && !trial.is_partial)
+        dnn_cache_write(key, &candidates->chosen, sizeof candidates->chosen);
     return status;
 }
 

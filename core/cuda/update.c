@@ -31,6 +31,7 @@ static gpu_slot describe_slot(const dnn_op *op, int index, int first_chunk) {
         .count = dnn_tensor_count(slot),
         .rate = op->update->multipliers[index].rate,
         .decay = op->update->multipliers[index].decay,
+        .delay = op->update->multipliers[index].delay,
         .first_chunk = first_chunk,
         .gradient_type = type_of(&slot[DNN_GRADIENT]),
         .copy_type = type_of(&slot[DNN_COPY]),

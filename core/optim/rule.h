@@ -33,6 +33,7 @@ typedef struct {
 // What one step does to the elements of one parameter.
 typedef struct {
     float factor, rate, momentum, decay, trust;
+    int delay; // the steps that were taken before this parameter's first
     float first_correction, second_correction; // Adam's
 } dnn_pace;
 
@@ -57,7 +58,8 @@ static inline void dnn_rule_decide(const dnn_rule *rule, dnn_control *control, d
     }
 }
 
-// Completes a pace whose rate, momentum and decay are set, given one parameter's sums of squares.
+// Completes a pace whose rate, momentum, decay and delay are set, given one parameter's sums of
+// squares.
 static inline dnn_pace dnn_rule_pace(const dnn_rule *rule, const dnn_control *control,
                                      dnn_pace pace, float gradient_squares, float weight_squares) {
     pace.factor = control->factor;
@@ -68,8 +70,9 @@ static inline dnn_pace dnn_rule_pace(const dnn_rule *rule, const dnn_control *co
         if (rule->trust_kind == DNN_TRUST_LARC) pace.trust = fminf(pace.trust / pace.rate, 1);
     }
     if (rule->method == DNN_ADAM) {
-        pace.first_correction = 1 - powf(pace.momentum, (float)control->steps);
-        pace.second_correction = sqrtf(1 - powf(rule->square_decay, (float)control->steps));
+        float steps = (float)(control->steps - pace.delay);
+        pace.first_correction = 1 - powf(pace.momentum, steps);
+        pace.second_correction = sqrtf(1 - powf(rule->square_decay, steps));
     }
     return pace;
 }

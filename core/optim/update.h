@@ -19,6 +19,7 @@ typedef struct dnn_update {
     int slots;
     struct {
         float rate, decay;
+        int delay;
     } multipliers[];
 } dnn_update;
 

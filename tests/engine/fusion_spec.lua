@@ -43,7 +43,7 @@ describe("the compiler", function()
   on_cpu("passes over batch norm and ReLU twice forward and twice backward", function()
     local net = nn.Sequential { unit(), nn.ReLU(), last_conv() }
     assert.same(
-      { conv = 1, conv_data = 1, conv_filter = 2, sweep = 4, small = 2, update = 1 },
+      { conv = 1, conv_data = 1, conv_filter = 2, sweep = 4, small = 1, update = 1 },
       count_steps(training_step(net))
     )
   end)
@@ -52,7 +52,7 @@ describe("the compiler", function()
     local block = nn.Residual { unit(), nn.ReLU(), unit() }
     local net = nn.Sequential { unit(), nn.ReLU(), block, nn.ReLU(), last_conv() }
     assert.same(
-      { conv = 3, conv_data = 3, conv_filter = 4, sweep = 12, small = 6, update = 1 },
+      { conv = 3, conv_data = 3, conv_filter = 4, sweep = 12, small = 3, update = 1 },
       count_steps(training_step(net))
     )
   end)

@@ -20,16 +20,14 @@ local function make_net(blocks)
   dnn.seed(1)
   local net = nn.Sequential { unit(3, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(0.1) }
   for _ = 1, blocks do
-    net:add(
-      nn.Residual {
-        unit(16, 8, 1),
-        nn.ReLU(),
-        unit(8, 8, 3),
-        nn.ReLU(),
-        unit(8, 16, 1),
-        nn.SqueezeExcite(16),
-      }
-    )
+    net:add(nn.Residual {
+      unit(16, 8, 1),
+      nn.ReLU(),
+      unit(8, 8, 3),
+      nn.ReLU(),
+      unit(8, 16, 1),
+      nn.SqueezeExcite(16),
+    })
     net:add(nn.ReLU())
   end
   return net:add(nn.GlobalAvgPool()):add(nn.Flatten()):add(nn.Linear(16, 4))

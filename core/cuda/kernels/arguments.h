@@ -35,7 +35,7 @@ typedef struct {
 } gpu_grouped_arguments;
 
 // A launch's arguments must fit in 4 kB, so parameters go in batches. A block takes one chunk.
-enum { GPU_UPDATE_BATCH = 60, GPU_UPDATE_CHUNK = 1024 };
+enum { GPU_UPDATE_BATCH = 54, GPU_UPDATE_CHUNK = 1024 };
 enum { GPU_F32, GPU_F16, GPU_BF16 };
 
 typedef struct {
@@ -43,6 +43,7 @@ typedef struct {
     void *gradient, *copy;
     long long count;
     float rate, decay;
+    int delay;
     int first_chunk; // among those of all batches
     short gradient_type, copy_type;
 } gpu_slot;

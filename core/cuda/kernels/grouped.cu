@@ -213,12 +213,12 @@ inline void conv_filter(const gpu_grouped_arguments &arguments) {
 }
 
 KERNEL __launch_bounds__(GPU_SLAB_THREADS, GPU_SLAB_BLOCKS)
-    grouped(const __grid_constant__ gpu_grouped_arguments arguments) {
+    grouped(IN_PLACE gpu_grouped_arguments arguments) {
     FORM(arguments);
 }
 
 // Adds the shares of dw in a fixed order. threadIdx.x runs across weights and y over shares.
-KERNEL finish(const __grid_constant__ gpu_grouped_arguments arguments) {
+KERNEL finish(IN_PLACE gpu_grouped_arguments arguments) {
     __shared__ float by_row[8][32];
     const int weight = blockIdx.x * 32 + threadIdx.x, count = C * TAPS * WIDTH;
     float sum = 0;

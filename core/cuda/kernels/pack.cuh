@@ -18,6 +18,13 @@ struct bf16 {
 #define UNROLLED _Pragma("unroll") for
 #define KERNEL extern "C" __global__ void
 
+// Arguments that are read where they are, even by a computed index. Pascal has to copy them.
+#if __CUDA_ARCH__ >= 700
+#define IN_PLACE const __grid_constant__
+#else
+#define IN_PLACE const
+#endif
+
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 

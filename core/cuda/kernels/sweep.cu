@@ -169,7 +169,7 @@ void deliver(const Arguments &arguments, const Thread &self, int fold, int opera
 #define FOLD(fold, n, IS_MAX) \
     EACH_LANE (i) totals[fold][i] = Fold<IS_MAX>::join(totals[fold][i], t##n[i]);
 
-KERNEL __launch_bounds__(THREADS, 2) sweep(const __grid_constant__ Arguments arguments) {
+KERNEL __launch_bounds__(THREADS, 2) sweep(IN_PLACE Arguments arguments) {
     const unsigned tiles = arguments.tiles, splits = arguments.splits;
     Thread self;
     self.vector = (i64)(blockIdx.x % tiles) * blockDim.x + threadIdx.x;
@@ -214,7 +214,7 @@ KERNEL __launch_bounds__(THREADS, 2) sweep(const __grid_constant__ Arguments arg
 
 #if FOLDS > 0
 // A block finishes a few lanes of one kept group: threadIdx.x runs across them and y over parts.
-KERNEL finish(const __grid_constant__ Arguments arguments) {
+KERNEL finish(IN_PLACE Arguments arguments) {
     __shared__ real shared[FOLDS][1][THREADS];
     const i64 lanes = result_lanes(arguments);
     const unsigned tiles = (lanes + blockDim.x - 1) / blockDim.x, kept = blockIdx.x / tiles;

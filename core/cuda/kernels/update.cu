@@ -59,7 +59,7 @@ inline float sum_of_squares(const float *x) {
     return block_sum(x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3]);
 }
 
-KERNEL measure(const __grid_constant__ gpu_update_arguments arguments) {
+KERNEL measure(IN_PLACE gpu_update_arguments arguments) {
     const Four self(arguments);
     float values[4];
     self.read_gradient(arguments.slots[self.slot], values);
@@ -72,7 +72,7 @@ KERNEL measure(const __grid_constant__ gpu_update_arguments arguments) {
 }
 
 // A block for each parameter.
-KERNEL total(const __grid_constant__ gpu_update_arguments arguments) {
+KERNEL total(IN_PLACE gpu_update_arguments arguments) {
     const gpu_slot &slot = arguments.slots[blockIdx.x];
     gpu_squares sums = {0, 0};
     for (i64 i = threadIdx.x; i * GPU_UPDATE_CHUNK < slot.count; i += blockDim.x) {
@@ -85,7 +85,7 @@ KERNEL total(const __grid_constant__ gpu_update_arguments arguments) {
 }
 
 // One block.
-KERNEL decide(const __grid_constant__ gpu_update_arguments arguments) {
+KERNEL decide(IN_PLACE gpu_update_arguments arguments) {
     double sum = 0;
     _Pragma("unroll 8") for (int i = threadIdx.x; i < arguments.chunks; i += blockDim.x) sum +=
         arguments.by_chunk[i].gradient;
@@ -93,7 +93,7 @@ KERNEL decide(const __grid_constant__ gpu_update_arguments arguments) {
     if (threadIdx.x == 0) dnn_rule_decide(&arguments.rule, arguments.control, sum);
 }
 
-KERNEL apply(const __grid_constant__ gpu_update_arguments arguments) {
+KERNEL apply(IN_PLACE gpu_update_arguments arguments) {
     const Four self(arguments);
     const gpu_slot &slot = arguments.slots[self.slot];
     float gradient[4], weight[4], first[4], second[4] = {};
@@ -110,6 +110,7 @@ KERNEL apply(const __grid_constant__ gpu_update_arguments arguments) {
     pace.rate = *arguments.rate * slot.rate;
     pace.momentum = *arguments.momentum;
     pace.decay = *arguments.decay * slot.decay;
+    pace.delay = slot.delay;
     pace = dnn_rule_pace(rule, arguments.control, pace, sums.gradient, sums.weight);
     UNROLLED (int i = 0; i < 4; i++)
         weight[i] = dnn_rule_apply(rule, &pace, weight[i], gradient[i], &first[i], &second[i]);

@@ -26,6 +26,7 @@ local OPTIONS = {
 ---@field wishes dnn.MemoryWishes internal
 ---@field package wanted_precision? dnn.Precision
 ---@field package variants table<string, dnn.Variant[]> by signature
+---@field package has_warned? boolean
 ---@field latest? dnn.Variant the one that ran last; internal
 ---@overload fun(...: any): ...
 local Compiled = {}
@@ -64,6 +65,27 @@ local function read_call(arguments)
   return table.concat(words, " "), inputs, device
 end
 
+-- More traces for one kind of call mean that some setting changes all the time.
+local MOST_VARIANTS = 16
+
+---@param signature string
+---@param variant dnn.Variant
+---@package
+function Compiled:keep(signature, variant)
+  local variants = self.variants[signature] or {}
+  self.variants[signature], variants[#variants + 1] = variants, variant
+  if #variants <= MOST_VARIANTS then return end
+  table.remove(variants, 1)
+  if self.has_warned then return end
+  self.has_warned = true
+  io.stderr:write(
+    "dnnlua: a compiled function keeps being traced again, which is slow, because a layer's or a ",
+    "parameter's fields keep changing; keep what changes in a tensor",
+    errors.place(),
+    "\n"
+  )
+end
+
 ---@param ... any
 ---@return any ...
 function Compiled:__call(...)
@@ -78,7 +100,7 @@ function Compiled:__call(...)
     device = device or devices.default()
     local record = trace.new(device, precision.choose(self.wanted_precision, device))
     found = Variant.new(self, arguments, inputs, record)
-    self.variants[signature], variants[#variants + 1] = variants, found
+    self:keep(signature, found)
   end
   self.latest = found
   return found:run(inputs)

@@ -5,6 +5,7 @@
 -- them needs no second path.
 local Value = require "dnnlua.compile.views"
 local core = require "dnnlua.core"
+local options = require "dnnlua.util.options"
 local scope = require "dnnlua.util.scope"
 
 ---@class dnn.Trace
@@ -17,6 +18,7 @@ local scope = require "dnnlua.util.scope"
 ---@field before fun()[]
 ---@field after fun()[]
 ---@field finishers fun()[] called when the function has returned, while still tracing
+---@field watched table<table, true>
 ---@field notes table<any, any> what other modules keep for the length of the trace
 
 local trace = {}
@@ -38,6 +40,7 @@ function trace.new(device, precision)
     before = {},
     after = {},
     finishers = {},
+    watched = {},
     notes = {},
   }
 end
@@ -70,6 +73,37 @@ function trace.after(action)
   else
     action()
   end
+end
+
+---Call this before reading or setting an object's fields. The program is only reused while they
+---start as they did, and each run leaves them as the trace did.
+---@param object table
+---@param keys? any[] all that it has, by default
+---@param on_change? fun(key: any, old: any) told of each field that the trace has changed
+function trace.watch(object, keys, on_change)
+  local active = trace.active
+  if not active or active.watched[object] then return end
+  active.watched[object] = true
+  local watched, before = keys or options.sorted_keys(object), {}
+  for _, key in ipairs(watched) do
+    before[key] = rawget(object, key)
+  end
+  trace.depend(function()
+    for _, key in ipairs(watched) do
+      if rawget(object, key) ~= before[key] then return false end
+    end
+    return true
+  end)
+  table.insert(active.finishers, function()
+    local now = keys or options.sorted_keys(options.merge(before, object))
+    for _, key in ipairs(now) do
+      local last = rawget(object, key)
+      if last ~= before[key] then
+        if on_change then on_change(key, before[key]) end
+        trace.after(function() rawset(object, key, last) end)
+      end
+    end
+  end)
 end
 
 -- Every fed number has eight bytes. A random key uses them all.

@@ -2,6 +2,7 @@
 local Value = require "dnnlua.compile.views"
 local build = require "dnnlua.compile.build"
 local bytes = require "dnnlua.util.bytes"
+local checks = require "dnnlua.tensor.checks"
 local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
 local map_nested = require "dnnlua.compile.nested"
@@ -18,7 +19,7 @@ local trace = require "dnnlua.compile.trace"
 ---@field changed_inputs table<integer, dnn.Tensor>
 ---@field captured table<dnn.Cell, boolean> the real tensors that it uses; true if it changes them
 ---@field results table what the function returned, with arena slots for its tensors
----@field is_slot table<dnn.Tensor, true>
+---@field slots table<dnn.Tensor, { is_cut: boolean }>
 ---@field feed_buffer? dnn.Tensor
 ---@field on_profile? fun(seconds: number[]) if set, runs are timed step by step
 ---@field arguments table keeps alive the objects that the signature names
@@ -90,14 +91,18 @@ function Variant:build_program(results, cells, initial)
   self:allocate_feeds()
   local built, memory = build.reusable(self.trace.device, outputs, effects, self.compiled.wishes)
   self.compiled.memory = memory
-  self.build = built
-    or errors.raise(
-      "this needs %s, %s of it for tensors that exist already, and only %s can be used on %s; use a smaller batch",
+  if not built then
+    local message = "this needs %s, %s of it for tensors that exist already, and only %s can be "
+      .. "used on %s; use a smaller batch"
+    return errors.raise(
+      message,
       bytes(memory.needed),
       bytes(memory.tensors),
       bytes(memory.limit),
       self.trace.device
     )
+  end
+  self.build = built
   for position, cell in pairs(cells) do
     self.input_slots[position] = self.build.slot(initial[position])
     if cell.is_private then self.changed_inputs[position] = self.build.slot(cell.value) end
@@ -105,7 +110,8 @@ function Variant:build_program(results, cells, initial)
   self.results = map_nested(results, function(result)
     if not value_of[result] then return result end
     local slot = self.build.slot(value_of[result]) --[[@as dnn.Tensor]]
-    self.is_slot[slot] = true
+    local node = state.of(result).node
+    self.slots[slot] = { is_cut = node ~= nil and node.backward ~= nil }
     return slot
   end)
 end
@@ -123,7 +129,7 @@ function Variant.new(compiled, arguments, inputs, record)
     input_slots = {},
     changed_inputs = {},
     captured = {},
-    is_slot = {},
+    slots = {},
     arguments = map_nested(
       arguments,
       function(item) return not Variant.is_input(item) and item end
@@ -207,12 +213,12 @@ function Variant:run(inputs)
     state.invalidate(cell)
   end
   -- Results leave the arena, which the next run of any program overwrites.
-  local results = map_nested(
-    self.results,
-    function(result)
-      return self.is_slot[result] and state.transfer(result, self.trace.device) or result
-    end
-  )
+  local results = map_nested(self.results, function(result)
+    if not self.slots[result] then return result end
+    local copy = state.transfer(result, self.trace.device)
+    state.of(copy).is_cut = self.slots[result].is_cut
+    return copy
+  end)
   for position, slot in pairs(self.changed_inputs) do
     state.update(
       inputs[position] --[[@as dnn.Tensor]],
@@ -222,6 +228,7 @@ function Variant:run(inputs)
   for _, action in ipairs(self.trace.after) do
     action()
   end
+  checks.verify(true)
   return table.unpack(results, 1, results.n)
 end
 

@@ -28,50 +28,54 @@ local Module = {}
 ---@return boolean
 local function is_module(object) return (getmetatable(object) or {}).__name == "dnn.Module" end
 
----@param object any
----@return boolean
-local function is_list(object) return type(object) == "table" and not getmetatable(object) end
-
----Calls `visit` for the modules and tensors in a field, which may also be a list of them.
+---Calls `visit` for the modules and tensors in a field, which may also be plain tables of them.
 ---@param name string
----@param item any
----@param visit fun(name: string, item: dnn.Module|dnn.Tensor)
-local function visit_field(name, item, visit)
+---@param holder table
+---@param key any
+---@param visit dnn.MemberVisitor
+---@param seen table<table, true>
+local function visit_field(name, holder, key, visit, seen)
+  local item = rawget(holder, key)
   if is_module(item) or state.is_tensor(item) then
-    visit(name, item)
-  elseif is_list(item) then
-    for i, entry in ipairs(item) do
-      if is_module(entry) or state.is_tensor(entry) then visit(name .. "." .. i, entry) end
+    visit(name, item, holder, key)
+  elseif type(item) == "table" and not getmetatable(item) and not seen[item] then
+    seen[item] = true
+    for _, inner in ipairs(options.sorted_keys(item)) do
+      visit_field(name .. "." .. tostring(inner), item, inner, visit, seen)
     end
   end
 end
 
+---@alias dnn.MemberVisitor fun(name: string, item: dnn.Module|dnn.Tensor, holder: table, key: any)
+
 ---Calls `visit` for each child, parameter and buffer of this module alone, in order.
----@param visit fun(name: string, item: dnn.Module|dnn.Tensor)
+---@param visit dnn.MemberVisitor
 function Module:each_member(visit)
   for _, key in ipairs(self._keys) do
-    visit_field(tostring(key), rawget(self, key), visit)
+    visit_field(tostring(key), self, key, visit, {})
   end
 end
 
----Lists this module, as "", and everything below it. What is shared is listed once.
+---Lists this module, as "", and everything below it. What is shared is listed once, under the
+---first of its paths that matches.
 ---@param root dnn.Module
 ---@param is_wanted fun(item: any): boolean?
 ---@param globs? string|string[]
 ---@return any[] items
 ---@return string[] paths
 local function list(root, is_wanted, globs)
-  local items, paths, seen = {}, {}, {}
+  local items, paths, listed, above = {}, {}, {}, {}
   if globs then options.check(root.kind, "a path or glob", globs, "string|table") end
   local function visit(path, item)
-    if seen[item] then return end
-    seen[item] = true
-    if is_wanted(item) and (not globs or matches(path, globs)) then
-      items[#items + 1], paths[#paths + 1] = item, path
+    if above[item] then return end
+    if not listed[item] and is_wanted(item) and (not globs or matches(path, globs)) then
+      items[#items + 1], paths[#paths + 1], listed[item] = item, path, true
     end
     if is_module(item) then
       local prefix = path == "" and "" or path .. "."
+      above[item] = true
       item:each_member(function(name, member) visit(prefix .. name, member) end)
+      above[item] = nil
     end
   end
   visit("", root)
@@ -104,17 +108,33 @@ function Module:modules(globs) return list(self, is_module, globs) end
 ---@return any
 function Module:get(path)
   options.check("get", "the path", path, "string")
-  local items, paths = list(self, function() return true end)
+  local function any() return true end
+  local items, paths = list(self, any, path)
   for i, candidate in ipairs(paths) do
     if candidate == path then return items[i] end
   end
+  paths = select(2, list(self, any))
   errors.raise('the net has no "%s"; did you mean "%s"?', path, errors.nearest(path, paths))
+end
+
+---A compiled function follows a module's fields. It cannot follow a new tensor on each run.
+---@param module dnn.Module
+local function watch(module)
+  trace.watch(module, nil, function(key, old)
+    local item = rawget(module, key)
+    if not (state.is_tensor(item) and state.of(item).cell.trace) then return end
+    rawset(module, key, old)
+    local message =
+      "%s assigns a tensor to self.%s inside dnn.compile; make it in init, and change it with copy_"
+    errors.raise(message, module.kind, key)
+  end)
 end
 
 ---@param mode? boolean true by default
 ---@return self
 function Module:train(mode)
   for _, module in ipairs(self:modules()) do
+    watch(module)
     module.training = mode ~= false
   end
   return self
@@ -145,13 +165,7 @@ function Module:to(which)
     if tensor.device ~= device then copies[tensor] = moved(tensor, device) end
   end
   for _, module in ipairs(self:modules()) do
-    for _, key in ipairs(module._keys) do
-      local item = rawget(module, key)
-      for i, entry in ipairs(is_list(item) and item or {}) do
-        item[i] = copies[entry] or entry
-      end
-      rawset(module, key, copies[item] or item)
-    end
+    module:each_member(function(_, item, holder, key) rawset(holder, key, copies[item] or item) end)
   end
   return self
 end
@@ -176,11 +190,12 @@ local function set_trainable(name, module, selection, requires_grad)
       end
     end
   end
-  local parameters, paths = module:parameters(selection.only)
-  for i, parameter in ipairs(parameters) do
-    if not matches(paths[i], selection.except or {}) then
-      parameter.requires_grad = requires_grad
-    end
+  local is_spared = {}
+  for _, parameter in ipairs(module:parameters(selection.except or {})) do
+    is_spared[parameter] = true
+  end
+  for _, parameter in ipairs(module:parameters(selection.only)) do
+    if not is_spared[parameter] then parameter.requires_grad = requires_grad end
   end
 end
 
@@ -217,7 +232,7 @@ end
 local function call(self, ...)
   local _ <close> = scope(running, "outermost", running.outermost or self)
   local _ <close> = scope(running, "innermost", self)
-  trace.depend(function() return self.training end)
+  if trace.active then watch(self) end
   return self:forward(...)
 end
 

@@ -50,6 +50,12 @@ layers.BatchNorm = define("BatchNorm", {
   end,
   forward = function(self, x)
     expect_channels(self, x)
+    if self.training and x:numel() == self.channels then
+      errors.reject(
+        "BatchNorm",
+        "cannot train on one number for each channel; use a larger batch, or :eval()"
+      )
+    end
     return batch_norm(x, self.weight, self.bias, {
       training = self.training,
       running_mean = self.running_mean,

@@ -45,7 +45,7 @@ function autograd.node(tensor)
   if not own.is_parameter then
     return (not trace.active or own.traced_by == trace.active) and own.node or nil
   end
-  if not trace.depend(function() return own.requires_grad end) then return nil end
+  if not state.settings(own).requires_grad then return nil end
   return own.node or attach(own, { parameter = own })
 end
 
@@ -55,12 +55,14 @@ end
 ---@param backward dnn.Backward
 ---@return boolean needs_gradient
 function autograd.record(result, arguments, backward)
-  local parents = {}
-  for i = 1, arguments.n do
-    parents[i] = state.is_tensor(arguments[i]) and autograd.node(arguments[i]) or nil
+  local own, parents = state.of(result), {}
+  for i = 1, autograd.enabled and arguments.n or 0 do
+    if state.is_tensor(arguments[i]) then
+      parents[i] = autograd.node(arguments[i])
+      own.is_cut = own.is_cut or not trace.active and state.of(arguments[i]).is_cut
+    end
   end
   if not next(parents) then return false end
-  local own = state.of(result)
   attach(own, { parents = parents, arguments = arguments.n, backward = backward })
   own.traced_by = trace.active
   return true
@@ -111,40 +113,58 @@ end
 ---@param device dnn.Device
 ---@param leaves dnn.Node[]
 ---@param gradients table<dnn.Node, dnn.Value>
-local function deposit(device, leaves, gradients)
-  local totals = {}
+---@param scaler? dnn.Scaler the scale that they carry
+local function deposit(device, leaves, gradients, scaler)
+  local totals, scalers = {}, {}
   for i, leaf in ipairs(leaves) do
-    local before = grads.get(leaf.parameter)
-    totals[i] = before and state.value(before) + gradients[leaf] or gradients[leaf]:copy()
+    local before, before_scaler = grads.get(leaf.parameter)
+    scalers[i] = scaler or before_scaler
+    local fresh = grads.rescaled(gradients[leaf], scaler, scalers[i])
+    -- A sum is stored at once, so that its terms need not all wait for the update.
+    totals[i] = before
+        and (grads.rescaled(state.value(before), before_scaler, scalers[i]) + fresh):pin()
+      or fresh:copy()
   end
   if not trace.active then build.now(device, totals) end
   for i, leaf in ipairs(leaves) do
-    grads.set(leaf.parameter, totals[i].buffer or state.wrap(totals[i], device))
+    grads.set(leaf.parameter, totals[i].buffer or state.wrap(totals[i], device), scalers[i])
   end
 end
 
+---@class dnn.BackwardSettings
+---@field keep_graph? boolean
+---@field only? table<dnn.TensorState, true> the parameters that get gradients; all by default
+---@field scaler? dnn.Scaler
+
 ---@param tensor dnn.Tensor
 ---@param seed dnn.Operand the gradient with respect to `tensor`
----@param keep_graph? boolean
-function autograd.backward(tensor, seed, keep_graph)
+---@param settings dnn.BackwardSettings
+function autograd.backward(tensor, seed, settings)
+  if state.of(tensor).is_cut then
+    errors.raise(
+      "gradients cannot flow back into a compiled function; "
+        .. "compile the whole step, or use y:detach() for its result"
+    )
+  end
   local own, root = state.of(tensor), autograd.node(tensor)
   if not root then
     return errors.raise(
       "backward has nothing to do: this tensor depends on no parameter that is not frozen"
     )
   end
-  local gradients, leaves = { [root] = Value.of(seed):copy(own.shape, own.dtype) }, {}
+  seed = grads.rescaled(Value.of(seed), nil, settings.scaler)
+  local gradients, leaves = { [root] = seed:copy(own.shape, own.dtype) }, {}
   gradients[root].device = own.device
   local nodes = ancestry(root)
   for _, node in ipairs(nodes) do
     if gradients[node] and node.parameter then
-      leaves[#leaves + 1] = node
+      leaves[#leaves + 1] = (not settings.only or settings.only[node.parameter]) and node or nil
     elseif gradients[node] then
       propagate(node, gradients)
     end
   end
-  deposit(own.device, leaves, gradients)
-  for _, node in ipairs(keep_graph and {} or nodes) do
+  deposit(own.device, leaves, gradients, settings.scaler)
+  for _, node in ipairs(settings.keep_graph and {} or nodes) do
     node.backward = nil -- frees the activations that it held
   end
 end

@@ -26,7 +26,7 @@ local trace = require "dnnlua.compile.trace"
 ---@field package moments table<dnn.TensorState, dnn.Tensor[]>
 ---@field package engine? dnn.core.Optimizer
 ---@field package control dnn.Tensor
----@field package has_backward? boolean
+---@field package delays table<dnn.TensorState, integer> the updates before a parameter's first
 local Optimizer = { __name = "dnn.Optimizer" }
 Optimizer.__index = Optimizer
 
@@ -53,6 +53,7 @@ function Optimizer.new(name, source, settings, rule)
     iteration = 0,
     parts = 0,
     moments = {},
+    delays = {},
   }, Optimizer)
   if #self:parameters() == 0 then errors.raise("%s got no parameters to train", name) end
   return self
@@ -99,16 +100,22 @@ function Optimizer:start(device, needs_scale)
   end
 end
 
----Like `loss:backward()`, but with the loss scaled so that fp16 gradients do not vanish.
+---Like `loss:backward()`, but only for this optimizer's parameters, and with the loss scaled so that
+---fp16 gradients do not vanish.
 ---@param loss dnn.Tensor
-function Optimizer:backward(loss)
+---@param settings? { keep_graph: boolean? }
+function Optimizer:backward(loss, settings)
+  local backward = options.read(self.name, settings, { keep_graph = { "boolean" } })
   local own = state.of(options.check(self.name, "the loss", loss, "tensor"))
   if shapes.count(own.shape) ~= 1 then
     errors.raise("the loss must be one number, not %s; take its mean", shapes.format(own.shape))
   end
   self:start(own.device, trace.active ~= nil and trace.active.precision == "fp16")
-  self.has_backward = true
-  autograd.backward(loss, self.loss_scale and state.value(self.control):view({}, {}, 0) or 1)
+  backward.only, backward.scaler = {}, self.loss_scale and self.control
+  for _, parameter in ipairs(self:parameters()) do
+    backward.only[state.of(parameter)] = true
+  end
+  autograd.backward(loss, 1, backward)
 end
 
 ---A setting's value at some iteration.
@@ -131,13 +138,14 @@ function Optimizer:moments_of(own)
       moments[i] = trace.outside(create.zeros, own.shape, { device = own.device })
     end
     self.moments[own] = moments
+    self.delays[own] = method == "adam" and self.engine and select(3, self.engine:status()) or 0
   end
   return self.moments[own]
 end
 
 ---@class dnn.Update The update primitive's call, as it is put together.
 ---@field operands (dnn.Value|false)[]
----@field multipliers { rate: number, decay: number }[]
+---@field multipliers { rate: number, decay: number, delay: integer }[]
 ---@field results dnn.ResultSpec[]
 ---@field cells dnn.Cell[] one for each result
 
@@ -154,20 +162,22 @@ end
 
 ---@param update dnn.Update
 ---@param parameter dnn.Tensor
----@param grad dnn.Tensor
 ---@package
-function Optimizer:add_slot(update, parameter, grad)
+function Optimizer:add_slot(update, parameter)
   local own = state.of(parameter)
+  local grad, scaler = grads.get(own)
+  if not grad then return end
   local moments = self:moments_of(own)
+  local scaled = grads.rescaled(state.value(grad), scaler, self.loss_scale and self.control)
   add_changed(update, parameter)
-  table.insert(update.operands, state.value(grad):original(true):dense())
+  table.insert(update.operands, scaled:original(true):dense())
   add_changed(update, moments[1])
   add_changed(update, moments[2])
   add_changed(update, trace.depend(function() return own.cell.half end))
-  table.insert(update.multipliers, {
-    rate = trace.depend(function() return own.lr_mult end),
-    decay = trace.depend(function() return own.decay_mult end),
-  })
+  table.insert(
+    update.multipliers,
+    { rate = parameter.lr_mult, decay = parameter.decay_mult, delay = self.delays[own] }
+  )
 end
 
 ---@param ahead integer how many calls of `step` come before this one in the same run
@@ -185,10 +195,9 @@ function Optimizer:update(ahead)
     table.insert(update.operands, trace.feed(device, "f32", provide))
   end
   for _, parameter in ipairs(parameters) do
-    local grad = parameter.requires_grad and parameter.grad
-    if grad then self:add_slot(update, parameter, grad) end
+    if parameter.requires_grad then self:add_slot(update, parameter) end
   end
-  if #update.multipliers == 0 or self.loss_scale and not self.has_backward then
+  if #update.multipliers == 0 then
     errors.raise("%s has no gradients to step with; call optimizer:backward(loss) first", self.name)
   end
   local step = { kind = "update", optimizer = self.engine, multipliers = update.multipliers }
@@ -239,6 +248,22 @@ function Optimizer:status()
       self.engine:status()
   end
   return status
+end
+
+local SETTABLE = { steps = true, engine = true, control = true, loss_scale = true }
+
+---A setting that is fixed must not seem to have been changed.
+---@param key any
+---@param value any
+function Optimizer:__newindex(key, value)
+  if not SETTABLE[key] then
+    errors.raise(
+      "%s cannot change %s; only lr, momentum and weight_decay can",
+      self.name,
+      errors.show(key)
+    )
+  end
+  rawset(self, key, value)
 end
 
 ---@return string

@@ -56,6 +56,8 @@ local CALLBACKS = { step = CALLBACK, log = CALLBACK, epoch = CALLBACK, test = CA
 local function check_kinds(settings)
   if not nn.is_module(settings.net) then
     errors.raise "Solver: net must be a module, such as nn.Sequential { ... }"
+  elseif not settings.net.training then
+    errors.raise "Solver: the net is in eval mode; call net:train(), then :eval() on any layers to keep so"
   elseif (getmetatable(settings.optimizer) or {}).__name ~= "dnn.Optimizer" then
     errors.raise "Solver: optimizer must come from dnn.optim, such as dnn.optim.SGD(net, options)"
   end

@@ -17,7 +17,8 @@ local checks = {}
 -- Makes every faulty number positive, and leaves whole numbers exact in f32.
 local BIAS = 1 << 23
 
----@type table<dnn.Check, true>
+---The checks that have run since they were read, and whether each is due without a wait.
+---@type table<dnn.Check, boolean>
 local unread = {}
 
 ---@param check dnn.Check
@@ -30,9 +31,10 @@ local function verify(check)
 end
 
 ---Raises the error of any check that has failed. Waits for the devices that ran one.
-function checks.verify()
-  for check in pairs(unread) do
-    verify(check)
+---@param only_due? boolean
+function checks.verify(only_due)
+  for check, is_due in pairs(unread) do
+    if is_due or not only_due then verify(check) end
   end
 end
 
@@ -52,13 +54,10 @@ function checks.reject(numbers, is_faulty, explain)
   )
   local has_run = false
   trace.after(function()
-    unread[check] = true
     -- The first run is checked everywhere, because most faults are in every batch.
-    if not has_run or not devices.is_gpu(device) then
-      has_run = true
-      verify(check)
-    end
+    unread[check], has_run = not has_run or not devices.is_gpu(device), true
   end)
+  if not trace.active then verify(check) end
 end
 
 return checks

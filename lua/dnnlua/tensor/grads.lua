@@ -6,6 +6,8 @@ local trace = require "dnnlua.compile.trace"
 
 local grads = {}
 
+---@alias dnn.Scaler dnn.Tensor an optimizer's control block, which starts with its loss scale
+
 ---@param own dnn.TensorState
 ---@return dnn.Tensor
 local function buffer(own)
@@ -21,40 +23,51 @@ end
 
 ---@param active dnn.Trace
 ---@param own dnn.TensorState
----@param grad dnn.Tensor|false
-local function note(active, own, grad)
-  if active.notes[own] == nil then
-    table.insert(active.finishers, function()
-      local last = active.notes[own]
-      if last then copy(buffer(own), last) end
-      local kept = last and buffer(own) or nil
-      trace.after(function() own.grad = kept end)
+---@param holder { grad: dnn.Tensor?, grad_scaler: dnn.Scaler? } stands in for `own` in the trace
+local function stand_in(active, own, holder)
+  active.notes[own] = holder
+  table.insert(active.finishers, function()
+    local kept, scaler = holder.grad and buffer(own), holder.grad_scaler
+    if kept then copy(kept, holder.grad) end
+    trace.after(function()
+      own.grad, own.grad_scaler = kept, scaler
     end)
-  end
-  active.notes[own] = grad
+  end)
 end
 
 ---@param own dnn.TensorState
----@return dnn.Tensor?
+---@return dnn.Tensor? grad
+---@return dnn.Scaler? scaler
 function grads.get(own)
   local active = trace.active
-  if not active then return own.grad end
-  if active.notes[own] == nil then
-    local exists = trace.depend(function() return own.grad ~= nil end)
-    note(active, own, exists and buffer(own))
+  if active and not active.notes[own] then
+    local exists = trace.depend(function() return own.grad ~= nil and (own.grad_scaler or true) end)
+    stand_in(active, own, { grad = exists and buffer(own) or nil, grad_scaler = own.grad_scaler })
     if exists then table.insert(active.before, function() copy(buffer(own), own.grad) end) end
   end
-  return active.notes[own] or nil
+  local holder = active and active.notes[own] or own
+  return holder.grad, holder.grad_scaler
 end
 
 ---@param own dnn.TensorState
 ---@param grad? dnn.Tensor
-function grads.set(own, grad)
-  if trace.active then
-    note(trace.active, own, grad or false)
-  else
-    own.grad = grad
-  end
+---@param scaler? dnn.Scaler
+function grads.set(own, grad, scaler)
+  local active = trace.active
+  if active and not active.notes[own] then stand_in(active, own, {}) end
+  local holder = active and active.notes[own] or own
+  holder.grad, holder.grad_scaler = grad, scaler
+end
+
+---A gradient that carries one loss scale, with another instead.
+---@param gradient dnn.Value
+---@param from? dnn.Scaler
+---@param to? dnn.Scaler
+---@return dnn.Value
+function grads.rescaled(gradient, from, to)
+  if from == to then return gradient end
+  local function scale(scaler) return scaler and state.value(scaler):view({}, {}, 0) or 1 end
+  return gradient * (scale(to) / scale(from))
 end
 
 return grads

@@ -92,7 +92,7 @@ function Tensor:backward(settings)
       shapes.format(shape)
     )
   end
-  autograd.backward(self, seed and state.value(seed) or 1, settings.keep_graph)
+  autograd.backward(self, seed and state.value(seed) or 1, { keep_graph = settings.keep_graph })
 end
 
 ---@type table<string, fun(own: dnn.TensorState): any>
@@ -101,14 +101,12 @@ local FIELDS = {
   dtype = function(own) return own.dtype end,
   device = function(own) return own.device end,
   requires_grad = function(own)
-    if own.is_parameter then
-      return trace.depend(function() return own.requires_grad end)
-    end
+    if own.is_parameter then return state.settings(own).requires_grad end
     return own.node ~= nil
   end,
   grad = function(own) return own.is_parameter and grads.get(own) or nil end,
-  lr_mult = function(own) return own.lr_mult end,
-  decay_mult = function(own) return own.decay_mult end,
+  lr_mult = function(own) return state.settings(own).lr_mult end,
+  decay_mult = function(own) return state.settings(own).decay_mult end,
 }
 
 local SETTABLE = { requires_grad = "boolean", lr_mult = "amount", decay_mult = "amount" }
@@ -128,7 +126,9 @@ local function set_grad(own, grad)
   if other and not (shapes.equal(other.shape, own.shape) and other.device == own.device) then
     errors.raise("this parameter's grad must be %s on %s", shapes.format(own.shape), own.device)
   end
-  grads.set(own, other and rearrange.cast(rearrange.detach(grad), own.dtype) or nil)
+  if not other then return grads.set(own, nil) end
+  local _, scaler = grads.get(own) -- a gradient that is edited keeps its scale
+  grads.set(own, rearrange.cast(rearrange.detach(grad), own.dtype), scaler)
 end
 
 local metatable = core.tensor_metatable
@@ -149,7 +149,7 @@ function metatable.__newindex(tensor, key, value)
   elseif key == "grad" then
     set_grad(own, value)
   else
-    own[key] = options.check("a parameter", key, value, SETTABLE[key])
+    state.settings(own)[key] = options.check("a parameter", key, value, SETTABLE[key])
   end
 end
 

@@ -29,6 +29,8 @@ local trace = require "dnnlua.compile.trace"
 ---@field is_parameter? boolean
 ---@field requires_grad? boolean of a parameter: it is not frozen
 ---@field grad? dnn.Tensor
+---@field grad_scaler? dnn.Scaler the scale that its `grad` carries
+---@field is_cut? boolean it depends on parameters through a compiled function
 ---@field grad_buffer? dnn.Tensor where compiled functions leave its gradient
 ---@field lr_mult? number
 ---@field decay_mult? number
@@ -212,6 +214,16 @@ function state.converted(value, dtype)
   end
   local has_copy = cell.half and state.of(cell.half).dtype == dtype
   return has_copy and state.value(cell.half) or value:cast(dtype)
+end
+
+local SETTINGS = { "requires_grad", "lr_mult", "decay_mult" }
+
+---Call this before reading or setting a parameter's settings.
+---@param own dnn.TensorState
+---@return dnn.TensorState own
+function state.settings(own)
+  if own.is_parameter then trace.watch(own, SETTINGS) end
+  return own
 end
 
 ---Whether a tensor's memory can be copied as it is.

@@ -90,7 +90,12 @@ function options.sorted_keys(map)
   for key in pairs(map) do
     keys[#keys + 1] = key
   end
-  table.sort(keys, function(a, b) return tostring(a) < tostring(b) end)
+  table.sort(keys, function(a, b)
+    local a_is_number, b_is_number = type(a) == "number", type(b) == "number"
+    if a_is_number and b_is_number then return a < b end
+    if a_is_number or b_is_number then return a_is_number end
+    return tostring(a) < tostring(b)
+  end)
   return keys
 end
 
