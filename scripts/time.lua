@@ -1,29 +1,61 @@
 -- Times a model's whole training step.
 local dnn = require "dnnlua"
-local arguments = require "dnnlua.cli.arguments"
+local Pass = require "dnnlua.formats.caffe.pass"
+local caffe_model = require "dnnlua.formats.caffe.model"
+local command = require "dnnlua.formats.caffe.command"
+local health = require "dnnlua.formats.caffe.health"
 local json = require "dkjson"
+local time_passes = require "dnnlua.formats.caffe.timing"
 
 local WARM_UP_STEPS = 2
 local GROUPS, GROUP_STEPS = 7, 10
 local GROUP_SECONDS = { least = 0.02, most = 2 } -- long enough to time, short enough to wait for
 
----@param text string
----@return integer? count
----@return string? problem
-local function count(text)
-  local number = math.tointeger(tonumber(text))
-  if number and number > 0 then return number end
-  return nil, ('"%s" is not a whole number of 1 or more'):format(text)
-end
-
----@return { model: string, batch: integer, classes: integer?, json: boolean? }
+---@return table
 local function parse_arguments()
-  local parser = arguments.parser("time", "Times forward, backward and update on random data.")
-  parser:option("--model", "the model's name in the zoo"):choices(dnn.models.list()):count(1)
-  parser:option("--batch", "the images in a step"):convert(count):count(1)
+  local count = command.whole_number(1)
+  local parser = command.parser(
+    "time",
+    "With --batch, times forward, backward and update on random data. "
+      .. "Without it, times a Caffe net as `caffe time` does."
+  )
+  parser:option("--model", "a name in the zoo, a prototxt or a DIGITS job folder"):count(1)
+  parser:option("--batch", "the images in a step"):convert(count)
   parser:option("--classes", "the model's outputs (default: its own)"):convert(count)
   parser:flag("--json", "print one line of JSON")
-  return parser:parse()
+  parser:option("--iterations", "without --batch: the passes to time", "50"):convert(count)
+  parser:option("--phase", "without --batch: the net's phase", "TRAIN"):choices { "TRAIN", "TEST" }
+  parser:option("--weights"):hidden(true) -- Caffe takes it, and has no use for it either
+  local request, names =
+    command.parse(parser), "'" .. table.concat(dnn.models.list(), "', '") .. "'"
+  request.is_caffe = not names:find("'" .. request.model .. "'", 1, true)
+  if request.is_caffe and not caffe_model.recognises(request.model) then
+    parser:error("--model must be a file, or one of " .. names)
+  elseif not request.batch and (request.json or request.classes or not request.is_caffe) then
+    parser:error "missing option '--batch'"
+  end
+  return request
+end
+
+---@param request table
+local function time_as_caffe(request)
+  local definition, dialect = command.definition(request, request.phase)
+  command.use_device(request)
+  local pass = Pass.new(definition, { dialect = dialect })
+  health.summarize(pass, dialect)
+  time_passes(pass, request.iterations)
+end
+
+---@param request table
+---@return dnn.Model
+local function load_classifier(request)
+  if request.gpu then command.use_device(request) end
+  if not request.is_caffe then
+    return dnn.models.load(request.model, { classes = request.classes })
+  end
+  local settings = { dialect = request.dialect, stages = request.stage, level = request.level }
+  local net = caffe_model.load(request.model, nil, settings)
+  return net:replace_head(request.classes or net.class_count)
 end
 
 ---Seconds since this process began, which includes loading and opening the device.
@@ -82,8 +114,10 @@ end
 local function round(number, decimals) return tonumber(("%." .. decimals .. "f"):format(number)) end
 
 local request = parse_arguments()
-local net = dnn.models.load(request.model, { classes = request.classes })
-local step = training_step(net, request.batch)
+if not request.batch then
+  return command.run(request, function() time_as_caffe(request) end)
+end
+local step = training_step(load_classifier(request), request.batch)
 time(step, 1)
 local first_step = process_age()
 local seconds = median_time(step)

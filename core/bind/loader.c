@@ -18,9 +18,9 @@ static int push_list(lua_State *L, int table, const char *name, int most) {
 }
 
 static dnn_move read_move(lua_State *L, int table) {
-    static const char *const KINDS[] = {"stretch",      "scale",  "centre_crop", "random_crop",
-                                        "resized_crop", "pad",    "shift",       "flip_x",
-                                        "flip_y",       "rotate", NULL};
+    static const char *const KINDS[] = {
+        "stretch", "scale",  "centre_crop", "random_crop", "resized_crop", "pad", "shift",
+        "flip_x",  "flip_y", "rotate",      "elongate",    "distort",      "cap", NULL};
     return (dnn_move){
         .kind = bind_choice_field(L, table, "kind", KINDS),
         .height = bind_int_field(L, table, "height"),

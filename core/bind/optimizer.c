@@ -19,6 +19,7 @@ static dnn_rule read_rule(lua_State *L, int table) {
         .trust_kind = bind_choice_field(L, table, "trust_kind", trusts),
         .nesterov = bind_flag_field(L, table, "nesterov"),
         .caffe = bind_flag_field(L, table, "caffe"),
+        .nvcaffe = bind_flag_field(L, table, "nvcaffe"),
         .growth_interval = bind_int_field(L, table, "growth_interval"),
         .parts = bind_int_field(L, table, "parts"),
         .square_decay = (float)bind_number_field(L, table, "square_decay"),
@@ -32,7 +33,8 @@ static dnn_rule read_rule(lua_State *L, int table) {
 static int new_optimizer(lua_State *L) {
     dnn_device *device = bind_device(L, 1);
     luaL_checktype(L, 2, LUA_TTABLE);
-    dnn_control control = {.loss_scale = (float)bind_number_field(L, 2, "loss_scale")};
+    dnn_control control = {.loss_scale = (float)bind_number_field(L, 2, "loss_scale"),
+                           .steps = bind_int_field(L, 2, "steps")};
     int64_t words = sizeof control / sizeof(float);
     optimizer *self = bind_new(L, OPTIMIZER, sizeof *self);
     self->rule = read_rule(L, 2);

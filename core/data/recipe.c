@@ -71,6 +71,26 @@ static void scale(frame *f, int64_t short_side) {
             (int)dnn_min(f->width * short_side / side, most));
 }
 
+static int scaled_side(int side, const double range[2], int least, uint64_t *random) {
+    return (int)fmin(fmax(round(side * dnn_random_real(random, range[0], range[1])), least),
+                     1 << 30);
+}
+
+static void elongate(frame *f, const dnn_move *move, uint64_t *random) {
+    bool is_wide = f->width == f->height ? dnn_random_whole(random, 0, 1) : f->width > f->height;
+    if (is_wide) stretch(f, f->height, scaled_side(f->height, move->range, 1, random));
+    else stretch(f, scaled_side(f->width, move->range, 1, random), f->width);
+}
+
+static void distort(frame *f, const dnn_move *move, uint64_t *random) {
+    int height = scaled_side(f->height, move->range, move->height, random);
+    stretch(f, height, scaled_side(f->width, move->ratio, move->width, random));
+}
+
+static void cap(frame *f) {
+    stretch(f, (int)fmin(f->height, f->shown.high[Y]), (int)fmin(f->width, f->shown.high[X]));
+}
+
 static void rotate(frame *f, double degrees) {
     double c = cos(degrees * M_PI / 180), s = sin(degrees * M_PI / 180);
     double x = f->width / 2.0, y = f->height / 2.0;
@@ -139,6 +159,9 @@ static dnn_status apply(frame *f, const dnn_move *move, uint64_t *random) {
     case DNN_SHIFT: shift(f, move, random); break;
     case DNN_FLIP_X:
     case DNN_FLIP_Y: flip(f, move, random); break;
+    case DNN_ELONGATE: elongate(f, move, random); break;
+    case DNN_DISTORT: distort(f, move, random); break;
+    case DNN_CAP: cap(f); break;
     case DNN_ROTATE: rotate(f, dnn_random_real(random, range[0], range[1])); break;
     }
     return DNN_OK;

@@ -15,6 +15,11 @@ typedef enum {
     DNN_FLIP_X,       // with the probability range[0]
     DNN_FLIP_Y,
     DNN_ROTATE, // anticlockwise, by degrees in `range`
+    // NVCaffe's:
+    DNN_ELONGATE, // the long side to the short one times a factor in `range`
+    DNN_DISTORT,  // the height by a factor in `range` and the width by one in `ratio`, to `size` or
+                  // more
+    DNN_CAP,      // each side to the source's at most
 } dnn_move_kind;
 
 typedef struct {

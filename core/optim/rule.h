@@ -11,6 +11,7 @@ typedef struct {
     int method, decay_kind, trust_kind;
     int nesterov;
     int caffe;           // the rate is inside SGD's momentum, and Adam's eps is not bias-corrected
+    int nvcaffe;         // the trust ratio is NVCaffe's
     int growth_interval; // good steps after which the loss scale doubles; 0 for a fixed scale
     int parts;           // how many batches' gradients were added up
     float square_decay;  // of the running mean of squared gradients
@@ -64,7 +65,14 @@ static inline dnn_pace dnn_rule_pace(const dnn_rule *rule, const dnn_control *co
                                      dnn_pace pace, float gradient_squares, float weight_squares) {
     pace.factor = control->factor;
     pace.trust = 1;
-    if (rule->trust_kind != DNN_TRUST_NONE && gradient_squares > 0 && weight_squares > 0) {
+    if (rule->nvcaffe) {
+        float ratio = 1;
+        if (gradient_squares > 0 && weight_squares > 0)
+            ratio = (1 - pace.momentum) * rule->trust * sqrtf(weight_squares) /
+                    (sqrtf(gradient_squares) * pace.factor);
+        pace.rate =
+            rule->trust_kind == DNN_TRUST_LARC ? fminf(pace.rate, ratio) : pace.rate * ratio;
+    } else if (rule->trust_kind != DNN_TRUST_NONE && gradient_squares > 0 && weight_squares > 0) {
         float weight = sqrtf(weight_squares), gradient = sqrtf(gradient_squares) * pace.factor;
         pace.trust = rule->trust * weight / (gradient + pace.decay * weight + rule->eps);
         if (rule->trust_kind == DNN_TRUST_LARC) pace.trust = fminf(pace.trust / pace.rate, 1);

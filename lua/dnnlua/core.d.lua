@@ -122,6 +122,12 @@ function core.clock() end
 ---@return integer? columns nil if it is not a terminal
 function core.terminal_width(file) end
 
+---From now on SIGINT and SIGHUP are only noted, for `next_signal`.
+function core.catch_signals() end
+
+---@return string? name of a signal that has come since it was last returned
+function core.next_signal() end
+
 ---@return integer
 function core.thread_count() end
 

@@ -59,6 +59,10 @@ function devices.default()
   return devices.use(cards and "cuda:0" or "cpu")
 end
 
+---Whether the default device is settled, as by --gpu or --cpu.
+---@return boolean
+function devices.is_chosen() return default ~= nil end
+
 ---Describes the usable GPUs. The first entry is GPU 0.
 ---@return string[] descriptions
 ---@return string? why the reason, if there are none

@@ -49,6 +49,7 @@ local dnn = {
   schedule = require "dnnlua.optim.schedule",
   Solver = require "dnnlua.solver",
   models = require "dnnlua.models",
+  caffe = require "dnnlua.formats.caffe",
 }
 
 ---Waits until the default device has done all its work.

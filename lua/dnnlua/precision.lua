@@ -21,6 +21,9 @@ function precision.force(name)
   forced = name and options.check("dnnlua", "the precision", name, precision.NAMES)
 end
 
+---@return boolean
+function precision.is_forced() return forced ~= nil end
+
 ---@param wanted? dnn.Precision
 ---@param device dnn.Device
 ---@return dnn.Precision

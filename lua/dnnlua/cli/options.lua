@@ -98,13 +98,20 @@ local function read_option(request, argv, at)
   return at + 1
 end
 
+---Caffe's "--gpu 0,1" and "--gpu all" are left to the commands that know them.
+local function names_several_gpus(argv, at)
+  local name, value = split(argv[at])
+  value = value or argv[at + 1] or ""
+  return name == "--gpu" and (value == "all" or value:find "^%d+,")
+end
+
 ---Takes the device options from among a command's arguments.
 local function read_command_arguments(request, argv, at)
   local wants_help = false
   while argv[at] and argv[at] ~= "--" do
     local option = OPTIONS[split(argv[at])]
     wants_help = wants_help or option == OPTIONS["--help"]
-    if option and option.anywhere then
+    if option and option.anywhere and not names_several_gpus(argv, at) then
       at = read_option(request, argv, at)
     else
       table.insert(request.arguments, argv[at])

@@ -31,7 +31,8 @@ Recipe.__index = Recipe
 local OPTIONS = { fill = { "number", 0 }, antialias = { "boolean", true } }
 
 local SETS_SIZE = { stretch = true, centre_crop = true, random_crop = true, resized_crop = true }
-local RESAMPLES = { stretch = true, scale = true, resized_crop = true, rotate = true }
+local RESAMPLES =
+  { stretch = true, scale = true, resized_crop = true, rotate = true, distort = true }
 
 ---@package
 function Recipe:find_shape()

@@ -1,4 +1,5 @@
--- dnn.models: the zoo.
+-- dnn.models: the zoo, and the nets of other tools.
+local caffe = require "dnnlua.formats.caffe.model"
 local cifar10_convnet = require "dnnlua.models.cifar10_convnet"
 local errors = require "dnnlua.util.errors"
 local mobilenetv2 = require "dnnlua.models.mobilenetv2"
@@ -49,15 +50,25 @@ local ZOO = {
 ---@return string[] names in alphabetical order
 function models.list() return options.sorted_keys(ZOO) end
 
----A newly initialised model, on the default device.
+---A model on the default device: a new one from the zoo, a Caffe net or a DIGITS job.
 ---@param name string
+---@param weights? string|table a caffemodel; it may be left out before the options
 ---@param given? { classes: integer? } by default those of the data set that it was designed for
 ---@return dnn.Model
-function models.load(name, given)
-  options.check("dnn.models.load", "the name", name, "string")
-  local settings = options.read("dnn.models.load", given, { classes = { "count" } })
+function models.load(name, weights, given)
+  local owner = "dnn.models.load"
+  options.check(owner, "the name", name, "string")
+  if type(weights) ~= "string" then
+    weights, given = nil, weights or given
+  end
+  if not ZOO[name] and caffe.recognises(name) then
+    return caffe.load(name, weights, options.read(owner, given, caffe.OPTIONS))
+  end
+  local settings = options.read(owner, given, { classes = { "count" } })
   if not ZOO[name] then
     errors.raise('there is no model "%s"; choose from %s', name, table.concat(models.list(), ", "))
+  elseif weights then
+    errors.raise("%s: %s takes no weights; a caffemodel goes with its prototxt", owner, name)
   end
   return ZOO[name](settings.classes)
 end

@@ -12,7 +12,7 @@ local optim = {}
 ---@field accumulate? integer how many calls of `step` make one update
 ---@field loss_scale? "dynamic"|number by default dynamic under fp16, and otherwise none
 ---@field momentum? number|dnn.Schedule SGD, Nesterov, RMSProp, LARS and LARC
----@field form? "pytorch"|"caffe" where SGD's rate and Adam's eps stand
+---@field form? "pytorch"|"caffe"|"nvcaffe" where the rate and eps stand, and whose trust ratio
 ---@field beta1? number|dnn.Schedule Adam and AdamW
 ---@field beta2? number Adam and AdamW
 ---@field rho? number the decay of the mean square in RMSProp and AdaDelta
@@ -30,7 +30,11 @@ local COMMON = {
 
 local FORM = { { "pytorch", "caffe" }, "pytorch" }
 local MOMENTUM = { momentum = { "fraction|function", 0.9 }, form = FORM }
-local TRUST = { trust = { "positive", 0.001 }, eps = { "amount", 1e-8 } }
+local TRUST = {
+  trust = { "positive", 0.001 },
+  eps = { "amount", 1e-8 },
+  form = { { "pytorch", "caffe", "nvcaffe" }, "pytorch" },
+}
 local ADAM = {
   beta1 = { "fraction|function", 0.9 },
   beta2 = { "fraction", 0.999 },
@@ -52,7 +56,8 @@ local function rule(name, fixed, ...)
       nesterov = fixed.nesterov,
       trust_kind = fixed.trust_kind or "none",
       decay_kind = settings.decay_kind,
-      caffe = settings.form == "caffe",
+      caffe = settings.form == "caffe" or settings.form == "nvcaffe",
+      nvcaffe = settings.form == "nvcaffe",
       parts = settings.accumulate,
       square_decay = settings.beta2 or settings.rho or 0,
       eps = settings.eps or 0,

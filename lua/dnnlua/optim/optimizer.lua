@@ -24,6 +24,7 @@ local trace = require "dnnlua.compile.trace"
 ---@field package loss_scale? "dynamic"|number
 ---@field package parts integer the calls of `step` since the last update
 ---@field package moments table<dnn.TensorState, dnn.Tensor[]>
+---@field package resumed dnn.OptimizerProgress|{}
 ---@field package engine? dnn.core.Optimizer
 ---@field package control dnn.Tensor
 ---@field package delays table<dnn.TensorState, integer> the updates before a parameter's first
@@ -54,6 +55,7 @@ function Optimizer.new(name, source, settings, rule)
     parts = 0,
     moments = {},
     delays = {},
+    resumed = {},
   }, Optimizer)
   if #self:parameters() == 0 then errors.raise("%s got no parameters to train", name) end
   return self
@@ -94,7 +96,9 @@ function Optimizer:start(device, needs_scale)
   elseif not self.engine then
     self.loss_scale = self.loss_scale or needs_scale and "dynamic" or nil
     local is_dynamic = self.loss_scale == "dynamic"
-    self.rule.loss_scale = is_dynamic and INITIAL_SCALE or self.loss_scale or 1
+    local first_scale = self.resumed.loss_scale or INITIAL_SCALE
+    self.rule.loss_scale = is_dynamic and first_scale or self.loss_scale or 1
+    self.rule.steps = self.resumed.updates or self.iteration
     self.rule.growth_interval = is_dynamic and GROWTH_INTERVAL or 0
     self.engine, self.control = core.optimizer(device, self.rule)
   end
@@ -141,6 +145,25 @@ function Optimizer:moments_of(own)
     self.delays[own] = method == "adam" and self.engine and select(3, self.engine:status()) or 0
   end
   return self.moments[own]
+end
+
+---A parameter's running sums in the order of Caffe's files, to save or to overwrite. Internal.
+---@param parameter dnn.Tensor
+---@return dnn.Tensor[]
+function Optimizer:history(parameter)
+  local moments = self:moments_of(state.of(parameter))
+  return self.rule.method == "rmsprop" and { moments[2] } or moments
+end
+
+---@class dnn.OptimizerProgress
+---@field iteration integer
+---@field updates? integer those that were not skipped; all by default
+---@field loss_scale? number where a dynamic one stood
+
+---Takes up a saved run, before the first step. Internal.
+---@param progress dnn.OptimizerProgress
+function Optimizer:resume(progress)
+  self.iteration, self.resumed = progress.iteration, progress
 end
 
 ---@class dnn.Update The update primitive's call, as it is put together.
@@ -242,7 +265,9 @@ end
 ---@return dnn.OptimizerStatus
 function Optimizer:status()
   if trace.active then errors.raise "an optimizer's status cannot be read inside dnn.compile" end
-  local status = { loss_scale = 1, gradient_norm = 0, steps = 0, skipped = 0, skipped_in_a_row = 0 }
+  local status = { gradient_norm = 0, skipped = 0, skipped_in_a_row = 0 }
+  status.loss_scale = self.resumed.loss_scale or 1
+  status.steps = self.resumed.updates or self.iteration
   if self.engine then
     status.loss_scale, status.gradient_norm, status.steps, status.skipped, status.skipped_in_a_row =
       self.engine:status()

@@ -7,11 +7,14 @@ local folder = {}
 
 ---Makes the folder, and fails now if the end of the run would.
 ---@param path string
-function folder.prepare(path)
+---@param option string the setting that named it
+function folder.prepare(path, option)
   files.make_folder(path)
   local probe = path .. "/.probe"
   local file, why = io.open(probe, "w")
-  if not file then return errors.raise("cannot write %s; choose another folder for out", why) end
+  if not file then
+    return errors.raise("cannot write %s; choose another folder for %s", why, option)
+  end
   file:close()
   os.remove(probe)
 end

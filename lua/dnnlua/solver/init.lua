@@ -62,12 +62,17 @@ local MOST_SKIPS = 30
 -- Keeps a step's random numbers apart from others that are drawn from the same seed.
 local STEP_STREAM = 0x73746570
 
+---A set without a length is an endless stream that keeps its own place. Its run is one epoch.
+---@return boolean
+---@package
+function Solver:is_streaming() return not (getmetatable(self.settings.train) or {}).__len end
+
 ---An epoch is a whole number of updates. What is left over differs each time, with the order.
 ---@package
 function Solver:measure_run()
   local settings, done = self.settings, self.optimizer.iteration
   self.step_size = settings.batch_size * self.optimizer.accumulate
-  self.epoch_steps = #settings.train // self.step_size
+  self.epoch_steps = self:is_streaming() and settings.steps or #settings.train // self.step_size
   if self.epoch_steps == 0 then
     local message = "Solver: a step takes %d samples, but train has only %d; lower batch_size"
     errors.raise(message, self.step_size, #settings.train)
@@ -212,6 +217,7 @@ function Solver:train_epoch()
   self.epoch = self.step // self.epoch_steps + 1
   local batch, done_before = 0, self.step % self.epoch_steps * parts
   if done_before == 0 then self.meter:empty "epoch" end
+  if self:is_streaming() then batch = done_before end
   local asked = core.clock()
   for raw in self:feed() do
     batch = batch + 1
@@ -233,7 +239,7 @@ end
 ---What would fail at the first test or at the end fails here, before any time is spent.
 ---@package
 function Solver:begin()
-  if self.settings.out then folder.prepare(self.settings.out) end
+  if self.settings.out then folder.prepare(self.settings.out, "out") end
   self.display:start()
   if self.tester then self.tester:run(1) end
   self.optimizer.steps, self.is_stopping, self.due = self.steps, false, { log = 0, bar = 0 }

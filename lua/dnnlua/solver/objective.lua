@@ -32,6 +32,7 @@ local function check_classes(output, classes)
   end
 end
 
+---Several inputs come as a list, and several outputs go to a user's loss as one.
 ---@param settings dnn.SolverOptions
 ---@param set dnn.Dataset
 ---@param raw any one of the set's batches, as it is fed
@@ -40,7 +41,8 @@ end
 ---@return dnn.Tensor target
 function objective.compute(settings, set, raw)
   local x, target = set:prepare(raw)
-  local output = settings.net(x)
+  local outputs = { settings.net(table.unpack(state.is_tensor(x) and { x } or x)) }
+  local output = settings.loss and #outputs > 1 and outputs or outputs[1]
   if not settings.loss then check_classes(output, settings.train.classes) end
   local loss = (settings.loss or nn.cross_entropy)(output, target)
   if not state.is_tensor(loss) or loss:numel() ~= 1 then

@@ -1,0 +1,183 @@
+-- What Caffe's four commands share: their flags in gflags' spellings, their device and their log.
+local arguments = require "dnnlua.cli.arguments"
+local definition = require "dnnlua.formats.caffe.definition"
+local devices = require "dnnlua.device"
+local digits = require "dnnlua.formats.caffe.digits"
+local files = require "dnnlua.data.files"
+local log = require "dnnlua.formats.caffe.log"
+
+local command = {}
+
+-- Caffe has one set of flags for all commands, and glog's besides. Scripts pass them freely.
+-- stylua: ignore
+local IDLE_SWITCHES = {
+  "logtostderr", "alsologtostderr", "colorlogtostderr", "show_per_class_result",
+}
+local IDLE_VALUES = { "minloglevel", "stderrthreshold", "logbufsecs", "ap_version" }
+
+---@param text string
+---@return string[]
+function command.split(text)
+  local parts = {}
+  for part in text:gmatch "[^,]+" do
+    parts[#parts + 1] = part:match "^%s*(.-)%s*$"
+  end
+  return parts
+end
+
+---@param least integer
+---@return fun(text: string): integer?, string?
+function command.whole_number(least)
+  local bound = least > math.mininteger and (" of %d or more"):format(least) or ""
+  return function(text)
+    local number = math.tointeger(tonumber(text))
+    if number and number >= least then return number end
+    return nil, ('"%s" is not a whole number%s'):format(text, bound)
+  end
+end
+
+---@param text string
+---@return string[]? ids
+---@return string? problem
+local function gpu_ids(text)
+  if text == "all" or text:gsub("%d+,?", "") == "" then return command.split(text) end
+  return nil, ('--gpu needs "all" or the numbers of cards, not "%s"'):format(text)
+end
+
+---A parser with the flags that choose a device and a net.
+---@param name string
+---@param description string
+---@return any parser
+function command.parser(name, description)
+  local parser = arguments.parser(name, description)
+  parser:option("--gpu --gpus"):convert(gpu_ids):hidden(true)
+  parser:option("--stage", "the net's stages, joined by commas"):convert(command.split)
+  parser:option("--level", "the net's level"):convert(command.whole_number(math.mininteger))
+  parser:option("--dialect", "whose rules hold where the forks differ"):choices(definition.DIALECTS)
+  parser:option("--layers", "a Lua file that registers layer types"):count "*"
+  parser:option("--log_dir", "a folder for a copy of the log")
+  for _, flag in ipairs(IDLE_VALUES) do
+    parser:option("--" .. flag):hidden(true)
+  end
+  return parser
+end
+
+---@param flag string
+---@return boolean
+local function is_idle_switch(flag)
+  for _, name in ipairs(IDLE_SWITCHES) do
+    if flag == name or flag == "no" .. name then return true end
+  end
+  return false
+end
+
+---Rewrites gflags' spellings as argparse's: one dash or two, - or _, and --flagfile.
+---@param words string[]
+---@param result string[]
+---@return string[] result
+local function respell(words, result)
+  local pending = { table.unpack(words) }
+  while pending[1] do
+    local word = table.remove(pending, 1)
+    local flag, rest = word:match "^%-%-?(%a[%w_-]+)(.*)$"
+    flag = flag and flag:gsub("-", "_")
+    if flag == "flagfile" then
+      local file <close> = files.open(rest:match "^=(.*)" or table.remove(pending, 1) or "")
+      for line in file:read("a"):gmatch "%S[^\r\n]*" do
+        if line:find "^%-" and not line:find "^%-+flagfile" then
+          respell({ line:match "^(.-)%s*$" }, result)
+        end
+      end
+    elseif rest ~= "=" and not is_idle_switch(flag) then -- to gflags, an empty value is none
+      result[#result + 1] = flag and "--" .. flag .. rest or word
+    end
+  end
+  return result
+end
+
+---Parses the command line, and takes in the user's layer types.
+---@param parser any
+---@return table flags
+function command.parse(parser)
+  local flags = parser:parse(respell(arg, {}))
+  for _, path in ipairs(flags.layers) do
+    local chunk, problem = loadfile(path, "t")
+    if not chunk then error(problem, 0) end
+    chunk()
+  end
+  return flags
+end
+
+---@param flags table
+---@return string[] ids of the GPUs that Caffe's spellings of --gpu ask for
+function command.gpus(flags)
+  if not flags.gpu or flags.gpu[1] ~= "all" then return flags.gpu or {} end
+  local ids = {}
+  for i = 1, math.max(#devices.gpus(), 1) do
+    ids[i] = tostring(i - 1)
+  end
+  return ids
+end
+
+---Settles the device, before anything is made on it. A flag beats the solver.
+---@param flags table
+---@param solver? dnn.proto.Message
+function command.use_device(flags, solver)
+  local ids, mode = command.gpus(flags), solver and solver.solver_mode
+  if ids[1] then devices.use("cuda:" .. ids[1]) end
+  if ids[2] then
+    log.warn("Several GPUs are not supported; GPU %s does the work of all %d", ids[1], #ids)
+  end
+  if devices.is_chosen() or mode == "CPU" and devices.use "cpu" then return end
+  local cards, why = devices.gpus()
+  if #cards > 0 then
+    devices.use("cuda:" .. (solver and solver.device_id or 0))
+  else
+    log[mode and "warn" or "info"](
+      "%sUsing the CPU, because %s",
+      mode and "solver_mode is GPU. " or "",
+      why
+    )
+    devices.use "cpu"
+  end
+end
+
+---The net that --model names, which may be a DIGITS job.
+---@param flags table
+---@param phase "TRAIN"|"TEST"
+---@return dnn.caffe.Definition
+---@return dnn.caffe.Dialect
+function command.definition(flags, phase)
+  local path = flags.model
+  if digits.is_job(path) then path = digits.file(path, "train_val.prototxt", "deploy.prototxt") end
+  local net, state =
+    definition.read(path), { phase = phase, level = flags.level, stage = flags.stage }
+  return definition.select(net, { net.state, state }), flags.dialect or definition.dialect(net)
+end
+
+---@param folder string
+---@return file*
+local function open_log(folder)
+  files.make_folder(folder)
+  local file, why = io.open(("%s/dnnlua.INFO.%s"):format(folder, os.date "%Y%m%d-%H%M%S"), "a")
+  return file or error("cannot write the log: " .. why, 0)
+end
+
+---Runs a command with Caffe's log. An error becomes a fatal line, which DIGITS shows.
+---@param flags table
+---@param main fun()
+function command.run(flags, main)
+  local copy = flags.log_dir and open_log(flags.log_dir)
+  function log.write(level, text)
+    local lines = log.glog(level, text)
+    io.stderr:write(lines)
+    if copy and copy:write(lines) then copy:flush() end
+  end
+  local ok, problem =
+    xpcall(main, os.getenv "DNNLUA_TRACEBACK" == "1" and debug.traceback or tostring)
+  if ok then return end
+  log.write("F", (tostring(problem):gsub(" %([^()]*scripts/[%w_]+%.lua:%d+%)$", "")))
+  os.exit(1, true)
+end
+
+return command

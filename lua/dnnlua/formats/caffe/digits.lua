@@ -1,0 +1,52 @@
+-- What a DIGITS job folder holds.
+local errors = require "dnnlua.util.errors"
+local files = require "dnnlua.data.files"
+
+local digits = {}
+
+---@param path string
+---@return boolean
+function digits.is_job(path) return files.kind(path) == "directory" end
+
+---The first of these files that the folder has.
+---@param folder string
+---@param ... string
+---@return string
+function digits.file(folder, ...)
+  for _, name in ipairs { ... } do
+    local path = folder:gsub("/+$", "") .. "/" .. name
+    if files.kind(path) then return path end
+  end
+  errors.raise(
+    "%s has no %s, so it is not a DIGITS model job",
+    folder,
+    table.concat({ ... }, " or ")
+  )
+  return folder
+end
+
+---@param folder string
+---@return string path of the snapshot with the most iterations
+function digits.latest_weights(folder)
+  local latest, most = "snapshot_iter_N.caffemodel", -1
+  for _, name in ipairs(files.list(folder)) do
+    local iteration = tonumber(name:match "_iter_(%d+)%.caffemodel$")
+    if iteration and iteration > most then
+      latest, most = name, iteration
+    end
+  end
+  return digits.file(folder, latest)
+end
+
+---@param path string a labels.txt
+---@return string[]
+function digits.read_labels(path)
+  local file <close> = files.open(path)
+  local names = {}
+  for name in file:read("a"):gsub("^\u{FEFF}", ""):gmatch "%S[^\r\n]*" do
+    names[#names + 1] = name:gsub("%s+$", "")
+  end
+  return names
+end
+
+return digits

@@ -1,0 +1,44 @@
+-- The log, in glog's format, which parse_log.py and DIGITS read.
+local core = require "dnnlua.core"
+local lfs = require "lfs"
+
+local log = {}
+
+local PROCESS = lfs.symlinkattributes("/proc/self", "target") or "0"
+local CLOCK_START = os.time() - core.clock() -- Lua's own time has no fractions
+
+---Where lines go. Commands put `log.glog` here, and a library's user sees plain sentences.
+---@type fun(level: "I"|"W"|"F", text: string)
+log.write = function(level, text)
+  io.stderr:write("dnnlua: ", level == "W" and "warning: " or "", text, "\n")
+end
+
+---@param level "I"|"W"|"F"
+---@param text string
+---@return string lines each with the prefix, since the readers stumble over any other
+function log.glog(level, text)
+  local seconds, fraction = math.modf(CLOCK_START + core.clock())
+  local stamp = os.date("%m%d %H:%M:%S", math.tointeger(seconds))
+  local prefix = ("%s%s.%06d %5s dnnlua:0] "):format(level, stamp, fraction * 1e6 // 1, PROCESS)
+  return prefix .. text:gsub("\n", "\n" .. prefix) .. "\n"
+end
+
+---@param format string
+---@param ... any
+function log.info(format, ...) log.write("I", format:format(...)) end
+
+---@param format string
+---@param ... any
+function log.warn(format, ...) log.write("W", format:format(...)) end
+
+---As C++ prints it, but never "-nan", which breaks parse_log.py.
+---@param number number
+---@return string
+function log.number(number) return number == number and ("%g"):format(number) or "nan" end
+
+---Without brackets, since DIGITS cuts a message at its last one.
+---@param shape dnn.Shape
+---@return string
+function log.shape(shape) return #shape == 0 and "scalar" or table.concat(shape, "x") end
+
+return log
