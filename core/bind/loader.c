@@ -152,11 +152,6 @@ static int loader_take(lua_State *L) {
     return 1;
 }
 
-static int loader_cancel(lua_State *L) {
-    dnn_loader_cancel(open_loader(L));
-    return 0;
-}
-
 static int loader_close(lua_State *L) {
     dnn_loader **loader = luaL_checkudata(L, 1, LOADER);
     if (*loader) dnn_loader_close(*loader);
@@ -228,8 +223,8 @@ static int planner_plan(lua_State *L) {
 
 void bind_open_loader(lua_State *L) {
     static const luaL_Reg methods[] = {
-        {"submit", loader_submit}, {"take", loader_take},  {"cancel", loader_cancel},
-        {"close", loader_close},   {"__gc", loader_close}, {NULL, NULL},
+        {"submit", loader_submit}, {"take", loader_take}, {"close", loader_close},
+        {"__gc", loader_close},    {NULL, NULL},
     };
     static const luaL_Reg functions[] = {
         {"loader", new_loader}, {"planner", new_planner}, {NULL, NULL}};

@@ -165,11 +165,12 @@ dnn_status dnn_loader_submit(dnn_loader *loader, const dnn_pick *picks, int coun
     return DNN_OK;
 }
 
-// Called with the lock.
 static slot *await_oldest(dnn_loader *loader) {
     slot *s = &loader->slots[loader->taken % DNN_LOADER_DEPTH];
+    pthread_mutex_lock(&loader->lock);
     while (s->finished < s->count) pthread_cond_wait(&loader->has_batch, &loader->lock);
     loader->taken++;
+    pthread_mutex_unlock(&loader->lock);
     return s;
 }
 
@@ -188,16 +189,7 @@ static dnn_status land(dnn_loader *loader, slot *s, dnn_storage **block) {
 
 dnn_status dnn_loader_take(dnn_loader *loader, dnn_storage **block, int *count) {
     if (loader->taken == loader->submitted) return dnn_fail("the loader was asked for no batch");
-    pthread_mutex_lock(&loader->lock);
     slot *s = await_oldest(loader);
-    pthread_mutex_unlock(&loader->lock);
     *count = s->count;
     return s->faulty < s->count ? dnn_fail("%s", s->message) : land(loader, s, block);
-}
-
-void dnn_loader_cancel(dnn_loader *loader) {
-    pthread_mutex_lock(&loader->lock);
-    for (slot *s; (s = slot_with_work(loader));) s->count = s->claimed;
-    while (loader->taken < loader->submitted) await_oldest(loader);
-    pthread_mutex_unlock(&loader->lock);
 }

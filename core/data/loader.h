@@ -25,6 +25,3 @@ dnn_status dnn_loader_submit(dnn_loader *loader, const dnn_pick *picks, int coun
 // Waits for the oldest batch and puts its block on the device, where it stays until the next call.
 // If samples have failed, the message is that of the first.
 dnn_status dnn_loader_take(dnn_loader *loader, dnn_storage **block, int *count);
-
-// Forgets the batches that have not been taken.
-void dnn_loader_cancel(dnn_loader *loader);

@@ -205,7 +205,6 @@ function core.create_lmdb(folder) end
 ---@class dnn.core.Loader: userdata
 ---@field submit fun(self: dnn.core.Loader, runs: dnn.Runs)
 ---@field take fun(self: dnn.core.Loader): dnn.RawImages?, string?
----@field cancel fun(self: dnn.core.Loader)
 ---@field close fun(self: dnn.core.Loader)
 
 ---@param records dnn.core.Records

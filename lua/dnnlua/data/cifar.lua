@@ -58,11 +58,7 @@ end
 ---@param path string
 ---@return string[]?
 local function read_names(path)
-  if not files.kind(path) then return nil end
-  local names = {}
-  for _, line in ipairs(delimited.lines(files.head(path))) do
-    if line:find "%S" then names[#names + 1] = delimited.trim(line) end
-  end
+  local names = files.kind(path) and delimited.names(files.head(path)) or {}
   return names[1] and names
 end
 

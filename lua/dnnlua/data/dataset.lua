@@ -27,14 +27,14 @@ local trace = require "dnnlua.compile.trace"
 ---@field indices? dnn.Tensor
 ---@field labels? dnn.Tensor
 
----Where a set's examples are kept. `feed` may also return something to close when the pass ends.
+---Where a set's examples are kept.
 ---@class dnn.Source
 ---@field count integer
 ---@field shape dnn.Shape of the first input
 ---@field dtype dnn.Dtype of the inputs
 ---@field is_bgr? boolean
 ---@field stream? dnn.Stream the records that it reads, or was read from
----@field feed fun(self, pass: dnn.Pass, recipe: dnn.Recipe): (fun(): dnn.RawBatch?), table?
+---@field feed fun(self, pass: dnn.Pass, recipe: dnn.Recipe): fun(): dnn.RawBatch?
 ---@field unpack fun(self, raw: dnn.RawBatch, recipe: dnn.Recipe): dnn.Tensor, dnn.Tensor
 ---@field labels_of fun(self, indices: dnn.Tensor): dnn.Tensor on the CPU
 
@@ -165,15 +165,14 @@ end
 
 ---Iterates over raw batches, which mean something only to `prepare`, and only until the next one.
 ---@param settings dnn.FeedOptions
----@return fun(): dnn.RawBatch?, nil, nil, table?
+---@return fun(): dnn.RawBatch?
 function Dataset:feed(settings)
   settings = options.read("feed", settings, FEED_OPTIONS)
   self:check_order(settings)
   local pass, levels = self:pass(settings), self.normalization
   pass.is_exact = levels:follows_pixels "mean" or levels:follows_pixels "std"
   levels:on(pass.device)
-  local next_raw, closer = self.source:feed(pass, self.recipe)
-  return next_raw, nil, nil, closer
+  return self.source:feed(pass, self.recipe)
 end
 
 ---Turns a raw batch into augmented, normalised f32 inputs and their labels. It can be traced.
@@ -189,19 +188,18 @@ end
 
 ---Iterates over inputs and labels. Without `epoch`, each call shuffles anew.
 ---@param settings dnn.FeedOptions
----@return fun(): (dnn.Tensor?, dnn.Tensor?), nil, nil, table?
+---@return fun(): dnn.Tensor?, dnn.Tensor?
 function Dataset:batches(settings)
   settings = options.read("batches", settings, FEED_OPTIONS)
   if settings.shuffle and not settings.epoch and not settings.wrap then
     self.passes = self.passes + 1
     settings.epoch = self.passes
   end
-  local next_raw, _, _, closer = self:feed(settings)
-  local function next_batch()
+  local next_raw = self:feed(settings)
+  return function()
     local raw = next_raw()
     if raw then return self.compiled_prepare(raw) end
   end
-  return next_batch, nil, nil, closer
 end
 
 ---From now on, batches hold (x - mean) / std of the inputs as they are kept: 0 to 255 for images.

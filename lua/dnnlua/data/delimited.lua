@@ -67,6 +67,17 @@ function delimited.lines(bytes)
   return lines
 end
 
+---The lines that are not blank, trimmed, as a file of class names has them.
+---@param bytes string
+---@return string[]
+function delimited.names(bytes)
+  local names = {}
+  for _, line in ipairs(delimited.lines(bytes)) do
+    if line:find "%S" then names[#names + 1] = delimited.trim(delimited.to_utf8(line)) end
+  end
+  return names
+end
+
 ---@param line string
 ---@param at integer of the opening quote
 ---@return string? text

@@ -6,6 +6,9 @@ local lfs = require "lfs"
 
 local files = {}
 
+-- The first of these that exists beside "train" is the second set.
+files.HELD_OUT = { "val", "valid", "validation", "test" }
+
 ---@param path string
 ---@return string? kind "file", "directory" and so on, through links; nil if nothing is there
 function files.kind(path)
@@ -107,6 +110,12 @@ function files.head(path, count)
   return bytes or ""
 end
 
+---@param path string
+---@return string
+local function draft_name(path)
+  return ("%s.%x.partial"):format(path, math.floor(core.clock() * 1e9))
+end
+
 ---Has `fill` make a file under another name, which becomes `path` only if `fill` returns.
 ---@param path string
 ---@param fill fun(draft: string)
@@ -114,8 +123,33 @@ function files.replace(path, fill)
   if (files.kind(path) or "file") ~= "file" then
     errors.raise("cannot write %s: it is a %s", path, files.kind(path))
   end
-  local draft = ("%s.%x.partial"):format(path, math.floor(core.clock() * 1e9))
+  local draft = draft_name(path)
   local _ <close> = setmetatable({}, { __close = function() os.remove(draft) end })
+  fill(draft)
+  local renamed, why = os.rename(draft, path)
+  if not renamed then errors.raise("cannot write %s: %s", path, why) end
+end
+
+---@param folder string
+local function remove_tree(folder)
+  for _, name in ipairs(files.kind(folder) and files.list(folder) or {}) do
+    local path = folder .. "/" .. name
+    if not os.remove(path) then remove_tree(path) end
+  end
+  os.remove(folder)
+end
+
+---Has `fill` fill a folder of another name, which becomes `path` only if `fill` returns.
+---@param path string where there is nothing yet, or an empty folder
+---@param fill fun(draft: string)
+function files.create_folder(path, fill)
+  path = path:gsub("(.)/+$", "%1")
+  if files.kind(path) and (files.kind(path) ~= "directory" or files.list(path)[1]) then
+    errors.raise("%s exists already; remove it, or choose another name", path)
+  end
+  local draft = draft_name(path)
+  local _ <close> = setmetatable({}, { __close = function() remove_tree(draft) end })
+  files.make_folder(draft)
   fill(draft)
   local renamed, why = os.rename(draft, path)
   if not renamed then errors.raise("cannot write %s: %s", path, why) end

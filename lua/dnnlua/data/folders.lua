@@ -7,12 +7,9 @@ local lfs = require "lfs"
 local options = require "dnnlua.util.options"
 local record_sets = require "dnnlua.data.record_sets"
 
-local folders = {}
+local folders = { has_records = true }
 
 local OPTIONS = options.merge(record_sets.OPTIONS, { classes = { "table" } })
-
--- The first of these that exists beside "train" is the second set.
-local HELD_OUT = { "val", "valid", "validation", "test" }
 
 ---@param folder string
 ---@return string[] subfolders their names
@@ -59,7 +56,7 @@ local function splits_of(root)
   if not by_name.train then return #names == 1 and splits_of(root .. "/" .. names[1]) or nil end
   -- A "train" without subfolders is a class, beside "car" and "boat".
   if #contents(by_name.train) == 0 then return nil end
-  for _, name in ipairs(HELD_OUT) do
+  for _, name in ipairs(files.HELD_OUT) do
     if by_name[name] then return { by_name.train, by_name[name] } end
   end
   return { by_name.train }

@@ -8,7 +8,7 @@ local labels = require "dnnlua.data.labels"
 local options = require "dnnlua.util.options"
 local record_sets = require "dnnlua.data.record_sets"
 
-local lists = {}
+local lists = { has_records = true }
 
 local OPTIONS = options.merge(record_sets.OPTIONS, record_sets.LABEL_OPTIONS, {
   root = { "string" },

@@ -8,7 +8,7 @@ local lfs = require "lfs"
 local options = require "dnnlua.util.options"
 local record_sets = require "dnnlua.data.record_sets"
 
-local lmdb = {}
+local lmdb = { has_records = true }
 
 -- What Datums cannot say, beside a database that dnnlua has made: classes, channels and raw_order.
 lmdb.NOTES = "dnnlua.json"
@@ -23,20 +23,26 @@ local MAGIC, MAGIC_AT = ("=I4"):pack(0xbeefc0de), 17
 -- A process may open a database only once, so the sets that read it share its records.
 local open_records = setmetatable({}, { __mode = "v" })
 
+---@param folder string
+---@return boolean
+local function is_database(folder) return files.kind(folder .. "/data.mdb") ~= nil end
+
+---@param file string
+---@return boolean
+local function has_magic(file) return files.head(file, MAGIC_AT + 3):sub(MAGIC_AT) == MAGIC end
+
 ---@param path string
 ---@return boolean
 function lmdb.recognises(path)
-  if files.kind(path) == "directory" then return files.kind(path .. "/data.mdb") ~= nil end
-  return path:find "%.mdb$" ~= nil or files.head(path, MAGIC_AT + 3):sub(MAGIC_AT) == MAGIC
+  if files.kind(path) ~= "directory" then return path:find "%.mdb$" ~= nil or has_magic(path) end
+  return is_database(path) or is_database(path .. "/train")
 end
 
 ---@param path string
----@param file string that holds the data
 ---@return dnn.core.Records
-local function records_at(path, file)
-  if files.head(file, MAGIC_AT + 3):sub(MAGIC_AT) ~= MAGIC then
-    errors.raise("%s is not an LMDB, or is damaged", file)
-  end
+local function records_at(path)
+  local file = files.kind(path) == "directory" and path .. "/data.mdb" or path
+  if not has_magic(file) then errors.raise("%s is not an LMDB, or is damaged", file) end
   local facts = assert(lfs.attributes(file))
   local identity = table.concat({ facts.dev, facts.ino, facts.size, facts.change }, " ")
   local records, why = open_records[identity], nil
@@ -69,19 +75,32 @@ local function read_notes(path)
   )
 end
 
+---@param path string
+---@return string[] databases the one at `path`, or the training and held-out ones in it
+local function find_databases(path)
+  if path:find "/data%.mdb$" or path == "data.mdb" then return { path:match "^(.+)/" or "." } end
+  if is_database(path) or not is_database(path .. "/train") then return { path } end
+  for _, name in ipairs(files.HELD_OUT) do
+    if is_database(path .. "/" .. name) then return { path .. "/train", path .. "/" .. name } end
+  end
+  return { path .. "/train" }
+end
+
 ---@param path string a folder, or the one file of a database
 ---@param settings? table
----@return dnn.Dataset
+---@return dnn.Dataset ...
 function lmdb.open(path, settings)
   settings = options.read("dnn.data.open", settings, OPTIONS)
-  path = path == "data.mdb" and "." or path:gsub("(.)/data%.mdb$", "%1")
-  local records = records_at(path, files.kind(path) == "directory" and path .. "/data.mdb" or path)
-  local notes = read_notes(path .. "/" .. lmdb.NOTES)
+  local databases, parts = find_databases(path), {}
+  local notes = read_notes(databases[1] .. "/" .. lmdb.NOTES)
   settings.channels = settings.channels or notes.channels
   settings.raw_order = settings.raw_order or notes.raw_order
   local classes = settings.classes or not settings.raw_labels and notes.classes or nil
   classes = classes and labels.names("dnn.data.open", classes, 0)
-  return record_sets.open({ { name = path, records = records, classes = classes } }, settings)
+  for i, name in ipairs(databases) do
+    parts[i] = { name = name, records = records_at(name), classes = classes }
+  end
+  return record_sets.open(parts, settings)
 end
 
 return lmdb

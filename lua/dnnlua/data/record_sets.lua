@@ -137,7 +137,7 @@ local function new_stream(part, how, first_index, settings)
     shape = { how.channels, first.height, first.width },
     dtype = first.holds_floats == 1 and "f32" or "u8",
     is_bgr = settings.bgr,
-    raw_order = settings.raw_order,
+    knows_colours = first.is_encoded == 1 or settings.raw_order ~= nil,
     labels = part.labels,
     raw_labels = settings.raw_labels,
     class_count = not part.labels and part.classes and #part.classes or nil,
@@ -177,7 +177,7 @@ local function report_skipped(part)
   )
 end
 
----One set for each part. They have the same channels.
+---One set for each part. They have the same channels and classes.
 ---@param parts dnn.Part[]
 ---@param settings dnn.RecordOptions
 ---@return dnn.Dataset ...
@@ -189,7 +189,7 @@ function record_sets.open(parts, settings)
   local sets, room =
     {}, settings.resident and math.huge or settings.resident == nil and RESIDENT_BYTES or 0
   for i, part in ipairs(parts) do
-    part.skipped = part.skipped or {}
+    part.skipped, part.classes = part.skipped or {}, part.classes or parts[1].classes
     local set, bytes = open_part(part, how, settings, room)
     sets[i], set.skipped, room = set, part.skipped, room - bytes
     report_skipped(part)

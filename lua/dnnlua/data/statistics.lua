@@ -23,8 +23,7 @@ local function moments(set)
     sum_of_squares:add_((x * x):sum(1, { keep_dims = true }))
   end)
   local size = math.max(PIECE_ELEMENTS // shapes.count(source.shape), 1)
-  local next_raw, closer = source:feed(set:pass { size = size, device = "cpu" }, plain)
-  for raw in next_raw, nil, nil, closer do
+  for raw in source:feed(set:pass { size = size, device = "cpu" }, plain) do
     add(raw)
   end
   return sum / #set, sum_of_squares / #set

@@ -3,6 +3,13 @@ local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
 local survey = require "dnnlua.data.survey"
 
+---A loader, and the pass that it serves.
+---@class dnn.Lease
+---@field loader dnn.core.Loader
+---@field purpose string what a pass must share with this one to take the loader over
+---@field pending integer the batches that have been asked for and not taken
+---@field user { pass: dnn.Pass? } weak
+
 ---@class dnn.Stream: dnn.Source
 ---@field records dnn.core.Records
 ---@field decoding dnn.Decoding
@@ -11,9 +18,9 @@ local survey = require "dnnlua.data.survey"
 ---@field raw_labels? boolean a record's label is given as it is, in f32
 ---@field class_count? integer what a record's label has to be below
 ---@field ignore? integer a label that may be anything
----@field raw_order? "rgb"|"bgr" of raw Datums, if it is known
+---@field knows_colours boolean false for raw Datums in an order that nothing has told
 ---@field package copies table<dnn.Device, dnn.Tensor> of the labels
----@field package idle table<dnn.Recipe, { loader: dnn.core.Loader, purpose: string }>
+---@field package leases table<dnn.Recipe, dnn.Lease>
 local Stream = {}
 Stream.__index = Stream
 
@@ -25,7 +32,7 @@ local LEAST_CAPACITY, FILTER_MARGIN = 256 * 256, 8
 ---@return dnn.Stream
 function Stream.new(fields)
   fields.count, fields.stream, fields.copies = #fields.records, fields, {}
-  fields.idle = setmetatable({}, { __mode = "k" })
+  fields.leases = setmetatable({}, { __mode = "k" })
   return setmetatable(fields, Stream)
 end
 
@@ -59,18 +66,13 @@ function Stream:capacity(pass, recipe)
   return self.dtype == "f32" and math.max(wanted, stored) or wanted
 end
 
----A loader's memory is costly to pin, so each recipe's last one is kept for its next pass.
 ---@param pass dnn.Pass
 ---@param recipe dnn.Recipe
----@return { loader: dnn.core.Loader, purpose: string }
+---@param threads integer
+---@return dnn.core.Loader
 ---@package
-function Stream:borrow(pass, recipe)
-  local threads, idle = pass.threads or core.thread_count(), self.idle[recipe]
-  local purpose = ("%s %d %d %s"):format(pass.device, pass.size, threads, pass.is_exact)
-  self.idle[recipe] = nil
-  if idle and idle.purpose == purpose then return idle end
-  if idle then idle.loader:close() end
-  local settings = {
+function Stream:new_loader(pass, recipe, threads)
+  return core.loader(self.records, self.decoding, recipe, {
     height = self.shape[2],
     width = self.shape[3],
     holds_floats = self.dtype == "f32",
@@ -82,44 +84,65 @@ function Stream:borrow(pass, recipe)
     class_count = self.class_count or 0,
     ignored = self.ignore or 0,
     threads = math.min(threads, pass.size * core.loader_depth),
-  }
-  return {
-    loader = core.loader(self.records, self.decoding, recipe, settings, pass.device),
+  }, pass.device)
+end
+
+---Only the collector knows whether a loop was left early. An iterator's closing value would tell,
+---but Lua 5.4.4 can fail at a `break` from a loop that has one.
+---@param lease dnn.Lease
+---@return boolean
+local function has_ended(lease)
+  if lease.pending == 0 then return true end
+  collectgarbage()
+  return lease.user.pass == nil
+end
+
+---A loader's memory is costly to pin, so each recipe's last one serves its next pass too.
+---@param pass dnn.Pass
+---@param recipe dnn.Recipe
+---@return dnn.Lease
+---@package
+function Stream:lease(pass, recipe)
+  local threads, last, loader = pass.threads or core.thread_count(), self.leases[recipe], nil
+  local purpose = ("%s %d %d %s"):format(pass.device, pass.size, threads, pass.is_exact)
+  if last and has_ended(last) then
+    self.leases[recipe] = nil
+    for _ = 1, last.pending do
+      last.loader:take()
+    end
+    loader = last.purpose == purpose and last.loader or last.loader:close()
+  end
+  self.leases[recipe] = {
+    loader = loader or self:new_loader(pass, recipe, threads),
     purpose = purpose,
+    pending = 0,
+    user = setmetatable({ pass = pass }, { __mode = "v" }),
   }
+  return self.leases[recipe]
 end
 
 ---@param pass dnn.Pass
 ---@param recipe dnn.Recipe
 ---@return fun(): dnn.RawImages?
----@return table closer
 function Stream:feed(pass, recipe)
-  local device, pending = pass.device, 0
+  local device, lease = pass.device, self:lease(pass, recipe)
   self.copies[device] = self.copies[device] or self.labels and self.labels:to(device)
-  local borrowed = self:borrow(pass, recipe) ---@type table?
-  local loader = assert(borrowed).loader
   local function ask()
     local runs = pass:next()
     if not runs then return end
-    loader:submit(runs)
-    pending = pending + 1
-  end
-  local function finish()
-    if not borrowed then return end
-    loader:cancel()
-    self.idle[recipe], borrowed, pending = borrowed, nil, 0
-  end
-  local function next_raw()
-    if pending == 0 then return finish() end
-    local raw, why = loader:take()
-    pending = pending - 1
-    ask()
-    return raw or errors.raise("%s", why)
+    lease.loader:submit(runs)
+    lease.pending = lease.pending + 1
   end
   for _ = 1, core.loader_depth do
     ask()
   end
-  return next_raw, setmetatable({}, { __close = finish })
+  return function()
+    if lease.pending == 0 then return nil end
+    local raw, why = lease.loader:take()
+    lease.pending = lease.pending - 1
+    ask()
+    return raw or errors.raise("%s", why)
+  end
 end
 
 ---@param raw dnn.RawImages

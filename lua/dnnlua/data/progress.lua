@@ -1,0 +1,63 @@
+-- Shows how far a long job is, on standard error: a bar on a terminal, and rare lines elsewhere.
+local commas = require "dnnlua.util.commas"
+local core = require "dnnlua.core"
+
+---Close it when the job ends.
+---@class dnn.Progress
+---@field package title string
+---@field package total integer
+---@field package has_bar boolean
+---@field package started number
+---@field package due number
+local Progress = {}
+Progress.__index = Progress
+
+local ERASE_LINE = "\r\27[K"
+local BAR_CELLS, BAR_SECONDS, LINE_SECONDS = 24, 0.1, 10
+
+---@param title string
+---@param total integer
+---@return dnn.Progress
+function Progress.new(title, total)
+  local has_bar, now =
+    core.terminal_width(io.stderr) ~= nil and os.getenv "TERM" ~= "dumb", core.clock()
+  local due = has_bar and now or now + LINE_SECONDS
+  return setmetatable(
+    { title = title, total = total, has_bar = has_bar, started = now, due = due },
+    Progress
+  )
+end
+
+---@param done integer
+function Progress:show(done)
+  local now, total = core.clock(), self.total
+  if now < self.due then return end
+  self.due = now + (self.has_bar and BAR_SECONDS or LINE_SECONDS)
+  local left = math.ceil((now - self.started) * (total - done) / done)
+  local figures = ("%s of %s, %d:%02d left"):format(
+    commas(done),
+    commas(total),
+    left // 60,
+    left % 60
+  )
+  if self.has_bar then
+    local filled = BAR_CELLS * done // total
+    io.stderr:write(
+      ERASE_LINE,
+      self.title,
+      " [",
+      ("#"):rep(filled),
+      ("."):rep(BAR_CELLS - filled),
+      "] ",
+      figures
+    )
+  else
+    io.stderr:write(self.title, " ", figures, "\n")
+  end
+end
+
+function Progress:__close()
+  if self.has_bar then io.stderr:write(ERASE_LINE) end
+end
+
+return Progress

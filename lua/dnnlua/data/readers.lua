@@ -1,0 +1,29 @@
+-- Tells which kind of data set a path is.
+local errors = require "dnnlua.util.errors"
+local files = require "dnnlua.data.files"
+
+---@class dnn.Reader
+---@field recognises fun(path: string): boolean
+---@field open fun(path: string, settings?: table): dnn.Dataset, dnn.Dataset?
+---@field has_records? boolean it takes the options of record_sets
+
+-- Asked in this order.
+local READERS = {
+  require "dnnlua.data.lmdb",
+  require "dnnlua.data.idx",
+  require "dnnlua.data.cifar",
+  require "dnnlua.data.lists",
+  (require "dnnlua.data.folders"),
+}
+
+---@param path string
+---@return dnn.Reader
+return function(path)
+  if not files.kind(path) then errors.raise("%s: no such file or folder", path) end
+  local found
+  for _, reader in ipairs(READERS) do
+    found = found or reader.recognises(path) and reader
+  end
+  local kinds = "an LMDB, a folder of class folders, a list or CSV file, or IDX or CIFAR files"
+  return found or errors.raise("%s is not a data set; give %s", path, kinds)
+end

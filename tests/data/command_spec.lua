@@ -1,0 +1,145 @@
+local Sandbox = require "tests.runner.sandbox"
+local core = require "dnnlua.core"
+local dnn = require "dnnlua"
+local files = require "dnnlua.data.files"
+local fixtures = require "tests.data.fixtures"
+local records = require "tests.data.records"
+local shell = require "tests.runner.shell"
+
+describe("dnnlua dataset", function()
+  local box
+
+  before_each(function()
+    dnn.use "cpu"
+    box = Sandbox.new()
+    box:write("pets/cat/red.png", fixtures.plain_png(4, 2, 255, 0, 0))
+    box:write("pets/dog/grey.png", fixtures.plain_png(4, 2, 51))
+  end)
+  after_each(function() box:remove() end)
+
+  local function dataset(...) return box:run { shell.dnnlua, "dataset", ... } end
+
+  local function succeeds(...)
+    local run = dataset(...)
+    assert.equal(0, run.status, run.err)
+    return run.out
+  end
+
+  local function colours(name, options)
+    return records
+      .drain(dnn.data.open(box.folder .. "/" .. name, options):normalize {})
+      :mean { 3, 4 }
+  end
+
+  local function keys(name)
+    local database, names = assert(core.lmdb_records(box.folder .. "/" .. name)), {}
+    for i = 1, #database do
+      names[i] = select(2, database:name(i))
+    end
+    return names
+  end
+
+  for _, encoding in ipairs { "raw", "png", "jpeg", "original" } do
+    it("creates a database that gives the files' colours from " .. encoding, function()
+      assert.equal(
+        "db: 2 records in 2 classes\n",
+        succeeds("create", "pets", "db", "--no-shuffle", "--encode", encoding)
+      )
+      for _, bgr in ipairs { false, true } do
+        local gap = records.difference(colours("pets", { bgr = bgr }), colours("db", { bgr = bgr }))
+        assert.near(0, gap, encoding == "jpeg" and 1 or 0)
+      end
+      assert.same({ "cat", "dog" }, dnn.data.open(box.folder .. "/db").classes)
+    end)
+  end
+
+  it("writes Caffe's keys, and its planes of BGR", function()
+    succeeds("create", "pets", "db", "--no-shuffle", "--size", "2x1")
+    assert.same({ "00000000_cat/red.png", "00000001_dog/grey.png" }, keys "db")
+    assert.truthy(
+      box:read("db/data.mdb"):find(records.datum({ 3, 1, 2 }, "\0\0\0\0\255\255", 0), 1, true)
+    )
+  end)
+
+  it("shuffles by the seed", function()
+    box:write("list.txt", ("pets/cat/red.png 0\n"):rep(20) .. ("pets/dog/grey.png 1\n"):rep(20))
+    succeeds("create", "list.txt", "a")
+    succeeds("create", "list.txt", "b")
+    succeeds("create", "list.txt", "c", "--seed", "1")
+    assert.same(keys "a", keys "b")
+    assert.not_same(keys "a", keys "c")
+    assert.is_false(dnn.data.open(box.folder .. "/a"):is_sorted())
+  end)
+
+  it("keeps a training and a held-out part, of IDX files too", function()
+    for name, level in pairs { train = "\7", t10k = "\9" } do
+      box:write("mnist/" .. name .. "-images-idx3-ubyte", fixtures.idx({ 1, 1, 1 }, level))
+      box:write("mnist/" .. name .. "-labels-idx1-ubyte", fixtures.idx({ 1 }, "\3"))
+    end
+    succeeds("create", "mnist", "db")
+    local train, test = dnn.data.open(box.folder .. "/db")
+    assert.same(
+      { { 7 }, { 9 }, { 4 } },
+      { train:statistics().mean, test:statistics().mean, test:labels():totable() }
+    )
+  end)
+
+  it("leaves nothing behind when it fails, and overwrites nothing", function()
+    box:write("pets/dog/half.png", fixtures.plain_png(4, 2, 1):sub(1, -25))
+    local run = dataset("create", "pets", "db")
+    assert.same(
+      { 1, "dnnlua: pets/dog/half.png: bad PNG: the file is cut off\n" },
+      { run.status, run.err }
+    )
+    assert.same({ "pets" }, files.list(box.folder))
+    assert.matches("2 records", succeeds("create", "pets", "db", "--skip-bad"))
+    assert.matches("db exists already", dataset("create", "pets", "db").err)
+    assert.equal(2, dataset("create", "pets", "other", "--size", "big").status)
+  end)
+
+  it("prints means, and saves Caffe's mean image", function()
+    assert.matches(
+      "mean (RGB): 153.000 25.500 25.500\nstd (RGB): 102.000",
+      succeeds("mean", "pets"),
+      1,
+      true
+    )
+    succeeds("mean", "pets", "mean.binaryproto", "--size", "1")
+    assert.equal(
+      "\8\1\16\3\24\1\32\1\42\12" .. ("<fff"):pack(25.5, 25.5, 153),
+      box:read "mean.binaryproto"
+    )
+    box:write("pets/dog/tall.png", fixtures.plain_png(4, 3, 1))
+    local run = dataset("mean", "pets", "mean.npy")
+    assert.matches("^mean", run.out)
+    assert.matches(
+      "tall.png: it is 4x3, but pets/cat/red.png is 4x2; pass --size to",
+      run.err,
+      1,
+      true
+    )
+  end)
+
+  it("describes a set, and draws a sheet of it", function()
+    box:write("pets/dog/tall.png", fixtures.plain_png(4, 3, 51))
+    box:write("pets/dog/moving.jpg", "GIF89a")
+    assert.equal(
+      [[
+examples: 3
+sizes: 3, from 4x2 to 4x3
+            1  4x2, 1 channel
+            1  4x2, 3 channels
+            1  4x3, 1 channel
+classes: 2
+            1  cat
+            2  dog
+unreadable: 1
+  pets/dog/moving.jpg: it is a GIF file; convert it to PNG or JPEG
+]],
+      succeeds("info", "pets", "--sheet", "sheet.png", "--augment", "resize { size = 3 }")
+    )
+    local green = dnn.image.load(box.folder .. "/sheet.png")[2]
+    assert.same({ 42, 42 }, green.shape)
+    assert.equal(64 * 9, (green:eq(0) + green:eq(51)):to("i32"):sum():item())
+  end)
+end)

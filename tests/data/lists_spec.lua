@@ -1,0 +1,120 @@
+local Sandbox = require "tests.runner.sandbox"
+local dnn = require "dnnlua"
+local fixtures = require "tests.data.fixtures"
+local records = require "tests.data.records"
+local shell = require "tests.runner.shell"
+
+local function utf16(text)
+  return "\xff\xfe"
+    .. text:gsub(utf8.charpattern, function(c) return ("<I2"):pack(utf8.codepoint(c)) end)
+end
+
+describe("dnn.data.open on a list", function()
+  local box
+
+  before_each(function()
+    dnn.use "cpu"
+    box = Sandbox.new()
+    for level, name in ipairs { "a.jpg", "my cat 1.png", "été/B.PNG", 'x, "y"; z.png' } do
+      box:write(name, fixtures.plain_png(1, 1, level))
+    end
+  end)
+  after_each(function() box:remove() end)
+
+  local function open(text, options) return dnn.data.open(box:write("list.txt", text), options) end
+
+  -- Each example as its pixel and its class.
+  local function listing(text, options)
+    local set, lines = open(text, options):normalize {}, {}
+    local x, labels = records.drain(set)
+    for i, label in ipairs(labels:totable()) do
+      lines[i] = ("%d=%s"):format(x[i]:item(), set.classes and set.classes[label] or label)
+    end
+    return table.concat(lines, " ")
+  end
+
+  local function refuses(message, text, options)
+    assert.error_matches(function() open(text, options) end, message, 1, true)
+  end
+
+  for _, form in ipairs {
+    { "Caffe's form", "a.jpg 9\nmy cat 1.png 3\nété/B.PNG 0\n" },
+    { "stray blanks and CRLF", "a.jpg 9 \r\n\r\n  my cat 1.png   3\r\nété/B.PNG\t0" },
+    {
+      "a BOM, a header and commas",
+      "\u{feff}file,label\na.jpg,9\nmy cat 1.png, 3\nété/B.PNG,0\n,\n",
+    },
+    {
+      "semicolons under a title",
+      "sep=;\nMy pets;\n\nimage;id\ra.jpg;9\rmy cat 1.png;3.0\rété/B.PNG;0",
+    },
+    { "quotes", '"a.jpg" "9"\n"my cat 1.png" 3\n\'été/B.PNG\' 0' },
+    {
+      "the label first, among others",
+      "n\tClass\tpath\n1\t9\ta.jpg\n2\t3\tmy cat 1.png\n3\t0\tété/B.PNG",
+    },
+    { "UTF-16", utf16 "a.jpg\t9\r\nmy cat 1.png\t3\r\nété/B.PNG\t0\r\n" },
+    { "Windows-1252 and backslashes", "a.jpg,9\nmy cat 1.png,3\n\xe9t\xe9\\B.PNG,0" },
+    {
+      "comments and strays",
+      "# pets\na.jpg 9\n.DS_Store 9\n._a.jpg 9\nmy cat 1.png 3\n# b.jpg 1\nété/B.PNG 0",
+    },
+  } do
+    it("reads " .. form[1], function() assert.equal("1=9 2=3 3=0", listing(form[2])) end)
+  end
+
+  it(
+    "reads separators and quotes within quotes",
+    function() assert.equal("4=b, c 1=a", listing '"x, ""y""; z.png","b, c"\na.jpg,a') end
+  )
+
+  it("matches whole names, and never a part of the path", function()
+    box:write("classification/train/notperson/1.png", fixtures.plain_png(1, 1, 7))
+    local classes = { "person", "notperson", "cat", "rain" }
+    assert.equal(
+      "7=notperson",
+      listing("classification/train/notperson/1.png notperson", { classes = classes })
+    )
+    assert.equal("1=cat", listing("a.jpg 2", { classes = classes }))
+    assert.same({ "big cat", "dog" }, open("a.jpg dog\nmy cat 1.png big cat").classes)
+    refuses(
+      'line 1: "Cat" is not one of the classes; did you mean "cat"?',
+      "a.jpg Cat",
+      { classes = classes }
+    )
+  end)
+
+  it("takes columns and a root from options", function()
+    local text = "name,age,kind\nB.PNG,0.5,cat"
+    refuses("several columns that could be the label", text)
+    refuses('no column "sort"; its header has name, age, kind', text, { label_column = "sort" })
+    refuses('no file "B.PNG"; give the images\' folder', text, { label_column = 3 })
+    assert.equal("3=cat", listing(text, { root = box.folder .. "/été", label_column = "Kind" }))
+    assert.equal(
+      "3=0.5",
+      listing(text, { root = box.folder .. "/été/", label_column = 2, raw_labels = true })
+    )
+  end)
+
+  it("names the line that is wrong", function()
+    refuses('list.txt, line 3: there is no file "b.jpg"', "a.jpg 1\n\nb.jpg 2")
+    refuses('list.txt, line 1: there is no file "b.jpg"', "b.jpg 1\na.jpg 2")
+    refuses('line 2: "my cat 1.png" has no label', "a.jpg 1\nmy cat 1.png")
+    refuses('line 3: the label "O" is not a number', "a.jpg 1\na.jpg 1\na.jpg O")
+    refuses("line 1: label -1, which is not a class", "a.jpg -1")
+    refuses("line 1: label 178, but there are 178 classes", "a.jpg 178", { classes = 178 })
+    refuses("line 2: it has 3 fields, where the first has 2", "a.jpg,1\na.jpg,1,5")
+    refuses("list.txt lists no images", "")
+    refuses("list.txt lists no images", "path,label\n")
+  end)
+
+  it("skips and counts bad lines and images if it is asked to", function()
+    box:write("c.jpg", "GIF89a")
+    box:write("list.txt", "c.jpg 0\na.jpg 1\nb.jpg 2\na.jpg -4")
+    local code =
+      'local set = dnn.data.open("list.txt", { skip_bad = true }) print(#set, #set.skipped)'
+    local run = box:run { shell.dnnlua, "--cpu", "-e", code }
+    assert.equal("1\t3\n", run.out)
+    assert.matches("skipped 3 bad examples of list.txt; the first: list.txt, line 3", run.err)
+  end)
+end)
