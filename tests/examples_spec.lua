@@ -32,22 +32,33 @@ describe("the example", function()
     assert.matches("^accuracy [%d.]+ on 5 test images\n$", outcome.out)
   end)
 
-  it("cifar10.lua runs", function()
-    for _, part in ipairs { { "train", 50 }, { "test", 3 } } do
+  local function write_images(train_count)
+    for _, part in ipairs { { "train", train_count }, { "test", 3 } } do
       for _, class in ipairs { "bird", "cat" } do
         for i = 1, part[2] do
           local name = ("data/%s/%s/%d.png"):format(part[1], class, i)
-          box:write(name, fixtures.plain_png(32, 32, i, 0, 9))
+          box:write(name, fixtures.plain_png(32, 32, i, 2 * i, 9 + i))
         end
       end
     end
+  end
+
+  it("cifar10.lua runs", function()
+    write_images(50)
     local outcome = run(EXAMPLES .. "cifar10.lua", "data", "--steps", "2")
     assert.matches("2 steps of 100 images", outcome.err)
     assert.matches("^accuracy [%d.]+ on 6 test images\n$", outcome.out)
   end)
 
-  it(
-    "folder holds nothing that is not run here",
-    function() assert.equal("cifar10.lua\ntrain.lua\n", box:run({ "ls", EXAMPLES }).out) end
-  )
+  it("cifar10_fast.lua runs", function()
+    write_images(2)
+    local outcome = run(EXAMPLES .. "cifar10_fast.lua", "data", "--epochs", "1", "--batch", "2")
+    assert.matches("2 steps of 2 images", outcome.err)
+    assert.matches("^accuracy [%d.]+ on 6 test images, [%d.]+ s after the process", outcome.out)
+  end)
+
+  it("folder holds nothing that is not run here", function()
+    local names = box:run({ "env", "LC_ALL=C", "ls", EXAMPLES }).out
+    assert.equal("cifar10.lua\ncifar10_fast.lua\ntrain.lua\n", names)
+  end)
 end)
