@@ -1,14 +1,6 @@
 // Launches kernels/pool.cu.
 #include "cuda/gpu.h"
 
-static bool is_backward(const dnn_op *op) {
-    return op->kind == DNN_MAX_POOL_GRAD || op->kind == DNN_AVG_POOL_GRAD;
-}
-static const dnn_tensor *input(const dnn_op *op) {
-    return &op->operands[is_backward(op) ? op->count - 1 : 0];
-}
-static const dnn_tensor *output(const dnn_op *op) { return &op->operands[is_backward(op) ? 0 : 1]; }
-
 static dnn_status prepare(dnn_device *device, dnn_step *step) {
     static const char *const names[] = {
         [DNN_MAX_POOL] = "max_pool",
@@ -18,16 +10,18 @@ static dnn_status prepare(dnn_device *device, dnn_step *step) {
     };
     const dnn_op *op = &step->op;
     const dnn_window *window = &op->window;
-    const dnn_tensor *x = input(op), *y = output(op);
+    const dnn_pool_roles t = dnn_pool_operands(op);
+    const dnn_tensor *x = t.x, *y = t.y;
     if (dnn_max(dnn_tensor_count(x), dnn_tensor_count(y)) / x->shape[0] > INT32_MAX)
         return dnn_fail("an image is too large to pool");
-    dnn_dtype index = op->count == 3 ? op->operands[is_backward(op) ? 1 : 2].dtype : DNN_U8;
+    dnn_dtype index = t.places ? t.places->dtype : DNN_U8;
     dnn_text source = {0};
     dnn_text_add(&source, "#include \"cuda/kernels/pack.cuh\"\n#define POOL %s\n", names[op->kind]);
     dnn_text_add(&source, "typedef %s T;\ntypedef %s Index;\n", dnn_dtype_names[x->dtype],
                  dnn_dtype_names[index]);
     dnn_text_add(&source, "constexpr int C = %d, V = %d, COUNT_PAD = %d;\n", (int)x->shape[1],
                  gpu_channels_each(x), window->count_pad);
+    dnn_text_add(&source, "constexpr bool HAS_VECTORS = %d;\n", t.signs || t.slope);
     for (int i = 0; i < 2; i++) {
         char axis = "YX"[i], side = "HW"[i];
         dnn_text_add(&source, "constexpr int IN_%c = %d, OUT_%c = %d, ", side, (int)x->shape[2 + i],
@@ -42,7 +36,8 @@ static dnn_status prepare(dnn_device *device, dnn_step *step) {
 
 static dnn_status run(dnn_device *device, const dnn_step *step, void *workspace) {
     const dnn_op *op = &step->op;
-    const dnn_tensor *written = is_backward(op) ? input(op) : output(op);
+    const dnn_pool_roles t = dnn_pool_operands(op);
+    const dnn_tensor *written = t.is_backward ? t.x : t.y;
     gpu_arguments arguments =
         gpu_operands(op, dnn_tensor_count(written) / gpu_channels_each(written));
     return gpu_launch(gpu_enter(device), step->plan, "pool", gpu_grid_for(arguments.items),

@@ -2,7 +2,7 @@
 #include "cuda/sweep.h"
 
 // Enough bytes in flight for each thread to hide the memory's latency, without spilling.
-enum { BYTES_IN_FLIGHT = 200, MOST_UNROLL = 4, MOST_UNROLLED_INSTRUCTIONS = 128 };
+enum { BYTES_IN_FLIGHT = 200, MOST_UNROLL = 8, MOST_UNROLLED_INSTRUCTIONS = 128 };
 
 static bool is_aligned(const dnn_tensor *tensor, const struct dnn_strides *stride,
                        const gpu_sweep_shape *shape) {

@@ -3,15 +3,16 @@
 
 #include "tensor/tensor.h"
 
-// Operands are listed inputs first. Those of all but sweep and matmul are dense.
+// Operands are listed inputs first. Those of all but sweep and matmul are dense. One with a
+// question mark may have no storage.
 typedef enum {
     DNN_SWEEP,         // any number; see sweep.h
     DNN_MATMUL,        // a [B, M, K], b [B, K, N] -> c [B, M, N]; a and b may be transposed
     DNN_CONV,          // x, w -> y
     DNN_CONV_DATA,     // dy, w -> dx
     DNN_CONV_FILTER,   // x, dy -> dw
-    DNN_MAX_POOL,      // x -> y, and each maximum's place in its window (u8 or i32)
-    DNN_MAX_POOL_GRAD, // dy, places -> dx
+    DNN_MAX_POOL,      // x, signs? -> y, places; see dnn_pool_roles
+    DNN_MAX_POOL_GRAD, // dy, places, x?, slope?, offset? -> dx
     DNN_AVG_POOL,      // x -> y
     DNN_AVG_POOL_GRAD, // dy -> dx
     DNN_LRN,           // x -> y
@@ -65,6 +66,35 @@ static inline dnn_conv_roles dnn_conv_operands(const dnn_op *op) {
     if (op->kind == DNN_CONV_DATA) return (dnn_conv_roles){&t[2], &t[1], &t[0]};
     if (op->kind == DNN_CONV_FILTER) return (dnn_conv_roles){&t[0], &t[2], &t[1]};
     return (dnn_conv_roles){&t[0], &t[1], &t[2]};
+}
+
+// A pool's tensors by role. `x` and `y` are the gradients in a backward op. The vectors have an f32
+// or f64 for each channel, and let a max pool stand before the batch norm that it follows.
+typedef struct {
+    bool is_backward;
+    const dnn_tensor *x, *y;
+    const dnn_tensor *places;               // of each maximum in its window: u8 or i32
+    const void *signs;                      // 1 or -1: the maximum is taken of x * sign
+    const void *forward_x, *slope, *offset; // x * slope + offset is subtracted from dx
+} dnn_pool_roles;
+
+static inline dnn_pool_roles dnn_pool_operands(const dnn_op *op) {
+    const dnn_tensor *t = op->operands;
+    switch (op->kind) {
+    case DNN_MAX_POOL:
+        return (dnn_pool_roles){
+            .x = &t[0], .signs = dnn_tensor_data(&t[1]), .y = &t[2], .places = &t[3]};
+    case DNN_MAX_POOL_GRAD:
+        return (dnn_pool_roles){.is_backward = true,
+                                .y = &t[0],
+                                .places = &t[1],
+                                .forward_x = dnn_tensor_data(&t[2]),
+                                .slope = dnn_tensor_data(&t[3]),
+                                .offset = dnn_tensor_data(&t[4]),
+                                .x = &t[5]};
+    case DNN_AVG_POOL: return (dnn_pool_roles){.x = &t[0], .y = &t[1]};
+    default: return (dnn_pool_roles){.is_backward = true, .y = &t[0], .x = &t[1]};
+    }
 }
 
 // Whether the matrices of a matmul's input lie column by column.

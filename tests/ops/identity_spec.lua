@@ -149,3 +149,48 @@ describe("batch norm before squeeze-and-excitation", function()
     end)
   end)
 end)
+
+describe("a max pool moves ahead of", function()
+  local image = { 3, 5, 9, 8 }
+  local shapes = { image, { 5 }, { 5 } }
+  local function pool(y) return ops.max_pool2d(y, 3, { stride = 2, pad = 1 }) end
+
+  it("batch norm and ReLU, whatever the scale's sign", function()
+    local steps = check(
+      shapes,
+      function(x, scale, shift) return pool(ops.batch_norm(x, scale - 0.5, shift):relu()) end
+    )
+    assert.equal(1, sweeps_over(steps, image))
+  end)
+
+  it("batch norm with fixed statistics", function()
+    local fixed = dnn.ones({ 5 }, { dtype = "f64", device = "cpu" })
+    check(shapes, function(x, scale, shift)
+      local settings = { training = false, running_mean = fixed, running_var = fixed }
+      return pool(ops.batch_norm(x, scale - 0.5, shift, settings):leaky_relu(0.1))
+    end)
+  end)
+
+  it("a convolution's bias", function()
+    local steps = check(
+      { image, { 6, 5, 3, 3 }, { 6 } },
+      function(x, w, bias) return pool(ops.conv2d(x, w, bias, { pad = 1 }):relu6()) end
+    )
+    assert.equal(0, sweeps_over(steps, { 3, 6, 9, 8 }))
+  end)
+
+  it("an activation that is used elsewhere too", function()
+    check(shapes, function(x, scale, shift)
+      local y = ops.batch_norm(x, scale - 0.5, shift):relu()
+      return pool(y) + y:sum()
+    end)
+  end)
+
+  it("nothing that decreases, or that has been changed, or that no gradient passes", function()
+    check(shapes, function(x, scale, shift)
+      local y = ops.batch_norm(x, scale, shift)
+      local changed = x:detach():relu():mul_(-1)
+      return pool(y:leaky_relu(-1)) + pool(changed) + pool(dnn.no_grad(y.relu, y))
+    end)
+  end)
+end)

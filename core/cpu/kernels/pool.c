@@ -32,7 +32,8 @@ static inline area find_area(const dnn_window *window, const dnn_tensor *x, cons
     return a;
 }
 
-static inline void take_max(const area *a, const real *x, real *restrict y, int *restrict places) {
+static inline void take_max(const area *a, const real *x, const real *signs, real *restrict y,
+                            int *restrict places) {
     int64_t first = (a->first[0] - a->origin[0]) * a->taps_across + a->first[1] - a->origin[1];
     for (int64_t c = 0; c < a->count; c++) {
         y[c] = -INFINITY;
@@ -41,9 +42,10 @@ static inline void take_max(const area *a, const real *x, real *restrict y, int 
     EACH_TAP (a) {
         const real *in = x + TAP_OFFSET(a);
         for (int64_t c = 0; c < a->count; c++) {
-            bool wins = (in[c] > y[c]) | (in[c] != in[c]);
+            real value = signs ? in[c] * signs[c] : in[c];
+            bool wins = (value > y[c]) | (value != value);
             places[c] = wins ? TAP_PLACE(a) : places[c];
-            y[c] = wins ? in[c] : y[c];
+            y[c] = wins ? value : y[c];
         }
     }
 }
@@ -87,36 +89,50 @@ static inline void load_places(const dnn_tensor *from, int64_t at, int *places, 
         for (int64_t c = 0; c < count; c++) places[c] = bytes[at + c];
 }
 
-// `x` is an image and `y` all the results, or their gradients. Both are at the chunk's channel.
-static inline void pool_chunk(const dnn_op *op, const area *a, real *x, real *y, int64_t at) {
+// `x` is one image or its gradient, and `at` the chunk's first element among all of y.
+static inline void pool_chunk(dnn_op_kind kind, const dnn_pool_roles *t, const area *a, real *x,
+                              int64_t at, int64_t channel) {
     int places[CHUNK];
-    if (op->kind == DNN_MAX_POOL) {
-        take_max(a, x, y + at, places);
-        save_places(&op->operands[2], at, places, a->count);
-    } else if (op->kind == DNN_MAX_POOL_GRAD) {
-        load_places(&op->operands[1], at, places, a->count);
-        spread_max(a, x, y + at, places);
-    } else if (op->kind == DNN_AVG_POOL) {
-        take_average(a, x, y + at);
+    real *y = (real *)dnn_tensor_data(t->y) + at;
+    if (kind == DNN_MAX_POOL) {
+        if (t->signs) take_max(a, x + channel, (const real *)t->signs + channel, y, places);
+        else take_max(a, x + channel, NULL, y, places);
+        save_places(t->places, at, places, a->count);
+    } else if (kind == DNN_MAX_POOL_GRAD) {
+        load_places(t->places, at, places, a->count);
+        spread_max(a, x + channel, y, places);
+    } else if (kind == DNN_AVG_POOL) {
+        take_average(a, x + channel, y);
     } else {
-        spread_average(a, x, y + at);
+        spread_average(a, x + channel, y);
     }
 }
 
+// What an image's gradient is before any window adds to it.
+static inline void start_gradient(const dnn_pool_roles *t, int64_t first, int64_t size) {
+    real *restrict dx = (real *)dnn_tensor_data(t->x) + first;
+    if (!t->forward_x) {
+        memset(dx, 0, (size_t)size * sizeof(real));
+        return;
+    }
+    const real *x = (const real *)t->forward_x + first, *slope = t->slope, *offset = t->offset;
+    for (int64_t pixel = 0, channels = t->x->shape[1]; pixel < size; pixel += channels)
+        for (int64_t c = 0; c < channels; c++)
+            dx[pixel + c] = -(x[pixel + c] * slope[c] + offset[c]);
+}
+
 __attribute__((flatten)) DNN_VECTORISED static void pool_image(const dnn_op *op, int64_t image) {
-    bool backward = op->kind == DNN_MAX_POOL_GRAD || op->kind == DNN_AVG_POOL_GRAD;
-    const dnn_tensor *x = &op->operands[backward ? op->count - 1 : 0];
-    const dnn_tensor *y = &op->operands[backward ? 0 : 1];
-    int64_t channels = x->shape[1], size = channels * x->shape[2] * x->shape[3];
-    real *input = (real *)dnn_tensor_data(x) + image * size;
-    int64_t output = image * channels * y->shape[2] * y->shape[3], at[2];
-    if (backward) memset(input, 0, (size_t)size * sizeof(real));
-    for (at[0] = 0; at[0] < y->shape[2]; at[0]++) {
-        for (at[1] = 0; at[1] < y->shape[3]; at[1]++, output += channels) {
-            area a = find_area(&op->window, x, at);
+    const dnn_pool_roles t = dnn_pool_operands(op);
+    int64_t channels = t.x->shape[1], size = channels * t.x->shape[2] * t.x->shape[3];
+    real *input = (real *)dnn_tensor_data(t.x) + image * size;
+    int64_t output = image * channels * t.y->shape[2] * t.y->shape[3], at[2];
+    if (t.is_backward) start_gradient(&t, image * size, size);
+    for (at[0] = 0; at[0] < t.y->shape[2]; at[0]++) {
+        for (at[1] = 0; at[1] < t.y->shape[3]; at[1]++, output += channels) {
+            area a = find_area(&op->window, t.x, at);
             for (int64_t c = 0; c < channels; c += CHUNK) {
                 a.count = dnn_min(CHUNK, channels - c);
-                pool_chunk(op, &a, input + c, dnn_tensor_data(y), output + c);
+                pool_chunk(op->kind, &t, &a, input, output + c, c);
             }
         }
     }

@@ -5,7 +5,7 @@
 
 // For kernels with a thread for each of `items`: the op's operands, in order.
 typedef struct {
-    void *data[3];
+    void *data[6];
     long long items;
 } gpu_arguments;
 

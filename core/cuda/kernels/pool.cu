@@ -55,6 +55,10 @@ template <class Visit> void each_window(const Pixel<IN_H, IN_W> &self, Visit vis
     }
 }
 
+inline Pack<f32, V> per_channel(const void *vector, int channel) {
+    return HAS_VECTORS ? Pack<f32, V>::load((const f32 *)vector + channel) : Pack<f32, V>();
+}
+
 // The first of equal maxima wins, and so does NaN.
 inline void max_pool(void *const *data, i64 item) {
     const Pixel<OUT_H, OUT_W> self(item);
@@ -63,23 +67,32 @@ inline void max_pool(void *const *data, i64 item) {
     float best[V];
     int places[V];
     EACH_LANE (i) best[i] = -__uint_as_float(0x7f800000), places[i] = first;
+    const auto signs = per_channel(data[1], self.channel);
     each_tap(self, [&](int tap, i64 offset) {
         const auto x = Pack<T, V>::load((const T *)data[0] + offset);
-        EACH_LANE (i)
-            if (x[i] > best[i] || x[i] != x[i]) best[i] = x[i], places[i] = tap;
+        EACH_LANE (i) {
+            const float value = HAS_VECTORS ? x[i] * signs[i] : x[i];
+            if (value > best[i] || value != value) best[i] = value, places[i] = tap;
+        }
     });
-    Pack<T, V>::of(best).store((T *)data[1] + item * V);
-    Pack<Index, V>::of(places).store((Index *)data[2] + item * V);
+    Pack<T, V>::of(best).store((T *)data[2] + item * V);
+    Pack<Index, V>::of(places).store((Index *)data[3] + item * V);
 }
 
 inline void max_pool_grad(void *const *data, i64 item) {
+    const Pixel<IN_H, IN_W> self(item);
+    const auto x = HAS_VECTORS ? Pack<T, V>::load((const T *)data[2] + item * V) : Pack<T, V>();
     float sums[V] = {};
-    each_window(Pixel<IN_H, IN_W>(item), [&](int tap, i64 offset, float) {
+    each_window(self, [&](int tap, i64 offset, float) {
         const auto dy = Pack<T, V>::load((const T *)data[0] + offset);
         const auto places = Pack<Index, V>::load((const Index *)data[1] + offset);
         EACH_LANE (i) sums[i] += places[i] == tap ? dy[i] : 0;
     });
-    Pack<T, V>::of(sums).store((T *)data[2] + item * V);
+    const auto slope = per_channel(data[3], self.channel),
+               offset = per_channel(data[4], self.channel);
+    if (HAS_VECTORS)
+        EACH_LANE (i) sums[i] -= x[i] * slope[i] + offset[i];
+    Pack<T, V>::of(sums).store((T *)data[5] + item * V);
 }
 
 inline void avg_pool(void *const *data, i64 item) {

@@ -4,6 +4,7 @@ local convolve = require "dnnlua.ops.convolve"
 local define = require "dnnlua.ops.define"
 local errors = require "dnnlua.util.errors"
 local gram = require "dnnlua.ops.gram"
+local maxima = require "dnnlua.ops.maxima"
 local options = require "dnnlua.util.options"
 local primitive = require "dnnlua.ops.primitive"
 local shapes = require "dnnlua.compile.shape"
@@ -55,7 +56,8 @@ end
 ---@param bias? dnn.Value
 ---@return dnn.Value
 local function add_bias(op, y, bias)
-  return bias and (y + arguments.per_channel(op, bias, y, "a bias")):cast(y.dtype) or y
+  if not bias then return y end
+  return maxima.line(y, nil, arguments.per_channel(op, bias, y, "a bias"))
 end
 
 ---@param dy dnn.Value

@@ -3,6 +3,7 @@
 -- If the result is then averaged over each image, as squeeze-and-excitation does, the sums are
 -- taken image by image instead. That average, the gate's gradient and batch norm's own backward
 -- sums are all affine in those, which saves three passes.
+local maxima = require "dnnlua.ops.maxima"
 local shapes = require "dnnlua.compile.shape"
 local trace = require "dnnlua.compile.trace"
 
@@ -87,7 +88,7 @@ end
 ---@return dnn.Value
 function Moments:affine(scale, shift)
   local x = self.x
-  local y = (x * scale + shift):cast(x.dtype)
+  local y = maxima.line(x, scale, shift)
   y.shortcut = self.split
     and function(dims, factor)
       if not shapes.equal(dims, IMAGE) or factor and not self.centred_sums then return nil end
@@ -106,8 +107,11 @@ end
 ---@param factor dnn.Value
 ---@return dnn.Value, dnn.Value
 function Moments:sums(dy, factor)
-  if not self.centred_sums then
-    return dy:sum(self.dims), (dy:widened() * (self.x - self.mean) * factor):sum(self.dims)
+  local pooled = maxima.pooled_gradient(dy, self.x)
+  if pooled or not self.centred_sums then
+    local x = pooled and pooled.x or self.x
+    dy = pooled and pooled.dy or dy
+    return dy:sum(self.dims), (dy:widened() * (x - self.mean) * factor):sum(self.dims)
   end
   local sum, moment = self:image_sums(dy)
   local shape = self.centred_sums.shape
@@ -117,6 +121,10 @@ end
 ---@param dy dnn.Value
 ---@param line dnn.GradientLine
 ---@return dnn.Value
-function Moments:gradient(dy, line) return dy * line.scale - (self.x * line.slope + line.offset) end
+function Moments:gradient(dy, line)
+  local pooled = maxima.pooled_gradient(dy, self.x)
+  if pooled then return pooled.spread(pooled.dy * line.scale, line.slope, line.offset) end
+  return dy * line.scale - (self.x * line.slope + line.offset)
+end
 
 return { given = given, of_batch = of_batch }

@@ -1,6 +1,7 @@
 -- Arithmetic, comparisons and activations. Operands broadcast, and may be numbers.
 local Value = require "dnnlua.compile.views"
 local define = require "dnnlua.ops.define"
+local maxima = require "dnnlua.ops.maxima"
 local options = require "dnnlua.util.options"
 
 local ops = {}
@@ -109,21 +110,27 @@ ops.erf = unary(
   function(dy, x) return dy * (-x * x):exp() * (2 / math.sqrt(math.pi)) end
 )
 
-ops.relu = unary(
-  "relu",
-  function(x) return x:maximum(0) end,
-  function(dy, x) return x:gt(0):where(dy, 0) end
+ops.relu = maxima.increasing(
+  unary(
+    "relu",
+    function(x) return x:maximum(0) end,
+    function(dy, x) return x:gt(0):where(dy, 0) end
+  )
 )
-ops.relu6 = unary(
-  "relu6",
-  function(x) return x:clamp(0, 6) end,
-  function(dy, x) return x:lt(6):where(x, 0):gt(0):where(dy, 0) end
+ops.relu6 = maxima.increasing(
+  unary(
+    "relu6",
+    function(x) return x:clamp(0, 6) end,
+    function(dy, x) return x:lt(6):where(x, 0):gt(0):where(dy, 0) end
+  )
 )
-ops.leaky_relu = unary(
-  "leaky_relu",
-  function(x, slope) return x:gt(0):where(x, x * slope) end,
-  function(dy, x, _, slope) return x:gt(0):where(dy, dy * slope) end,
-  0.01
+ops.leaky_relu = maxima.increasing(
+  unary(
+    "leaky_relu",
+    function(x, slope) return x:gt(0):where(x, x * slope) end,
+    function(dy, x, _, slope) return x:gt(0):where(dy, dy * slope) end,
+    0.01
+  )
 )
 ops.elu = unary(
   "elu",

@@ -2,6 +2,7 @@
 local arguments = require "dnnlua.ops.arguments"
 local define = require "dnnlua.ops.define"
 local errors = require "dnnlua.util.errors"
+local maxima = require "dnnlua.ops.maxima"
 local options = require "dnnlua.util.options"
 local primitive = require "dnnlua.ops.primitive"
 local windows = require "dnnlua.ops.window"
@@ -32,22 +33,21 @@ local function prepare(op, x, size, settings)
   return window, windows.output(op, window, x.shape, x.shape[2], settings.ceil)
 end
 
----Padding never wins, and the first of equal maxima gets the gradient.
----@type fun(x: dnn.Tensor, size: integer|integer[], options?: dnn.PoolOptions): dnn.Tensor
-ops.max_pool2d = define("max_pool2d", { "tensor" }, function(x, size, settings)
-  local window, shape =
-    prepare("max_pool2d", x, size, options.read("max_pool2d", settings, ops.MAX_OPTIONS))
-  local input_shape, taps = x.shape, window.size[1] * window.size[2]
-  local y, places = primitive.call({ kind = "max_pool", window = window }, { x }, {
-    { shape = shape, dtype = x.dtype },
-    { shape = shape, dtype = taps <= 256 and "u8" or "i32" },
-  })
-  return y,
-    function(dy)
-      local dx = { shape = input_shape, dtype = dy.dtype }
-      return primitive.call({ kind = "max_pool_grad", window = window }, { dy, places }, { dx })
-    end
+local max_pool = define("max_pool2d", { "tensor" }, function(x, size, settings)
+  settings = options.read("max_pool2d", settings, ops.MAX_OPTIONS)
+  return maxima.pool(x, prepare("max_pool2d", x, size, settings))
 end)
+
+---Padding never wins, and the first of equal maxima gets the gradient.
+---@param x dnn.Tensor
+---@param size integer|integer[]
+---@param settings? dnn.PoolOptions
+---@return dnn.Tensor
+function ops.max_pool2d(x, size, settings)
+  local input, activate = maxima.before_activation(x)
+  if input and activate then return activate(max_pool(input, size, settings)) end
+  return max_pool(x, size, settings)
+end
 
 ---@type fun(x: dnn.Tensor, size: integer|integer[], options?: dnn.PoolOptions): dnn.Tensor
 ops.avg_pool2d = define("avg_pool2d", { "tensor" }, function(x, size, settings)

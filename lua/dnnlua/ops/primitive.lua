@@ -20,18 +20,20 @@ function primitive.allows_tf32() return trace.active ~= nil and trace.active.pre
 
 ---Calls a primitive. The CPU's have no 16-bit forms, so there it rounds around the f32 one.
 ---@param step table
----@param inputs dnn.Value[]
+---@param inputs (dnn.Value|false)[]
 ---@param results dnn.ResultSpec[]
 ---@param arrange? fun(input: dnn.Value): dnn.Value lays an input out; the default is dense
 ---@return dnn.Value ...
 function primitive.call(step, inputs, results, arrange)
-  local device = inputs[1].device or inputs[#inputs].device --[[@as dnn.Device]]
+  local device
+  for _, input in ipairs(inputs) do
+    device = device or input and input.device
+  end
   local function is_emulated(dtype) return shapes.BYTES[dtype] == 2 and not devices.is_gpu(device) end
   local operands, dtypes = {}, {}
   for i, input in ipairs(inputs) do
-    operands[i] = (arrange or Value.dense)(
-      is_emulated(input.dtype) and input:pin():widened() or input
-    )
+    operands[i] = input
+      and (arrange or Value.dense)(is_emulated(input.dtype) and input:pin():widened() or input)
   end
   for i, result in ipairs(results) do
     dtypes[i] = result.dtype

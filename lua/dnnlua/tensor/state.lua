@@ -31,6 +31,7 @@ local trace = require "dnnlua.compile.trace"
 ---@field grad? dnn.Tensor
 ---@field grad_scaler? dnn.Scaler the scale that its `grad` carries
 ---@field is_cut? boolean it depends on parameters through a compiled function
+---@field activation? dnn.Activation
 ---@field grad_buffer? dnn.Tensor where compiled functions leave its gradient
 ---@field lr_mult? number
 ---@field decay_mult? number
