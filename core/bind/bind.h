@@ -13,6 +13,9 @@
 // Raises the status's message unless it is DNN_OK.
 void bind_check(lua_State *L, dnn_status status);
 
+// Pushes nil and the message, for a failure that Lua words itself. Returns 2.
+int bind_failure(lua_State *L);
+
 // Like bind_check, but when memory is out it collects Lua's garbage and evaluates `call` again.
 #define BIND_RETRY(L, call) \
     do { \

@@ -14,10 +14,9 @@ static int write_image(lua_State *L) {
     luaL_argcheck(L, is_image && pixels->storage->device->is_host, 2, "is not an image");
     dnn_image image = {(int)pixels->shape[1], (int)pixels->shape[2], (int)pixels->shape[3],
                        dnn_tensor_data(pixels), false};
-    lua_pushboolean(L, dnn_image_encode(&image, format, quality, stream->f) == DNN_OK);
-    if (lua_toboolean(L, -1)) return 1;
-    lua_pushstring(L, dnn_message());
-    return 2;
+    if (dnn_image_encode(&image, format, quality, stream->f) != DNN_OK) return bind_failure(L);
+    lua_pushboolean(L, true);
+    return 1;
 }
 
 void bind_open_image(lua_State *L) {

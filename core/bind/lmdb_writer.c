@@ -6,10 +6,7 @@ static const char WRITER[] = "dnn.LmdbWriter";
 
 // On success, the value on top is the result.
 static int outcome(lua_State *L, dnn_status status) {
-    if (status == DNN_OK) return 1;
-    luaL_pushfail(L);
-    lua_pushstring(L, dnn_message());
-    return 2;
+    return status == DNN_OK ? 1 : bind_failure(L);
 }
 
 static int create_lmdb(lua_State *L) {

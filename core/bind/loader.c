@@ -4,6 +4,7 @@
 
 #include "base/numbers.h"
 #include "bind/records.h"
+#include "data/planner.h"
 #include "data/random.h"
 
 static const char LOADER[] = "dnn.Loader", PLANNER[] = "dnn.Planner";
@@ -95,6 +96,8 @@ static int new_loader(lua_State *L) {
     };
     feeding.first.channels = feeding.decoding.channels;
     read_recipe(L, RECIPE, &feeding.recipe);
+    feeding.layout = dnn_batch_lay_out(feeding.size, &feeding.recipe,
+                                       feeding.capacity * dnn_pixel_bytes(&feeding.first));
     int threads = bind_int_field(L, SETTINGS, "threads");
     dnn_device *device = bind_device(L, DEVICE);
     // The records were made first, so Lua finalises them after the loader.
@@ -131,23 +134,24 @@ static void set_part(lua_State *L, const char *name, dnn_storage *block, size_t 
     lua_setfield(L, -2, name);
 }
 
+// Pushes a table of the parts that every raw batch has.
+static void push_batch(lua_State *L, dnn_storage *block, const dnn_batch_layout *at, int count) {
+    lua_createtable(L, 0, 4);
+    set_part(L, "views", block, 0, DNN_I32, count, VIEW_WORDS);
+    if (at->draw_count) set_part(L, "draws", block, at->draws, DNN_F32, count, at->draw_count);
+}
+
 static int loader_take(lua_State *L) {
     dnn_loader *loader = open_loader(L);
     const dnn_feeding *feeding = dnn_loader_feeding(loader);
+    const dnn_batch_layout *at = &feeding->layout;
     dnn_storage *block;
-    int count, draws = feeding->recipe.draw_count;
-    if (dnn_loader_take(loader, &block, &count) != DNN_OK) {
-        luaL_pushfail(L);
-        lua_pushstring(L, dnn_message());
-        return 2;
-    }
-    dnn_batch_layout at = dnn_batch_lay_out(feeding);
-    lua_createtable(L, 0, 4);
-    set_part(L, "views", block, 0, DNN_I32, count, VIEW_WORDS);
-    if (draws) set_part(L, "draws", block, at.draws, DNN_F32, count, draws);
-    if (feeding->records->env) set_part(L, "labels", block, at.labels, DNN_I32, count, 0);
-    else set_part(L, "indices", block, at.indices, DNN_I32, count, 0);
-    set_part(L, "pixels", block, at.pixels, feeding->first.holds_floats ? DNN_F32 : DNN_U8,
+    int count;
+    if (dnn_loader_take(loader, &block, &count) != DNN_OK) return bind_failure(L);
+    push_batch(L, block, at, count);
+    if (feeding->records->env) set_part(L, "labels", block, at->labels, DNN_I32, count, 0);
+    else set_part(L, "indices", block, at->indices, DNN_I32, count, 0);
+    set_part(L, "pixels", block, at->pixels, feeding->first.holds_floats ? DNN_F32 : DNN_U8,
              count * feeding->capacity * feeding->first.channels, 0);
     return 1;
 }
@@ -159,66 +163,42 @@ static int loader_close(lua_State *L) {
     return 0;
 }
 
-typedef struct {
-    int64_t start; // in elements
-    int height, width;
-} placement;
-
-// Knows where each image lies among the others.
-typedef struct {
-    dnn_recipe recipe;
-    int channels;
-    int64_t count;
-    placement images[];
-} planner;
-
 static int new_planner(lua_State *L) {
-    int64_t numbers, start = 0;
-    const int32_t *sizes = bind_i32s(L, 2, &numbers);
-    int channels = (int)luaL_checkinteger(L, 3);
-    planner *p = bind_new(L, PLANNER, sizeof *p + numbers / 2 * sizeof *p->images);
-    p->channels = channels;
-    p->count = numbers / 2;
-    read_recipe(L, 1, &p->recipe);
-    for (int64_t i = 0; i < p->count; i++, sizes += 2) {
-        p->images[i] = (placement){start, sizes[0], sizes[1]};
-        start += (int64_t)channels * sizes[0] * sizes[1];
-    }
+    enum { RECIPE = 1, SIZES, CHANNELS, SIZE, DEVICE };
+    int64_t numbers;
+    const int32_t *sizes = bind_i32s(L, SIZES, &numbers);
+    dnn_device *device = bind_device(L, DEVICE);
+    dnn_planner *planner = bind_new(L, PLANNER, sizeof *planner);
+    planner->channels = (int)luaL_checkinteger(L, CHANNELS);
+    planner->size = (int)luaL_checkinteger(L, SIZE);
+    planner->count = numbers / 2;
+    read_recipe(L, RECIPE, &planner->recipe);
+    BIND_RETRY(L, dnn_planner_open(planner, sizes, device));
     return 1;
-}
-
-// Sets a field of the table on top to a new list on the CPU, or to a matrix if it has columns.
-static void *set_array(lua_State *L, const char *name, dnn_dtype dtype, int64_t rows,
-                       int64_t columns) {
-    const dnn_tensor *array =
-        bind_push_tensor(L, bind_cpu(L), dtype, columns ? 2 : 1, (int64_t[]){rows, columns});
-    lua_setfield(L, -2, name);
-    return dnn_tensor_data(array);
 }
 
 // A failure gives the message, and the example that it is about.
 static int planner_plan(lua_State *L) {
-    const planner *p = luaL_checkudata(L, 1, PLANNER);
-    int count, each = p->recipe.draw_count;
-    const dnn_pick *picks = push_picks(L, 2, p->count, &count);
-    lua_createtable(L, 0, 3);
-    int32_t *indices = set_array(L, "indices", DNN_I32, count, 0);
-    dnn_view *views = set_array(L, "views", DNN_I32, count, VIEW_WORDS);
-    float *draws = each ? set_array(L, "draws", DNN_F32, count, each) : NULL;
+    dnn_planner *planner = luaL_checkudata(L, 1, PLANNER);
+    int count;
+    const dnn_pick *picks = push_picks(L, 2, planner->count, &count);
+    luaL_argcheck(L, count <= planner->size, 2, "the batch is too large");
     for (int i = 0; i < count; i++) {
-        placement image = p->images[picks[i].index];
-        indices[i] = picks[i].index + 1;
-        if (dnn_recipe_plan(&p->recipe, picks[i].key, image.height, image.width, &views[i],
-                            each ? draws + i * each : NULL) != DNN_OK) {
-            luaL_pushfail(L);
-            lua_pushstring(L, dnn_message());
-            lua_pushinteger(L, indices[i]);
-            return 3;
-        }
-        dnn_view_whole(&views[i], image.width, p->channels);
-        views[i].offset += image.start;
+        if (dnn_planner_fill(planner, picks[i], i) == DNN_OK) continue;
+        bind_failure(L);
+        lua_pushinteger(L, picks[i].index + 1);
+        return 3;
     }
+    dnn_storage *block;
+    bind_check(L, dnn_dock_land(&planner->dock, planner->block, planner->layout.end, &block));
+    push_batch(L, block, &planner->layout, count);
+    set_part(L, "indices", block, planner->layout.indices, DNN_I32, count, 0);
     return 1;
+}
+
+static int planner_gc(lua_State *L) {
+    dnn_planner_close(luaL_checkudata(L, 1, PLANNER));
+    return 0;
 }
 
 void bind_open_loader(lua_State *L) {
@@ -229,7 +209,8 @@ void bind_open_loader(lua_State *L) {
     static const luaL_Reg functions[] = {
         {"loader", new_loader}, {"planner", new_planner}, {NULL, NULL}};
     bind_class(L, LOADER, methods);
-    bind_class(L, PLANNER, (luaL_Reg[]){{"plan", planner_plan}, {NULL, NULL}});
+    bind_class(L, PLANNER,
+               (luaL_Reg[]){{"plan", planner_plan}, {"__gc", planner_gc}, {NULL, NULL}});
     luaL_setfuncs(L, functions, 0);
     lua_pushinteger(L, DNN_LOADER_DEPTH);
     lua_setfield(L, -2, "loader_depth");

@@ -10,6 +10,12 @@ void bind_check(lua_State *L, dnn_status status) {
     lua_error(L);
 }
 
+int bind_failure(lua_State *L) {
+    luaL_pushfail(L);
+    lua_pushstring(L, dnn_message());
+    return 2;
+}
+
 void *bind_allocate(lua_State *L, size_t count, size_t size) {
     void *memory = calloc(count > 0 ? count : 1, size);
     if (memory) return memory;

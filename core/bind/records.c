@@ -48,9 +48,7 @@ static int lmdb_records(lua_State *L) {
     dnn_records *records = bind_new(L, RECORDS, sizeof *records);
     if (dnn_records_of_lmdb(records, path) == DNN_OK) return 1;
     dnn_records_close(records);
-    luaL_pushfail(L);
-    lua_pushstring(L, dnn_message());
-    return 2;
+    return bind_failure(L);
 }
 
 static int records_count(lua_State *L) {

@@ -6,15 +6,24 @@
 
 enum { ALIGNMENT = 256 };
 
-dnn_batch_layout dnn_batch_lay_out(const dnn_feeding *feeding) {
-    int64_t size = feeding->size, word = sizeof(int32_t);
-    dnn_batch_layout at;
+dnn_batch_layout dnn_batch_lay_out(int64_t size, const dnn_recipe *recipe, size_t bytes) {
+    int64_t word = sizeof(int32_t);
+    dnn_batch_layout at = {.draw_count = recipe->draw_count};
     at.draws = dnn_round_up(size * (int64_t)sizeof(dnn_view), ALIGNMENT);
-    at.indices = at.draws + dnn_round_up(size * feeding->recipe.draw_count * word, ALIGNMENT);
+    at.indices = at.draws + dnn_round_up(size * at.draw_count * word, ALIGNMENT);
     at.labels = at.indices + dnn_round_up(size * word, ALIGNMENT);
     at.pixels = at.labels + dnn_round_up(size * word, ALIGNMENT);
-    at.end = at.pixels + size * feeding->capacity * dnn_pixel_bytes(&feeding->first);
+    at.end = at.pixels + size * bytes;
     return at;
+}
+
+dnn_sample dnn_batch_sample(uint8_t *block, const dnn_batch_layout *layout, int place) {
+    return (dnn_sample){
+        .view = (dnn_view *)block + place,
+        .draws = (float *)(block + layout->draws) + place * layout->draw_count,
+        .index = (int32_t *)(block + layout->indices) + place,
+        .label = (int32_t *)(block + layout->labels) + place,
+    };
 }
 
 static dnn_status check_label(const dnn_feeding *feeding, int label) {
@@ -85,24 +94,24 @@ static dnn_status decode(dnn_example *example, const dnn_feeding *feeding, dnn_v
 
 static dnn_status fill(dnn_batch *batch, const dnn_feeding *feeding, int place,
                        dnn_example *example) {
-    dnn_batch_layout at = dnn_batch_lay_out(feeding);
     dnn_pick pick = batch->picks[place];
-    dnn_view *view = (dnn_view *)batch->block + place;
-    float *draws = (float *)(batch->block + at.draws) + place * feeding->recipe.draw_count;
+    dnn_sample sample = dnn_batch_sample(batch->block, &feeding->layout, place);
+    dnn_view *view = sample.view;
     const dnn_image *shape = &example->shape;
     DNN_TRY(dnn_example_open(example, feeding->records, pick.index, &feeding->decoding));
     DNN_TRY(check_label(feeding, example->datum.label));
     DNN_TRY(check_shape(feeding, shape));
-    DNN_TRY(dnn_recipe_plan(&feeding->recipe, pick.key, shape->height, shape->width, view, draws));
+    DNN_TRY(dnn_recipe_plan(&feeding->recipe, pick.key, shape->height, shape->width, view,
+                            sample.draws));
     DNN_TRY(decode(example, feeding, view));
 
     size_t start =
         atomic_fetch_add(&batch->pixel_bytes, area_of(view->box) * dnn_pixel_bytes(shape));
-    dnn_example_copy(example, view->box, batch->block + at.pixels + start);
+    dnn_example_copy(example, view->box, batch->block + feeding->layout.pixels + start);
     view->offset = (long long)(start / (shape->holds_floats ? sizeof(float) : 1));
     view->row = (long long)(view->box.right - view->box.left) * shape->channels;
-    ((int32_t *)(batch->block + at.indices))[place] = pick.index + 1;
-    ((int32_t *)(batch->block + at.labels))[place] = example->datum.label;
+    *sample.index = pick.index + 1;
+    *sample.label = example->datum.label;
     return DNN_OK;
 }
 

@@ -8,6 +8,23 @@
 #include "data/example.h"
 #include "data/recipe.h"
 
+typedef struct {
+    size_t draws, indices, labels, pixels, end; // where the parts start, in bytes; views are first
+    int draw_count;
+} dnn_batch_layout;
+
+// For `size` samples that have up to `bytes` of pixels each.
+dnn_batch_layout dnn_batch_lay_out(int64_t size, const dnn_recipe *recipe, size_t bytes);
+
+// One sample's places in a block.
+typedef struct {
+    dnn_view *view;
+    float *draws;
+    int32_t *index, *label; // the first counts from 1
+} dnn_sample;
+
+dnn_sample dnn_batch_sample(uint8_t *block, const dnn_batch_layout *layout, int place);
+
 // What the batches of a pass have in common.
 typedef struct {
     const dnn_records *records;
@@ -21,14 +38,8 @@ typedef struct {
     int size;            // the most samples in a batch
     int class_count;     // labels are below it, unless it is 0
     int64_t ignored;     // a label that is let through
+    dnn_batch_layout layout;
 } dnn_feeding;
-
-// Where the parts of a block start, in bytes. The views are first.
-typedef struct {
-    size_t draws, indices, labels, pixels, end;
-} dnn_batch_layout;
-
-dnn_batch_layout dnn_batch_lay_out(const dnn_feeding *feeding);
 
 typedef struct {
     int32_t index; // from 0

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/numbers.h"
+#include "data/dock.h"
 
 // A thread claims small samples several at a time, about this many bytes of them.
 enum { CLAIM_BYTES = 64 << 10 };
@@ -18,17 +19,9 @@ typedef struct {
     char message[4096];
 } slot;
 
-// A batch on the device, and the point in the device's work after which nothing reads it.
-typedef struct {
-    dnn_storage *block;
-    void *unread;
-} landing;
-
 struct dnn_loader {
     dnn_feeding feeding;
-    dnn_device *device;
-    landing landings[DNN_LOADER_DEPTH];
-    uint64_t landed;
+    dnn_dock dock;
     int thread_count;
     pthread_t *threads;
 
@@ -94,25 +87,15 @@ static dnn_status start_threads(dnn_loader *loader, int count) {
     return loader->thread_count > 0 ? DNN_OK : dnn_fail("cannot start a thread to load data");
 }
 
-static dnn_status allocate(dnn_loader *loader, slot *s, landing *l) {
-    dnn_device *device = loader->device;
-    const dnn_staging *staging = device->backend->staging;
-    size_t bytes = dnn_batch_lay_out(&loader->feeding).end;
-    DNN_TRY(dnn_storage_new(device, bytes, &l->block));
-    if (staging) DNN_TRY(staging->mark(device, &l->unread)); // its last owner may not be done
-    if (staging) DNN_TRY(staging->allocate(device, bytes, (void **)&s->batch.block));
-    else s->batch.block = malloc(bytes);
-    s->batch.picks = calloc((size_t)loader->feeding.size, sizeof *s->batch.picks);
-    return s->batch.block && s->batch.picks ? DNN_OK : dnn_no_host_memory();
-}
-
-static void release(dnn_loader *loader, slot *s, landing *l) {
-    const dnn_staging *staging = loader->device->backend->staging;
-    if (!staging) free(s->batch.block);
-    else if (s->batch.block) staging->free(loader->device, s->batch.block);
-    if (staging && l->unread) staging->drop_mark(loader->device, l->unread);
-    free(s->batch.picks);
-    dnn_storage_release(l->block);
+static dnn_status allocate(dnn_loader *loader, dnn_device *device) {
+    size_t bytes = loader->feeding.layout.end;
+    DNN_TRY(dnn_dock_open(&loader->dock, device, bytes));
+    for (slot *s = loader->slots; s < loader->slots + DNN_LOADER_DEPTH; s++) {
+        DNN_TRY(dnn_dock_allocate(&loader->dock, bytes, &s->batch.block));
+        s->batch.picks = calloc((size_t)loader->feeding.size, sizeof *s->batch.picks);
+        if (!s->batch.picks) return dnn_no_host_memory();
+    }
+    return DNN_OK;
 }
 
 dnn_status dnn_loader_open(const dnn_feeding *feeding, dnn_device *device, int threads,
@@ -120,13 +103,10 @@ dnn_status dnn_loader_open(const dnn_feeding *feeding, dnn_device *device, int t
     dnn_loader *loader = calloc(1, sizeof *loader);
     if (!loader) return dnn_no_host_memory();
     loader->feeding = *feeding;
-    loader->device = device;
     pthread_mutex_init(&loader->lock, NULL);
     pthread_cond_init(&loader->has_work, NULL);
     pthread_cond_init(&loader->has_batch, NULL);
-    dnn_status status = DNN_OK;
-    for (int i = 0; i < DNN_LOADER_DEPTH && status == DNN_OK; i++)
-        status = allocate(loader, &loader->slots[i], &loader->landings[i]);
+    dnn_status status = allocate(loader, device);
     if (status == DNN_OK) status = start_threads(loader, threads);
     if (status == DNN_OK) *out = loader;
     else dnn_loader_close(loader);
@@ -139,8 +119,11 @@ void dnn_loader_close(dnn_loader *loader) {
     pthread_cond_broadcast(&loader->has_work);
     pthread_mutex_unlock(&loader->lock);
     for (int i = 0; i < loader->thread_count; i++) pthread_join(loader->threads[i], NULL);
-    for (int i = 0; i < DNN_LOADER_DEPTH; i++)
-        release(loader, &loader->slots[i], &loader->landings[i]);
+    for (slot *s = loader->slots; s < loader->slots + DNN_LOADER_DEPTH; s++) {
+        dnn_dock_free(&loader->dock, s->batch.block);
+        free(s->batch.picks);
+    }
+    dnn_dock_close(&loader->dock);
     pthread_cond_destroy(&loader->has_batch);
     pthread_cond_destroy(&loader->has_work);
     pthread_mutex_destroy(&loader->lock);
@@ -174,22 +157,11 @@ static slot *await_oldest(dnn_loader *loader) {
     return s;
 }
 
-// The copy waits only for the step that last read this landing, so it overlaps the ones after it.
-static dnn_status land(dnn_loader *loader, slot *s, dnn_storage **block) {
-    dnn_device *device = loader->device;
-    const dnn_staging *staging = device->backend->staging;
-    landing *last = &loader->landings[loader->landed % DNN_LOADER_DEPTH];
-    landing *next = &loader->landings[++loader->landed % DNN_LOADER_DEPTH];
-    size_t bytes = dnn_batch_lay_out(&loader->feeding).pixels + atomic_load(&s->batch.pixel_bytes);
-    *block = next->block;
-    if (!staging) return device->backend->upload(device, next->block->data, s->batch.block, bytes);
-    DNN_TRY(staging->mark(device, &last->unread));
-    return staging->upload(device, next->block->data, s->batch.block, bytes, next->unread);
-}
-
 dnn_status dnn_loader_take(dnn_loader *loader, dnn_storage **block, int *count) {
     if (loader->taken == loader->submitted) return dnn_fail("the loader was asked for no batch");
     slot *s = await_oldest(loader);
     *count = s->count;
-    return s->faulty < s->count ? dnn_fail("%s", s->message) : land(loader, s, block);
+    if (s->faulty < s->count) return dnn_fail("%s", s->message);
+    size_t bytes = loader->feeding.layout.pixels + atomic_load(&s->batch.pixel_bytes);
+    return dnn_dock_land(&loader->dock, s->batch.block, bytes, block);
 }

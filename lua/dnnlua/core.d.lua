@@ -168,7 +168,7 @@ function core.sync_file(file) end
 ---@param pixels dnn.Tensor u8 [1, 1 or 3, H, W] on the CPU
 ---@param format "png"|"jpeg"
 ---@param quality integer
----@return boolean done
+---@return boolean? done
 ---@return string? why
 function core.write_image(file, pixels, format, quality) end
 
@@ -221,7 +221,9 @@ function core.loader(records, decoding, recipe, settings, device) end
 ---@param recipe dnn.Recipe
 ---@param sizes dnn.Tensor i32 [N, 2]: the heights and widths of images that lie back to back
 ---@param channels integer
+---@param size integer the most samples in a batch
+---@param device dnn.Device
 ---@return dnn.core.Planner
-function core.planner(recipe, sizes, channels) end
+function core.planner(recipe, sizes, channels, size, device) end
 
 return core

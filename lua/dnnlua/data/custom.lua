@@ -114,7 +114,7 @@ function Custom:feed(pass, recipe)
   local plan = not recipe.is_empty
     and recipe:planner(
       Resident.equal_sizes(pass.size, self.shape),
-      device,
+      pass,
       function() return NAME end
     )
   return function()

@@ -7,7 +7,6 @@ local errors = require "dnnlua.util.errors"
 local options = require "dnnlua.util.options"
 local resample = require "dnnlua.ops.resample"
 local shapes = require "dnnlua.compile.shape"
-local state = require "dnnlua.tensor.state"
 
 ---@class dnn.AugmentList: { [integer]: dnn.AugmentStep }
 ---@field fill? number for what padding, shifts and turns bring in; 0 by default
@@ -99,19 +98,14 @@ end
 
 ---A function from a batch's runs to its raw form, for images that lie back to back on the device.
 ---@param sizes dnn.Tensor i32 [N, 2]
----@param device dnn.Device
+---@param pass dnn.Pass
 ---@param name_of fun(index: integer): string
 ---@return fun(runs: dnn.Runs): dnn.RawImages
-function Recipe:planner(sizes, device, name_of)
-  local planner = core.planner(self, sizes, self.shape[1])
+function Recipe:planner(sizes, pass, name_of)
+  local planner = core.planner(self, sizes, self.shape[1], pass.size, pass.device)
   return function(runs)
     local raw, why, index = planner:plan(runs)
-    if not raw then errors.raise("%s: %s", name_of(index), why) end
-    ---@cast raw table
-    for name, part in pairs(raw) do
-      raw[name] = part.device == device and part or state.transfer(part, device)
-    end
-    return raw
+    return raw or errors.raise("%s: %s", name_of(index), why)
   end
 end
 

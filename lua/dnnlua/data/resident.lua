@@ -90,7 +90,7 @@ function Resident:batch_maker(pass, recipe)
   local sizes = ragged and ragged.sizes or Resident.equal_sizes(self.count, self.shape)
   return recipe:planner(
     sizes,
-    pass.device,
+    pass,
     function(index) return stream and stream.records:name(index) or "example " .. index end
   )
 end
