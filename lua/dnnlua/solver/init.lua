@@ -197,14 +197,16 @@ end
 ---@package
 function Solver:is_over() return self.is_stopping or self.step >= self.steps end
 
----@return function batches those of the current epoch, with what else a `for` needs
+---@param done integer the batches to pass over
+---@return function batches the rest of the current epoch's
 ---@package
-function Solver:feed()
+function Solver:feed(done)
   return self.settings.train:feed {
     size = self.settings.batch_size,
     shuffle = true,
     seed = self.settings.seed,
     epoch = self.epoch,
+    start = done * self.settings.batch_size,
     drop_last = true,
     device = self.device,
   }
@@ -215,21 +217,18 @@ end
 function Solver:train_epoch()
   local settings, parts = self.settings, self.optimizer.accumulate
   self.epoch = self.step // self.epoch_steps + 1
-  local batch, done_before = 0, self.step % self.epoch_steps * parts
-  if done_before == 0 then self.meter:empty "epoch" end
-  if self:is_streaming() then batch = done_before end
+  local batch = self.step % self.epoch_steps * parts
+  if batch == 0 then self.meter:empty "epoch" end
   local asked = core.clock()
-  for raw in self:feed() do
+  for raw in self:feed(batch) do
     batch = batch + 1
-    if batch > done_before then
-      self.meter:count_batch(core.clock() - asked)
-      random.next_key = random.stream(STEP_STREAM, settings.seed, self.epoch, batch)
-      self.train_batch(raw)
-      if batch % parts == 0 then
-        self.step = self.step + 1
-        self:after_update()
-        if self:is_over() or self.step % self.epoch_steps == 0 then return end
-      end
+    self.meter:count_batch(core.clock() - asked)
+    random.next_key = random.stream(STEP_STREAM, settings.seed, self.epoch, batch)
+    self.train_batch(raw)
+    if batch % parts == 0 then
+      self.step = self.step + 1
+      self:after_update()
+      if self:is_over() or self.step % self.epoch_steps == 0 then return end
     end
     asked = core.clock()
   end
