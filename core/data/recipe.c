@@ -211,9 +211,13 @@ dnn_status dnn_recipe_plan(const dnn_recipe *recipe, uint64_t key, int height, i
 }
 
 void dnn_view_shrink(dnn_view *view, int factor) {
+    // A radius of 1 on a pixel's centre blurs nothing. This one blurs as the full-size filter
+    // would.
+    const float least_radius = 1.08f;
+    if (factor == 1) return;
     for (int axis = X; axis <= Y; axis++) {
         for (int i = 0; i < 3; i++) view->map[axis][i] /= (float)factor;
-        view->radius[axis] = fmaxf(view->radius[axis] / (float)factor, 1);
+        view->radius[axis] = fmaxf(view->radius[axis] / (float)factor, least_radius);
     }
     for (int i = 0; i < 4; i++) view->shown[i] /= (float)factor;
     dnn_box box = view->box;
