@@ -63,6 +63,17 @@ describe("dnn.data.open on a list", function()
     it("reads " .. form[1], function() assert.equal("1=9 2=3 3=0", listing(form[2])) end)
   end
 
+  it("takes an accent as one character or as two", function()
+    box:write("cafe\u{301}.png", fixtures.plain_png(1, 1, 8))
+    assert.equal("3=thé 8=thé", listing "e\u{301}te\u{301}/B.PNG thé\ncafé.png the\u{301}")
+  end)
+
+  it("warns of names that differ only in case", function()
+    box:write("list.txt", "a.jpg cat\na.jpg Cat")
+    local run = box:run { shell.dnnlua, "--cpu", "-e", 'dnn.data.open "list.txt"' }
+    assert.matches('both "Cat" and "cat", which count as two classes', run.err)
+  end)
+
   it(
     "reads separators and quotes within quotes",
     function() assert.equal("4=b, c 1=a", listing '"x, ""y""; z.png","b, c"\na.jpg,a') end
@@ -104,6 +115,7 @@ describe("dnn.data.open on a list", function()
     refuses("line 1: label -1, which is not a class", "a.jpg -1")
     refuses("line 1: label 178, but there are 178 classes", "a.jpg 178", { classes = 178 })
     refuses("line 2: it has 3 fields, where the first has 2", "a.jpg,1\na.jpg,1,5")
+    refuses('"1.000" could be 1 or 1000', "a.jpg;1.000")
     refuses("list.txt lists no images", "")
     refuses("list.txt lists no images", "path,label\n")
   end)

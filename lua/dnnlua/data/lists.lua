@@ -1,4 +1,5 @@
 -- Reads a text or CSV file that has an image's path and its label on each line.
+local accents = require "dnnlua.data.accents"
 local core = require "dnnlua.core"
 local delimited = require "dnnlua.data.delimited"
 local errors = require "dnnlua.util.errors"
@@ -27,8 +28,8 @@ function lists.recognises(path)
   return files.kind(path) == "file" and delimited.is_text(files.head(path, 512))
 end
 
----A function that finds the file for a name. A list from Windows has backslashes, and may spell
----accents in another encoding than the disk.
+---A function that finds the file for a name. A list from another system may have backslashes,
+---or spell accents otherwise than the disk does.
 ---@param list string
 ---@param root? string a folder, or else any prefix
 ---@return fun(name: string): string?
@@ -44,7 +45,10 @@ local function locator(list, root)
   end
   return function(name)
     if name:find "\0" then return nil end
-    return find(name) or find((delimited.to_utf8(name):gsub("\\", "/")))
+    local found = find(name)
+    if found then return found end
+    name = delimited.to_utf8(name):gsub("\\", "/")
+    return find(accents.join(name)) or find(accents.part(name))
   end
 end
 
@@ -84,13 +88,14 @@ local function read_entries(path, settings, reject)
         layout.width
       )
     elseif found and label ~= "" then
-      entries[#entries + 1] = { line = line, path = found, label = delimited.to_utf8(label) }
+      entries[#entries + 1] =
+        { line = line, path = found, label = accents.join(delimited.to_utf8(label)) }
     elseif found then
       reject(line, '"%s" has no label', name)
     elseif not is_stray(name) and not is_filler(fields, layout) then
       local hint = (settings.root or entries[1]) and ""
         or "; give the images' folder with { root = ... }"
-      reject(line, 'there is no file "%s"%s', name, hint)
+      reject(line, name == "" and "it has no path" or 'there is no file "%s"%s', name, hint)
     end
   end
   return entries
@@ -99,6 +104,21 @@ end
 ---@param text string
 ---@return number?
 local function to_number(text) return not text:find "[xX]" and tonumber(text) or nil end
+
+---@param path string
+---@param names string[]
+local function warn_of_twins(path, names)
+  local by_letters = {}
+  for _, name in ipairs(names) do
+    local letters = name:lower():gsub("[%s._-]", "")
+    if by_letters[letters] then
+      local message = 'dnnlua: %s has both "%s" and "%s", which count as two classes\n'
+      io.stderr:write(message:format(path, by_letters[letters], name))
+      return
+    end
+    by_letters[letters] = name
+  end
+end
 
 ---The sorted names, unless most labels are numbers: then a name among them is a slip.
 ---@param entries dnn.ListEntry[]
@@ -121,7 +141,7 @@ end
 local function label_reader(classes, settings)
   local by_name, is_checked = {}, classes or not settings.raw_labels
   for i, name in ipairs(classes or {}) do
-    by_name[name] = i - 1
+    by_name[accents.join(name)] = i - 1
   end
   return function(text)
     local number = by_name[text] or to_number(text)
@@ -134,6 +154,14 @@ local function label_reader(classes, settings)
     elseif not number then
       return nil,
         ('the label "%s" is not a number; if it is a name, list the { classes = ... }'):format(text)
+    end
+    if is_checked and not by_name[text] and text:find "^[1-9]%d?%d?%.000$" then
+      return nil,
+        ('the label "%s" could be %d or %d; write it without a point'):format(
+          text,
+          number,
+          number * 1000
+        )
     end
     local fault = is_checked and number ~= settings.ignore and labels.fault(number, classes) or nil
     return not fault and number or nil, fault
@@ -154,6 +182,7 @@ function lists.open(path, settings)
   local classes = settings.classes and labels.names("dnn.data.open", settings.classes, 0)
     or not settings.raw_labels and find_names(entries)
     or nil
+  if classes and not settings.classes then warn_of_twins(path, classes) end
   local read_label = label_reader(classes, settings)
   for _, entry in ipairs(entries) do
     local label, fault = read_label(entry.label)
