@@ -1,5 +1,6 @@
 -- Runs each example for a few steps on generated data.
 local Sandbox = require "tests.runner.sandbox"
+local caffe = require "tests.caffe.support"
 local fixtures = require "tests.data.fixtures"
 local lfs = require "lfs"
 local shell = require "tests.runner.shell"
@@ -57,8 +58,53 @@ describe("the example", function()
     assert.matches("^accuracy [%d.]+ on 6 test images, [%d.]+ s after the process", outcome.out)
   end)
 
-  it("folder holds nothing that is not run here", function()
-    local names = box:run({ "env", "LC_ALL=C", "ls", EXAMPLES }).out
-    assert.equal("cifar10.lua\ncifar10_fast.lua\ntrain.lua\n", names)
+  -- Copies a Caffe example into the sandbox, with some of its numbers changed.
+  local function copy_job(name, changes)
+    for _, file in ipairs { "solver.prototxt", "train_val.prototxt" } do
+      local text = box:run({ "cat", EXAMPLES .. name .. "/" .. file }).out
+      box:write(
+        file,
+        (
+          text:gsub(
+            "([%w_]+): %d+",
+            function(key) return changes[key] and key .. ": " .. changes[key] end
+          )
+        )
+      )
+    end
+  end
+
+  it("patches learns", function()
+    box:write("0.png", fixtures.plain_png(20, 20, 200, 0, 9))
+    box:write("1.png", fixtures.plain_png(40, 40, 0, 200, 9))
+    box:write("train.txt", "0.png 0\n1.png 1\n")
+    box:write("val.txt", "0.png 0\n1.png 1\n")
+    copy_job("patches", { max_iter = 20, test_interval = 20, test_iter = 1, batch_size = 4 })
+    local log = run("train", "--solver=solver.prototxt").err
+    assert.matches("Iteration 20, Testing.*#2: recall = 1\n[^\n]*#3: recall = 1\n", log)
   end)
+
+  it("seresnext50 is the zoo's net with a head of 178, in fp16", function()
+    for _, name in ipairs { "/train_lmdb", "/val_lmdb" } do
+      caffe.write_lmdb(box.folder .. name, { { { 3, 32, 32 }, ("a"):rep(3 * 32 * 32), 177 } })
+    end
+    copy_job("seresnext50", { max_iter = 0, crop_size = 32, batch_size = 2, test_iter = 1 })
+    box:write("solver.prototxt", box:read "solver.prototxt" .. "snapshot_after_train: false")
+    local log = run("train", "--solver=solver.prototxt").err
+    assert.matches(
+      "in fp16\n.* 25,875,618 parameters\n.*0 of 53 batch%-norm layers are frozen",
+      log
+    )
+    assert.near(math.log(178), tonumber(log:match "Iteration 0, loss = (%S+)"), 0.01)
+  end)
+
+  it(
+    "folder holds nothing that is not run here",
+    function()
+      assert.equal(
+        "cifar10.lua\ncifar10_fast.lua\npatches\nseresnext50\ntrain.lua\n",
+        box:run({ "ls", EXAMPLES }).out
+      )
+    end
+  )
 end)

@@ -6,7 +6,7 @@ local numbers_of = require("dnnlua.tensor.host").numbers
 local expect = {}
 
 local function flatten(item, numbers)
-  if dnn.is_tensor(item) then return numbers_of(item) end
+  if dnn.is_tensor(item) then item = numbers_of(item) end
   if type(item) == "number" then table.insert(numbers, item) end
   for _, part in ipairs(type(item) == "table" and item or {}) do
     flatten(part, numbers)

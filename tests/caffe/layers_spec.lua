@@ -1,0 +1,217 @@
+-- Each layer against numbers worked out from Caffe's definitions.
+local dnn = require "dnnlua"
+local expect = require "tests.support.expect"
+local gpu = require "tests.support.gpu"
+local support = require "tests.caffe.support"
+
+-- A net of one layer "l", with a bottom for each tensor.
+local function one_layer(kind, fields, bottoms)
+  local inputs, names = {}, ""
+  for i, bottom in ipairs(bottoms) do
+    inputs[i], names = { "b" .. i, bottom.shape }, names .. (" bottom: 'b%d'"):format(i)
+  end
+  local layer = ("layer { name: 'l' type: '%s' %s top: 't' %s }"):format(kind, names, fields)
+  return support.net(support.inputs(table.unpack(inputs)) .. layer)
+end
+
+local function run(kind, fields, ...)
+  local bottoms = {}
+  for i, bottom in ipairs { ... } do
+    bottoms[i] = dnn.is_tensor(bottom) and bottom or dnn.tensor(bottom)
+  end
+  return dnn.compile(one_layer(kind, fields, bottoms), { precision = "fp32" })(
+    table.unpack(bottoms)
+  )
+end
+
+local function gradient(kind, fields, x, ...)
+  local parameter, others = dnn.parameter(dnn.tensor(x)), { ... }
+  for i, other in ipairs(others) do
+    others[i] = dnn.tensor(other)
+  end
+  one_layer(kind, fields, { parameter, table.unpack(others) })(parameter, table.unpack(others)):backward()
+  return parameter.grad
+end
+
+local LN2, ROWS = math.log(2), { { 1, 5, 5 }, { 4, -2, 0 } }
+local SQUARE = { { { { 1, 2, 3 }, { 4, 5, 6 }, { 7, 8, 9 } } } }
+local ONES = { { { { 1, 1, 1, 1 }, { 1, 1, 1, 1 }, { 1, 1, 1, 1 }, { 1, 1, 1, 1 } } } }
+
+-- The type, its fields, its bottoms, and its top.
+-- stylua: ignore
+local CASES = {
+  { "Power", "power_param { power: 2 scale: 2 shift: 1 }", { { 1, -2 } }, { 9, 9 } },
+  { "Exp", "exp_param { base: 2 shift: 1 }", { { 2 } }, { 8 } },
+  { "Log", "log_param { base: 2 scale: 4 }", { { 2 } }, { 3 } },
+  { "Threshold", "threshold_param { threshold: 1 }", { { 1, 2 } }, { 0, 1 } },
+  { "Clip", "clip_param { min: 0 max: 6 }", { { -1, 2, 7 } }, { 0, 2, 6 } },
+  { "ELU", "elu_param { alpha: 2 lambda: 3 }", { { 1, -LN2 } }, { 3, -3 } },
+  { "PReLU", "prelu_param { channel_shared: true }", { ROWS }, { { 1, 5, 5 }, { 4, -0.5, 0 } } },
+  { "Eltwise", "eltwise_param { coeff: [1, -2] }", { { 5 }, { 2 } }, { 1 } },
+  { "Eltwise", "eltwise_param { operation: MAX }", { { 1, 5 }, { 2, 2 }, { 3, 0 } }, { 3, 5 } },
+  { "Scale", "scale_param { axis: 0 }", { ROWS, { 2, -1 } }, { { 2, 10, 10 }, { -4, 2, 0 } } },
+  { "Bias", "bias_param { filler { value: 1 } }", { ROWS }, { { 2, 6, 6 }, { 5, -1, 1 } } },
+  { "Axpy", "", { { { 2 } }, { { { { 1, 2 } } } }, { { { { 5, 5 } } } } }, { { { { 7, 9 } } } } },
+  { "Crop", "crop_param { offset: [1, 0] }", { SQUARE, { { { { 0, 0 } } } } }, { { { { 4, 5 } } } } },
+  { "Tile", "tile_param { tiles: 2 }", { { { 1, 2 }, { 3, 4 } } }, { { 1, 2, 1, 2 }, { 3, 4, 3, 4 } } },
+  { "Reshape", "reshape_param { shape { dim: [0, 1, -1] } }", { ROWS }, { { ROWS[1] }, { ROWS[2] } } },
+  { "Permute", "permute_param { order: 1 }", { ROWS }, { { 1, 4 }, { 5, -2 }, { 5, 0 } } },
+  { "ShuffleChannel", "shuffle_channel_param { group: 2 }", { { { 1, 2, 3, 4, 5, 6 } } },
+    { { 1, 4, 2, 5, 3, 6 } } },
+  { "Reduction", "reduction_param { operation: ASUM axis: 1 coeff: 2 }", { ROWS }, { 22, 12 } },
+  { "Reduction", "reduction_param { operation: SUMSQ }", { ROWS }, 71 },
+  { "ArgMax", "argmax_param { axis: 1 top_k: 2 }", { ROWS }, { { 2, 1 }, { 0, 2 } } },
+  { "ArgMax", "argmax_param { out_max_val: true }", { ROWS }, { { { 2 }, { 5 } }, { { 0 }, { 4 } } } },
+  { "MVN", "", { { { { { 1, 5 } }, { { 7, 7 } } } } }, { { { { -1, 1 } }, { { 0, 0 } } } } },
+  { "MVN", "mvn_param { across_channels: true normalize_variance: false }",
+    { { { { { 1, 5 } }, { { 7, 7 } } } } }, { { { { -4, 0 } }, { { 2, 2 } } } } },
+  { "Pooling", "pooling_param { pool: AVE kernel_size: 3 stride: 2 pad: 1 }", { ONES },
+    { { { { 4 / 9, 2 / 3, 1 / 3 }, { 2 / 3, 1, 1 / 2 }, { 1 / 3, 1 / 2, 1 / 4 } } } } },
+  { "LRN", "lrn_param { norm_region: WITHIN_CHANNEL local_size: 3 beta: 1 k: 7 }",
+    { { { { { 3 } } } } }, { { { { 1.5 } } } } },
+  { "ConvolutionDepthwise", "convolution_param { num_output: 2 kernel_size: 1 weight_filler { value: 2 } }",
+    { { { { { 1 } }, { { 3 } } } } }, { { { { 2 } }, { { 6 } } } } },
+  { "Deconvolution", "convolution_param { num_output: 1 kernel_size: 3 weight_filler { type: 'bilinear' } }",
+    { { { { { 4 } } } } }, { { { { 1, 2, 1 }, { 2, 4, 2 }, { 1, 2, 1 } } } } },
+  { "InnerProduct", "inner_product_param { num_output: 1 transpose: true weight_filler { value: 1 } }",
+    { ROWS }, { { 11 }, { 2 } } },
+  { "Embed", "embed_param { num_output: 1 input_dim: 3 weight_filler { value: 2 } }", { { 0, 2 } },
+    { { 2 }, { 2 } } },
+  { "SoftmaxWithLoss", "loss_param { ignore_label: 9 }", { { { 0, 0 }, { 3, 1 } }, { 1, 9 } }, LN2 },
+  { "SoftmaxWithLoss", "loss_param { ignore_label: 9 normalization: FULL }",
+    { { { 0, 0 }, { 3, 1 } }, { 1, 9 } }, LN2 / 2 },
+  { "SoftmaxWithLoss", "", { { { 0, 500 } }, { 0 } }, 87.3365 },
+  { "SigmoidCrossEntropyLoss", "loss_param { ignore_label: -1 }", { { { 0, 0, 4 } }, { { 1, 0, -1 } } },
+    2 * LN2 },
+  { "MultinomialLogisticLoss", "", { { { 0.5, 0.25 } }, { 1 } }, 2 * LN2 },
+  { "EuclideanLoss", "", { ROWS, { { 1, 5, 3 }, { 4, 0, 0 } } }, 2 },
+  { "HingeLoss", "hinge_loss_param { norm: L2 }", { { { 2, 0.5, -3 } }, { 1 } }, 9.25 },
+  { "ContrastiveLoss", "contrastive_loss_param { margin: 7 }",
+    { { { 3, 4 }, { 3, 4 } }, { { 0, 0 }, { 0, 0 } }, { 1, 0 } }, (25 + 4) / 4 },
+  { "Accuracy", "", { ROWS, { 1, 0 } }, 0.5 }, -- the first row's tie goes to class 2
+  { "Accuracy", "accuracy_param { top_k: 2 }", { ROWS, { 1, 2 } }, 1 },
+}
+
+describe("the Caffe layer", function()
+  for i, case in ipairs(CASES) do
+    gpu.it_everywhere(it, ("%s gives case %d"):format(case[1], i), function()
+      local top = run(case[1], case[2], table.unpack(case[3]))
+      assert.same(dnn.tensor(case[4]).shape, top.shape)
+      expect.close(case[4], top, 1e-5)
+    end)
+  end
+
+  it("Pooling rounds up, unless either fork's switch says otherwise", function()
+    for _, case in ipairs { { "", 33 }, { "round_mode: FLOOR", 32 }, { "ceil_mode: false", 32 } } do
+      local fields = "pooling_param { kernel_size: 3 stride: 2 pad: 1 " .. case[1] .. " }"
+      assert.equal(case[2], run("Pooling", fields, dnn.ones(1, 1, 64, 64)):size(4))
+    end
+  end)
+
+  it("gives 0 for loss, gradient and accuracy when every label is ignored", function()
+    local ignore = "loss_param { ignore_label: 7 } accuracy_param { ignore_label: 7 }"
+    expect.holds(0, run("SoftmaxWithLoss", ignore, ROWS, { 7, 7 }))
+    expect.holds(0, run("Accuracy", ignore, ROWS, { 7, 7 }))
+    expect.holds({ { 0, 0, 0 }, { 0, 0, 0 } }, gradient("SoftmaxWithLoss", ignore, ROWS, { 7, 7 }))
+  end)
+
+  it(
+    "SoftmaxWithLoss keeps its gradient where its value is capped",
+    function() expect.close({ -1, 1 }, gradient("SoftmaxWithLoss", "", { { 0, 500 } }, { 0 }), 1e-6) end
+  )
+
+  it("SoftmaxWithLoss smooths only the gradient, as NVCaffe does", function()
+    local fields, even = "loss_param { label_smoothing: 0.2 }", { { 0, 0, 0 } }
+    expect.close(math.log(3), run("SoftmaxWithLoss", fields, even, { 0 }), 1e-6)
+    local other = 1 / 3 - 0.1
+    expect.close(
+      { other - 0.8, other, other },
+      gradient("SoftmaxWithLoss", fields, even, { 0 }),
+      1e-6
+    )
+  end)
+
+  it("ContrastiveLoss has a finite gradient for equal pairs", function()
+    local slope = gradient(
+      "ContrastiveLoss",
+      "",
+      { { 1, 1 }, { 0.5, 0 } },
+      { { 1, 1 }, { 0, 0 } },
+      { 0, 0 }
+    )
+    expect.close({ 0, 0, -0.25, 0 }, slope, 1e-3)
+  end)
+
+  it("Slice, Split, Silence and Concat route blobs, and outputs are sorted by name", function()
+    local net = support.net(support.inputs { "x", { 1, 4 } } .. [[
+      layer { type: "Slice" bottom: "x" top: ["a", "b", "c"] slice_param { slice_point: [1, 2] } }
+      layer { type: "Split" bottom: "a" top: ["z", "a2"] }
+      layer { type: "Silence" bottom: "b" }
+      layer { type: "Concat" bottom: ["c", "a2"] top: "y" }]])
+    local y, z = net(dnn.tensor { { 1, 2, 3, 4 } })
+    assert.same({ { { 3, 4, 1 } }, { { 1 } } }, { y:totable(), z:totable() })
+  end)
+
+  it("Dropout scales in training and does nothing in a test", function()
+    local x = dnn.ones(1000)
+    local net = one_layer("Dropout", "dropout_param { dropout_ratio: 0.75 }", { x })
+    assert.same({ 0, 4 }, { net(x):min():item(), net(x):max():item() })
+    assert.equal(1, net:eval()(x):min():item())
+  end)
+
+  it("DummyData draws anew on each pass, from Caffe's fillers", function()
+    local draw = dnn.compile(
+      support.net [[
+      layer { type: "DummyData" top: ["a", "b"] dummy_data_param {
+        shape { dim: [200, 50] } data_filler { type: "msra" } data_filler { type: "xavier" } } }]]
+    )
+    local normal, uniform = draw()
+    assert.near(math.sqrt(2 / 50), normal:std():item(), 0.01)
+    assert.near(math.sqrt(3 / 50), uniform:max():item(), 0.001)
+    assert.are_not.equal(normal:tobytes(), draw():tobytes())
+  end)
+
+  it("of a user's own has fields and blobs", function()
+    dnn.caffe.register("Gain", {
+      fields = { gain_param = { shift = 1 } },
+      build = function(layer, shape)
+        return dnn.nn.define("Gain", {
+          init = function(self) self.gain = dnn.parameter(dnn.full({ shape[2] }, 2)) end,
+          forward = function(self, x) return x * self.gain + layer.gain_param.shift end,
+        })()
+      end,
+    })
+    expect.holds({ { 7, 9 } }, run("Gain", "gain_param { shift: 5 }", { { 1, 2 } }))
+    assert.equal(3, one_layer("Gain", "param { lr_mult: 3 }", { dnn.ones(1, 2) }).l.gain.lr_mult)
+  end)
+end)
+
+describe("Caffe's BatchNorm", function()
+  local function trained(dialect, fields, ...)
+    local layer =
+      "layer { name: 'bn' type: 'BatchNorm' bottom: 'x' top: 'x' batch_norm_param { %s } }"
+    local net = support.net(support.inputs { "x", { 2, 1 } } .. layer:format(fields), dialect)
+    local step = dnn.compile(net)
+    for _, batch in ipairs { ... } do
+      step(dnn.tensor(batch):reshape(2, 1))
+    end
+    return { net.bn.running_mean, net.bn.running_var }
+  end
+
+  gpu.it_everywhere(it, "averages as each fork does", function()
+    local fields, batches = "moving_average_fraction: 0.5", { { 0, 2 }, { 2, 6 } }
+    expect.close({ 3, 6 }, trained("bvlc", fields, table.unpack(batches)), 1e-6)
+    expect.close({ 2.5, 5 }, trained("nvcaffe", fields, table.unpack(batches)), 1e-6)
+  end)
+
+  it("obeys use_global_stats in BVLC's dialect only", function()
+    expect.close({ 0, 0 }, trained("bvlc", "use_global_stats: true", { 0, 2 }), 0)
+    expect.close({ 1, 2 }, trained("nvcaffe", "use_global_stats: true", { 0, 2 }), 1e-6)
+  end)
+
+  gpu.it_everywhere(
+    it,
+    "passes over a batch that overflowed",
+    function() expect.close({ 1, 2 }, trained("bvlc", "", { 0, 2 }, { 0, math.huge }), 1e-6) end
+  )
+end)
