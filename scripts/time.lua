@@ -5,11 +5,22 @@ local caffe_model = require "dnnlua.formats.caffe.model"
 local command = require "dnnlua.formats.caffe.command"
 local health = require "dnnlua.formats.caffe.health"
 local json = require "dkjson"
+local process_age = require "dnnlua.util.process_age"
+local show = require "dnnlua.cli.profile"
 local time_passes = require "dnnlua.formats.caffe.timing"
 
 local WARM_UP_STEPS = 2
 local GROUPS, GROUP_STEPS = 7, 10
 local GROUP_SECONDS = { least = 0.02, most = 2 } -- long enough to time, short enough to wait for
+
+---@param text string
+---@return number? bytes
+---@return string? problem
+local function gibibytes(text)
+  local number = tonumber(text)
+  if number and number > 0 then return number * 2 ^ 30 end
+  return nil, ('"%s" is not a number of GiB above 0'):format(text)
+end
 
 ---@return table
 local function parse_arguments()
@@ -22,6 +33,12 @@ local function parse_arguments()
   parser:option("--model", "a name in the zoo, a prototxt or a DIGITS job folder"):count(1)
   parser:option("--batch", "the images in a step"):convert(count)
   parser:option("--classes", "the model's outputs (default: its own)"):convert(count)
+  parser:flag("--forward-only --forward_only", "time inference, in eval mode")
+  parser:flag("--recompute", "save memory by computing activations twice")
+  parser
+    :option("--memory-limit --memory_limit", "the most memory to use, in GiB")
+    :convert(gibibytes)
+  parser:option("--trace", "write the kernels' times to this file, for Perfetto")
   parser:flag("--json", "print one line of JSON")
   parser:option("--iterations", "without --batch: the passes to time", "50"):convert(count)
   parser:option("--phase", "without --batch: the net's phase", "TRAIN"):choices { "TRAIN", "TEST" }
@@ -31,9 +48,15 @@ local function parse_arguments()
   request.is_caffe = not names:find("'" .. request.model .. "'", 1, true)
   if request.is_caffe and not caffe_model.recognises(request.model) then
     parser:error("--model must be a file, or one of " .. names)
-  elseif not request.batch and (request.json or request.classes or not request.is_caffe) then
-    parser:error "missing option '--batch'"
   end
+  local needs_batch = request.json
+    or request.classes
+    or request.trace
+    or request.forward_only
+    or request.recompute
+    or request.memory_limit
+    or not request.is_caffe
+  if needs_batch and not request.batch then parser:error "missing option '--batch'" end
   return request
 end
 
@@ -58,27 +81,22 @@ local function load_classifier(request)
   return net:replace_head(request.classes or net.class_count)
 end
 
----Seconds since this process began, which includes loading and opening the device.
----@return number
-local function process_age()
-  local stat <close> = assert(io.open "/proc/self/stat")
-  local uptime <close> = assert(io.open "/proc/uptime")
-  -- The 20th field after the program's name is its start, in hundredths of a second since boot.
-  local start = stat:read("a"):match(".*%)" .. (" %S+"):rep(19) .. " (%d+)")
-  return uptime:read "n" - tonumber(start) / 100
-end
-
 ---@param net dnn.Model
----@param batch integer
----@return dnn.Compiled step
-local function training_step(net, batch)
-  local x = dnn.randn(batch, table.unpack(net.input_shape))
-  local labels = ((dnn.rand(batch) * net.class_count):floor() + 1):to "i32"
+---@param request table
+---@return dnn.Compiled
+local function compile_step(net, request)
+  local x = dnn.randn(request.batch, table.unpack(net.input_shape))
+  local settings = { recompute = request.recompute, memory_limit = request.memory_limit }
+  if request.forward_only then
+    net:eval():freeze()
+    return dnn.compile(function() return net(x) end, settings)
+  end
+  local labels = ((dnn.rand(request.batch) * net.class_count):floor() + 1):to "i32"
   local optimizer = dnn.optim.SGD(net, { lr = 1e-3, momentum = 0.9, weight_decay = 1e-4 })
   return dnn.compile(function()
     optimizer:backward(dnn.nn.cross_entropy(net(x), labels))
     optimizer:step()
-  end)
+  end, settings)
 end
 
 ---@param step dnn.Compiled
@@ -117,7 +135,8 @@ local request = parse_arguments()
 if not request.batch then
   return command.run(request, function() time_as_caffe(request) end)
 end
-local step = training_step(load_classifier(request), request.batch)
+local net = load_classifier(request)
+local step = compile_step(net, request)
 time(step, 1)
 local first_step = process_age()
 local seconds = median_time(step)
@@ -138,9 +157,12 @@ local names, values = {}, {}
 for i, figure in ipairs(figures) do
   names[i], values[figure[1]] = figure[1], figure[2]
 end
+local profile = (request.trace or not request.json) and step:profile() or {}
+if request.trace then show.trace(request.trace, net, profile) end
 if request.json then
   print(json.encode(values, { keyorder = names }))
 else
+  print(show.layers(net, profile) .. "\n")
   for _, name in ipairs(names) do
     print(("%-13s %s"):format(name, values[name]))
   end

@@ -97,6 +97,28 @@ describe("dnnlua time", function()
     assert.matches("\nms +[%d.]+\nimg_s +[%d.]+\npeak_gib +[%d.]+\nfirst_step_s +[%d.]+\n$", out)
   end)
 
+  it("prints each layer's time and memory, and writes a trace", function()
+    local path = os.tmpname()
+    local run = time("cifar10_convnet", "--batch", "2", "--trace", path)
+    local file <close> = assert(io.open(path))
+    os.remove(path)
+    assert.matches("\nconv2 Conv2d +[%d.]+ +[%d.]+ +[%d.]+\n", run.out)
+    local events = json.decode(file:read "a").traceEvents
+    assert.same({ "conv1 Conv2d: conv", "X", 0 }, { events[1].name, events[1].ph, events[1].ts })
+    assert.equal("(loss and update): update", events[#events].name)
+  end)
+
+  it("times inference, which has no backward", function()
+    local out = time("cifar10_convnet", "--batch", "2", "--forward-only").out
+    assert.matches("\nall +[%d.]+ +0%.000 ", out)
+  end)
+
+  it("says what a step needs if that is over the limit", function()
+    local run = time("cifar10_convnet", "--batch", "512", "--memory-limit", "0.01")
+    assert.equal(1, run.status)
+    assert.matches("this needs %d+ MiB.* only 10 MiB can be used on cpu", run.err)
+  end)
+
   it("refuses wrong usage", function()
     local unknown, empty = time("vgg", "--batch", "1"), time("resnet18", "--batch", "0")
     assert.same({ 2, 2 }, { unknown.status, empty.status })

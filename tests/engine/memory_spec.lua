@@ -127,3 +127,67 @@ describe("16 bits", function()
     assert.is_true(needed "bf16" <= 0.6 * needed "fp32")
   end)
 end)
+
+describe("a Solver with a memory limit", function()
+  -- No batch norm, so that parts give the gradient of the whole.
+  local function solve(memory_limit)
+    dnn.seed(3)
+    local net = nn.Sequential {
+      nn.Conv2d(1, 64, 3),
+      nn.Tanh(),
+      nn.GlobalAvgPool(),
+      nn.Flatten(),
+      nn.Linear(64, 2),
+    }
+    local set = dnn.data.tensors(dnn.randn(100, 1, 66, 66), (dnn.rand(100) * 2 + 1):to "i32")
+    collectgarbage()
+    collectgarbage()
+    local said, held = {}, dnn.device():memory()
+    local _ <close> = scope(io, "stderr", { write = function(_, text) said[#said + 1] = text end })
+    local _ <close> = scope(require "dnnlua.core", "terminal_width", function() end)
+    local result = dnn
+      .Solver({
+        net = net,
+        train = set,
+        test = set,
+        optimizer = dnn.optim.SGD(net, { lr = 0.5, momentum = 0.9 }),
+        batch_size = 50,
+        epochs = 2,
+        precision = "fp32",
+        memory_limit = memory_limit and held.used - held.workspace + memory_limit,
+      })
+      :run()
+    return net[1].weight, result, table.concat(said)
+  end
+
+  everywhere("splits batches, says so, and trains and scores the same", function()
+    local got, result, said = solve(40 * MIB)
+    local wanted, plain, said_without = solve()
+    assert.matches("each batch in %d+ parts, so batch norm sees one part at a time", said)
+    assert.is_nil(said_without:find "memory:")
+    assert.near(0, ((got - wanted):norm() / wanted:norm()):item(), 1e-5)
+    assert.near(plain.loss, result.loss, 1e-5)
+    assert.equal(100, result.samples)
+  end)
+
+  on_cpu("fails before step 1 if nothing fits", function()
+    local ok, message = pcall(solve, -MIB)
+    assert.is_false(ok)
+    assert.matches("this needs .* and only .* can be used", message)
+  end)
+end)
+
+describe("a profile", function()
+  everywhere("gives each kernel's layer, direction and the memory that it holds", function()
+    local net = nn.Sequential { unit(8, 8, 3), nn.ReLU(), unit(8, 8, 3) }
+    local step, x, seen, held = make_step(net), dnn.randn(4, 8, 16, 16), {}, 0
+    step(x)
+    for _, kernel in ipairs(step:profile(x)) do
+      local name = (kernel.layer == net[3][1] and "last " or "") .. kernel.kind
+      seen[name .. (kernel.is_backward and " backward" or "")], held = true, held + kernel.held
+      assert.is_number(kernel.seconds)
+    end
+    assert.is_true(seen["last conv"] and seen["last conv_data backward"] and seen.update)
+    assert.is_true(held > step.memory.arena / 2 and held <= step.memory.arena)
+  end)
+end)

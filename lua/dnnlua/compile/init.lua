@@ -6,6 +6,8 @@ local errors = require "dnnlua.util.errors"
 local map_nested = require "dnnlua.compile.nested"
 local options = require "dnnlua.util.options"
 local precision = require "dnnlua.precision"
+local profile = require "dnnlua.compile.profile"
+local scope = require "dnnlua.util.scope"
 local shapes = require "dnnlua.compile.shape"
 local state = require "dnnlua.tensor.state"
 local trace = require "dnnlua.compile.trace"
@@ -27,6 +29,7 @@ local OPTIONS = {
 ---@field package wanted_precision? dnn.Precision
 ---@field package variants table<string, dnn.Variant[]> by signature
 ---@field package has_warned? boolean
+---@field is_profiling? boolean internal
 ---@field latest? dnn.Variant the one that ran last; internal
 ---@overload fun(...: any): ...
 local Compiled = {}
@@ -104,6 +107,16 @@ function Compiled:__call(...)
   end
   self.latest = found
   return found:run(inputs)
+end
+
+---Calls the function once, and says where the time and the memory went. On a GPU, timing a kernel
+---adds a few microseconds to it.
+---@param ... any
+---@return dnn.KernelProfile[]
+function Compiled:profile(...)
+  local _ <close> = scope(self, "is_profiling", true)
+  self(...)
+  return profile(self.latest.build, self.latest.seconds)
 end
 
 ---Makes a fast version of `f`, which itself runs only to be traced.

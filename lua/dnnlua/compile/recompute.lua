@@ -44,7 +44,7 @@ local function work_of(kernel, stored)
   end
   if call and (call.step.kind == "matmul" or call.step.kind:find "^conv") then
     -- Each of the three operands lacks one of the product's three extents.
-    local a, b, c = table.unpack(call.operands)
+    local a, b, c = table.unpack(call.operands --[[@as dnn.Value[] ]])
     local taps = call.step.window and shapes.count(call.step.window.size) / call.step.window.groups
     flops = 2 * math.sqrt((taps or 1) * a:count() * b:count() * c:count())
   end
@@ -236,6 +236,7 @@ function Recomputer:schedule()
         wide = sweep.wide,
         reads = sweep.reads,
         results = results,
+        holds = sweep.holds,
         repeats = drop.kernel.repeats,
       }
     end

@@ -45,6 +45,7 @@ local shapes = require "dnnlua.compile.shape"
 ---@field operands? (dnn.Value|false)[] a call's, results included
 ---@field results? dnn.Value[]
 ---@field seen_as? dnn.Shape the row-major shape under which a call writes this result
+---@field site dnn.Site
 ---@field origin? table how an op made it, for later ops that can then take a shortcut
 ---@field shortcut? fun(dims: integer[], factor?: dnn.Value): dnn.Value? its sum, times `factor`
 ---@operator add(dnn.Value|number): dnn.Value
@@ -64,12 +65,19 @@ local last_id = 0
 ---@type table<string, integer>
 local FLOAT_WIDTH = { f16 = 2, bf16 = 2, f32 = 4, f64 = 8 }
 
+---Where in a net a value was made, for profiles.
+---@alias dnn.Site { layer: dnn.Module?, is_backward: boolean? }
+
+---@type dnn.Site
+Value.current_site = {}
+
 ---Completes a table that has a kind, a shape and a dtype.
 ---@param value table
 ---@return dnn.Value
 function Value.new(value)
   last_id = last_id + 1
   value.id, value.inputs, value.stage = last_id, value.inputs or NONE, 0
+  value.site = Value.current_site
   for _, input in ipairs(value.inputs) do
     value.device = value.device or input.device
     value.stage = math.max(value.stage, input.stage)

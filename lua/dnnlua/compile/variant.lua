@@ -21,7 +21,7 @@ local trace = require "dnnlua.compile.trace"
 ---@field results table what the function returned, with arena slots for its tensors
 ---@field slots table<dnn.Tensor, { is_cut: boolean }>
 ---@field feed_buffer? dnn.Tensor
----@field on_profile? fun(seconds: number[]) if set, runs are timed step by step
+---@field seconds? number[] what each step took, in the last run that was profiled
 ---@field arguments table keeps alive the objects that the signature names
 local Variant = {}
 Variant.__index = Variant
@@ -204,8 +204,8 @@ function Variant:run(inputs)
   local _ <close> = scope(self, "inputs", inputs)
   self:check_aliases(inputs)
   self:load(inputs)
-  if self.on_profile then
-    self.on_profile(self.build.program:profile())
+  if self.compiled.is_profiling then
+    self.seconds = self.build.program:profile()
   else
     self.build.program:run()
   end

@@ -2,6 +2,7 @@
 --
 -- A module remembers the order in which its fields were assigned. Those that hold modules are its
 -- children; parameters are trained; other tensors are buffers, which are saved but not trained.
+local Value = require "dnnlua.compile.value"
 local create = require "dnnlua.tensor.create"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
@@ -232,6 +233,7 @@ end
 local function call(self, ...)
   local _ <close> = scope(running, "outermost", running.outermost or self)
   local _ <close> = scope(running, "innermost", self)
+  local _ <close> = scope(Value, "current_site", { layer = self })
   if trace.active then watch(self) end
   return self:forward(...)
 end

@@ -18,6 +18,7 @@ local autograd = {}
 ---@field dtype dnn.Dtype
 ---@field parameter? dnn.TensorState set for a leaf; other nodes have the rest
 ---@field parents? table<integer, dnn.Node> by the position of the argument
+---@field layer? dnn.Module
 ---@field arguments? integer
 ---@field backward? dnn.Backward nil once it has been used
 
@@ -31,7 +32,7 @@ local last_id = 0
 local function attach(own, node)
   last_id = last_id + 1
   node.id, node.shape, node.dtype = last_id, own.shape, own.dtype
-  own.node = node
+  own.node, node.layer = node, not node.parameter and Value.current_site.layer or nil
   return node
 end
 
@@ -99,6 +100,7 @@ end
 ---@param node dnn.Node
 ---@param gradients table<dnn.Node, dnn.Value>
 local function propagate(node, gradients)
+  local _ <close> = scope(Value, "current_site", { layer = node.layer, is_backward = true })
   local shares = { node.backward(gradients[node]) }
   for i = 1, node.arguments do
     local parent, share = node.parents[i], shares[i]

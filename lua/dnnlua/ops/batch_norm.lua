@@ -96,5 +96,6 @@ local function lower(x, weight, bias, given)
 end
 
 ---Normalises each channel over all other dimensions.
----@type fun(x: dnn.Tensor, weight?: dnn.Tensor, bias?: dnn.Tensor, options?: dnn.BatchNormOptions): dnn.Tensor
+---@type fun(x: dnn.Tensor, weight?: dnn.Tensor, bias?: dnn.Tensor, options?: dnn.BatchNormOptions):
+---  dnn.Tensor
 return define("batch_norm", { "tensor", "optional", "optional" }, lower)

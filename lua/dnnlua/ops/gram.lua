@@ -126,9 +126,8 @@ end
 ---@return dnn.Normand?
 function gram.normand(y)
   local origin = y.origin
-  local is_current = origin
-    and origin.a
-    and not (origin.a:root().superseded or origin.weight:root().superseded)
+  if not (origin and origin.a) then return nil end
+  local is_current = not (origin.a:root().superseded or origin.weight:root().superseded)
   return is_current and Gram.new(y, origin) or nil
 end
 

@@ -99,10 +99,8 @@ function maxima.pool(input, window, shape)
   local won = signs and largest * signs or largest
 
   local function spread(dy, slope, offset)
-    local inputs = { dy:cast(dtype), places, false, false, false }
-    if slope and offset then
-      inputs[3], inputs[4], inputs[5] = x, slope:cast(real), offset:cast(real)
-    end
+    local inputs = slope and { dy:cast(dtype), places, x, slope:cast(real), offset:cast(real) }
+      or { dy:cast(dtype), places, false, false, false }
     local dx = { shape = input_shape, dtype = dtype }
     return (primitive.call({ kind = "max_pool_grad", window = window }, inputs, { dx }))
   end

@@ -3,6 +3,7 @@
 -- If the result is then averaged over each image, as squeeze-and-excitation does, the sums are
 -- taken image by image instead. That average, the gate's gradient and batch norm's own backward
 -- sums are all affine in those, which saves three passes.
+local Value = require "dnnlua.compile.views"
 local maxima = require "dnnlua.ops.maxima"
 local shapes = require "dnnlua.compile.shape"
 local trace = require "dnnlua.compile.trace"
@@ -64,7 +65,6 @@ end
 ---@return dnn.Value, dnn.Value
 function Moments:image_sums(dy)
   local x, a, b = self.x, dy.inputs[1], dy.inputs[2]
-  if self.known[dy] then return table.unpack(self.known[dy]) end
   if is_same_across_image(dy) then
     return dy:widened() * (x.shape[3] * x.shape[4]), dy:widened() * self.centred_sums
   elseif dy.fn == "copy" and a:is_float() then
@@ -79,8 +79,9 @@ function Moments:image_sums(dy)
     return sum * factor, moment * factor
   end
   local full = dy:expand(x.shape)
-  self.known[dy] = { full:sum(IMAGE), (full:widened() * (x - self.mean)):sum(IMAGE) }
-  return table.unpack(self.known[dy])
+  self.known[dy] = self.known[dy]
+    or { full:sum(IMAGE), (full:widened() * (x - self.mean)):sum(IMAGE) }
+  return self.known[dy][1], self.known[dy][2]
 end
 
 ---@param scale dnn.Value
@@ -89,16 +90,13 @@ end
 function Moments:affine(scale, shift)
   local x = self.x
   local y = maxima.line(x, scale, shift)
-  y.shortcut = self.split
-    and function(dims, factor)
-      if not shapes.equal(dims, IMAGE) or factor and not self.centred_sums then return nil end
-      self.centred_sums = self.centred_sums or self.split()
-      local sum, moment = x.shape[3] * x.shape[4], self.centred_sums
-      if factor then
-        sum, moment = self:image_sums(factor)
-      end
-      return moment * scale + sum * (self.mean * scale + shift)
-    end
+  if not self.split then return y end
+  function y.shortcut(dims, factor)
+    if not shapes.equal(dims, IMAGE) or factor and not self.centred_sums then return nil end
+    self.centred_sums = self.centred_sums or self.split()
+    local sum, moment = self:image_sums(factor or Value.of(1.0))
+    return moment * scale + sum * (self.mean * scale + shift)
+  end
   return y
 end
 

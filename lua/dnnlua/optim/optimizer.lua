@@ -104,8 +104,8 @@ function Optimizer:start(device, needs_scale)
   end
 end
 
----Like `loss:backward()`, but only for this optimizer's parameters, and with the loss scaled so that
----fp16 gradients do not vanish.
+---Like `loss:backward()`, but only for this optimizer's parameters, and with the loss scaled so
+---that fp16 gradients do not vanish.
 ---@param loss dnn.Tensor
 ---@param settings? { keep_graph: boolean? }
 function Optimizer:backward(loss, settings)

@@ -1,4 +1,5 @@
 -- What a run prints, on standard error: a progress bar on a terminal, and plain lines elsewhere.
+local bytes = require "dnnlua.util.bytes"
 local commas = require "dnnlua.util.commas"
 local core = require "dnnlua.core"
 
@@ -45,13 +46,6 @@ local function duration(seconds)
   return ("%d:%02d:%02d"):format(whole // 3600, whole // 60 % 60, whole % 60)
 end
 
----@param bytes integer
----@return string
-local function memory(bytes)
-  if bytes < 1 << 30 then return ("%.0f MiB"):format(bytes / (1 << 20)) end
-  return ("%.1f GiB"):format(bytes / (1 << 30))
-end
-
 ---@param name string
 ---@param number integer
 ---@param total integer
@@ -90,7 +84,7 @@ function Display:figures(record)
     self:time_left(record),
     commas(math.floor(record.images_per_second + 0.5)) .. " img/s",
     ("data wait %.0f%%"):format(100 * record.data_wait),
-    memory(self.solver.device:memory().peak),
+    bytes(self.solver.device:memory().peak),
   }
 end
 
@@ -117,6 +111,28 @@ function Display:draw(record)
   if cells > room then return end
   local drawn = bar(solver.step / solver.steps, cells)
   io.stderr:write(("%s%s %s  %s"):format(ERASE_LINE, epoch, drawn, text))
+end
+
+---Says what was given up to fit in memory, if anything was.
+---@param memory dnn.MemoryPlan
+---@param parts integer
+function Display:fitted(memory, parts)
+  local means = { memory.small_workspace and "a small workspace" or nil }
+  if memory.extra_work > 0 then
+    means[#means + 1] = ("recomputing, about %.0f%% more work"):format(100 * memory.extra_work)
+  end
+  if parts > 1 then
+    means[#means + 1] = ("each batch in %d parts, so batch norm sees one part at a time"):format(
+      parts
+    )
+  end
+  if #means == 0 then return end
+  self:say(
+    "memory: %s of %s, with %s",
+    bytes(memory.needed),
+    bytes(memory.limit),
+    table.concat(means, "; ")
+  )
 end
 
 function Display:start()

@@ -5,11 +5,10 @@
 local Display = require "dnnlua.solver.display"
 local Meter = require "dnnlua.solver.meter"
 local Tester = require "dnnlua.solver.tester"
-local compile = require "dnnlua.compile"
+local Trainer = require "dnnlua.solver.trainer"
 local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
 local folder = require "dnnlua.solver.folder"
-local objective = require "dnnlua.solver.objective"
 local precision = require "dnnlua.precision"
 local random = require "dnnlua.ops.random"
 local read_settings = require "dnnlua.solver.settings"
@@ -43,7 +42,8 @@ local scope = require "dnnlua.util.scope"
 ---@field tester? dnn.Tester internal
 ---@field package settings dnn.SolverOptions
 ---@field package epoch_steps integer
----@field package train_batch dnn.Compiled
+---@field package trainer dnn.Trainer
+---@field package is_fitted? boolean
 ---@field package meter dnn.Meter
 ---@field package display dnn.Display
 ---@field package due { log: number, bar: number } by the clock
@@ -87,19 +87,6 @@ function Solver:measure_run()
   self.step, self.logged_step, self.epoch = done, done, done // self.epoch_steps + 1
 end
 
----The function returns nothing, so that the device never has to be waited for.
----@return dnn.Compiled
----@package
-function Solver:compile_step()
-  local settings, optimizer = self.settings, self.optimizer
-  return compile(function(raw)
-    local loss = objective.compute(settings, settings.train, raw)
-    optimizer:backward(loss)
-    optimizer:step()
-    self.meter.loss:add_(loss:detach())
-  end, { precision = self.precision })
-end
-
 ---@param given dnn.SolverOptions
 ---@return dnn.Solver
 local function new(given)
@@ -115,7 +102,8 @@ local function new(given)
     tester = settings.test and Tester.new(settings, device),
   }, Solver)
   self:measure_run()
-  self.display, self.train_batch = Display.new(self, settings.quiet), self:compile_step()
+  self.display, self.trainer =
+    Display.new(self, settings.quiet), Trainer.new(settings, self.meter.loss)
   return self
 end
 
@@ -212,6 +200,15 @@ function Solver:feed(done)
   }
 end
 
+---@param raw any
+---@package
+function Solver:train_batch(raw)
+  if self.is_fitted then return self.trainer:run(raw) end
+  self.trainer:fit(raw)
+  self.is_fitted = true
+  self.display:fitted(self.trainer.heavy.memory, self.trainer.parts)
+end
+
 ---Trains from the current step to the end of its epoch, or of the run.
 ---@package
 function Solver:train_epoch()
@@ -224,7 +221,7 @@ function Solver:train_epoch()
     batch = batch + 1
     self.meter:count_batch(core.clock() - asked)
     random.next_key = random.stream(STEP_STREAM, settings.seed, self.epoch, batch)
-    self.train_batch(raw)
+    self:train_batch(raw)
     if batch % parts == 0 then
       self.step = self.step + 1
       self:after_update()
@@ -240,7 +237,7 @@ end
 function Solver:begin()
   if self.settings.out then folder.prepare(self.settings.out, "out") end
   self.display:start()
-  if self.tester then self.tester:run(1) end
+  if self.tester then self.tester:fit() end
   self.optimizer.steps, self.is_stopping, self.due = self.steps, false, { log = 0, bar = 0 }
   self.meter:restart_clock()
 end

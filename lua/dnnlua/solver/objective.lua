@@ -1,4 +1,4 @@
--- From a raw batch to its loss: the part of a step that training and testing share.
+-- From a batch to its loss: the part of a step that training and testing share.
 local errors = require "dnnlua.util.errors"
 local nn = require "dnnlua.nn"
 local state = require "dnnlua.tensor.state"
@@ -34,13 +34,11 @@ end
 
 ---Several inputs come as a list, and several outputs go to a user's loss as one.
 ---@param settings dnn.SolverOptions
----@param set dnn.Dataset
----@param raw any one of the set's batches, as it is fed
+---@param x dnn.Tensor|dnn.Tensor[]
+---@param target dnn.Tensor
 ---@return dnn.Tensor loss
 ---@return any output
----@return dnn.Tensor target
-function objective.compute(settings, set, raw)
-  local x, target = set:prepare(raw)
+function objective.compute(settings, x, target)
   local outputs = { settings.net(table.unpack(state.is_tensor(x) and { x } or x)) }
   local output = settings.loss and #outputs > 1 and outputs or outputs[1]
   if not settings.loss then check_classes(output, settings.train.classes) end
@@ -48,7 +46,17 @@ function objective.compute(settings, set, raw)
   if not state.is_tensor(loss) or loss:numel() ~= 1 then
     errors.raise "Solver: loss must return a tensor of one number, the mean over the batch"
   end
-  return loss:reshape {}, output, target
+  return loss:reshape {}, output
+end
+
+---@param settings dnn.SolverOptions
+---@return dnn.CompileOptions
+function objective.compile_options(settings)
+  return {
+    precision = settings.precision,
+    memory_limit = settings.memory_limit,
+    recompute = settings.recompute,
+  }
 end
 
 return objective

@@ -23,6 +23,8 @@ local precision = require "dnnlua.precision"
 ---@field steps? integer updates, in place of `epochs`
 ---@field seed? integer of the data's order and of dropout
 ---@field precision? dnn.Precision
+---@field memory_limit? number bytes on the device; by default all that is free
+---@field recompute? boolean true: save memory even without need; false: never recompute
 ---@field loss? dnn.Loss cross-entropy by default
 ---@field test_every? integer steps; by default an epoch's
 ---@field log_every? integer steps; by default it goes by the clock
@@ -41,6 +43,8 @@ local OPTIONS = {
   steps = { "count" },
   seed = { "integer", 0 },
   precision = { precision.NAMES },
+  memory_limit = { "positive" },
+  recompute = { "boolean" },
   loss = { "function" },
   test_every = { "count" },
   log_every = { "count" },

@@ -13,6 +13,7 @@ local objective = require "dnnlua.solver.objective"
 ---@field settings dnn.SolverOptions
 ---@field device dnn.Device
 ---@field sums table<"loss"|"samples"|"right"|"labels", dnn.Tensor>
+---@field size integer of a batch
 ---@field add_batch dnn.Compiled
 local Tester = {}
 Tester.__index = Tester
@@ -24,15 +25,17 @@ function Tester.new(settings, device)
   local function zero(dtype) return create.zeros({}, { dtype = dtype, device = device }) end
   local sums = { loss = zero "f32", samples = zero "i32", right = zero "i32", labels = zero "i32" }
   local add_batch = compile(function(raw)
-    local loss, output, target = objective.compute(settings, settings.test, raw)
+    local x, target = settings.test:prepare(raw)
+    local loss, output = objective.compute(settings, x, target)
     sums.loss:add_(loss * #target)
     sums.samples:add_(#target)
     if objective.is_classification(settings, output, target) then
       sums.right:add_(output:argmax(2):eq(target):to("i32"):sum())
       sums.labels:add_(target:numel())
     end
-  end, { precision = settings.precision })
+  end, { precision = settings.precision, memory_limit = settings.memory_limit })
   local self = { settings = settings, device = device, sums = sums, add_batch = add_batch }
+  self.size = settings.test_batch_size or settings.batch_size
   return setmetatable(self, Tester)
 end
 
@@ -62,8 +65,7 @@ function Tester:run(batches)
   for _, sum in pairs(sums) do
     sum:zero_()
   end
-  local size = settings.test_batch_size or settings.batch_size
-  for raw in settings.test:feed { size = size, device = self.device } do
+  for raw in settings.test:feed { size = self.size, device = self.device } do
     autograd.no_grad(function() self.add_batch(raw) end)
     done = done + 1
     if done == batches then break end
@@ -74,6 +76,16 @@ function Tester:run(batches)
     accuracy = labels > 0 and sums.right:item() / labels or nil,
     samples = math.tointeger(samples),
   }
+end
+
+---Tries one batch. Scores do not depend on the batch size, so it is halved until it fits.
+function Tester:fit()
+  local ok, problem = pcall(self.run, self, 1)
+  if ok then return end
+  local memory = self.add_batch.memory
+  if not memory or memory.needed <= memory.limit or self.size == 1 then error(problem, 0) end
+  self.size, self.add_batch.memory = self.size // 2, nil
+  return self:fit()
 end
 
 return Tester
