@@ -78,7 +78,7 @@ local function load_classifier(request)
   end
   local settings = { dialect = request.dialect, stages = request.stage, level = request.level }
   local net = caffe_model.load(request.model, nil, settings)
-  return net:replace_head(request.classes or net.class_count)
+  return net:replace_head(request.classes or net.class_count or 1)
 end
 
 ---@param net dnn.Model

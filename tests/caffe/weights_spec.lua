@@ -169,7 +169,7 @@ describe("a Caffe model", function()
     local optimizer = dnn.optim.Adam(net, { lr = 0.003 })
     local settings =
       { net = net, train = set, optimizer = optimizer, batch_size = 16, steps = 60, quiet = true }
-    assert.is_true(dnn.Solver(settings):run().loss < 0.1) -- which no loss of probabilities could reach
+    assert.is_true(dnn.Solver(settings):run().loss < 0.1) -- out of reach with a Softmax left in
     assert.equal(before, net["conv/1"].weight:tobytes())
   end)
 
@@ -212,6 +212,17 @@ describe("dnnlua export", function()
       layer { type: "ArgMax" bottom: "e" top: "z" argmax_param { top_k: 2 } }]])
     end
   )
+
+  it("writes the fillers where there are no weights", function()
+    box:write("net.prototxt", CLASSIFIER:format("fc", 4))
+    box.log("export", "--model", "net.prototxt", "--out", "net.lua")
+    local x = dnn.randn(2, 3, 6, 6)
+    local function outputs(make, path)
+      dnn.seed(5)
+      return make(box.path(path))(x)
+    end
+    expect.close(outputs(load, "net.prototxt"), outputs(dofile, "net.lua"), 1e-5)
+  end)
 
   it("keeps names as text", function()
     local name = [[x\"]\nerror 'ran' --[[]]

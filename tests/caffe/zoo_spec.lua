@@ -1,6 +1,7 @@
 -- Published nets against what real Caffe built from them, where they lie beside the checkout.
 local Net = require "dnnlua.formats.caffe.net"
 local definition = require "dnnlua.formats.caffe.definition"
+local dnn = require "dnnlua"
 local files = require "dnnlua.data.files"
 local log = require "dnnlua.formats.caffe.log"
 local sources = require "dnnlua.formats.caffe.sources"
@@ -48,5 +49,18 @@ describe("the published nets", function()
       end
     end
     assert.is_true(rows > 0)
+  end)
+
+  it("include the SE-ResNeXt-50 whose weights the example takes", function()
+    if not files.kind(ZOO .. "senet") then return pending "they are not in ../shared" end
+    local function blobs_of(path)
+      local tensors, names = dnn.models.load(path):tensors()
+      for i, name in ipairs(names) do
+        names[i] = name .. " " .. log.shape(tensors[i].shape)
+      end
+      return { table.unpack(names, 1, #names - 2) } -- all but the head's
+    end
+    local published = blobs_of(ZOO .. "senet/SE-ResNeXt-50.prototxt")
+    assert.same(published, blobs_of "examples/seresnext50/train_val.prototxt")
   end)
 end)

@@ -18,6 +18,7 @@ local trace = require "dnnlua.compile.trace"
 ---@field iteration integer the updates so far, skipped ones included
 ---@field steps? integer the length that schedules are told; a Solver sets it
 ---@field accumulate integer how many calls of `step` make one update; read only
+---@field steps_unreached boolean as in Caffe, a missing gradient counts as 0; internal
 ---@field package name string
 ---@field package source dnn.Module|dnn.Tensor[]
 ---@field package rule table as core/bind/optimizer.c reads it
@@ -56,6 +57,7 @@ function Optimizer.new(name, source, settings, rule)
     moments = {},
     delays = {},
     resumed = {},
+    steps_unreached = false,
   }, Optimizer)
   if #self:parameters() == 0 then errors.raise("%s got no parameters to train", name) end
   return self
@@ -189,7 +191,8 @@ end
 function Optimizer:add_slot(update, parameter)
   local own = state.of(parameter)
   local grad, scaler = grads.get(own)
-  if not grad then return end
+  if not grad and not self.steps_unreached then return end
+  grad = grad or create.zeros(own.shape, { device = own.device })
   local moments = self:moments_of(own)
   local scaled = grads.rescaled(state.value(grad), scaler, self.loss_scale and self.control)
   add_changed(update, parameter)

@@ -8,7 +8,7 @@ local log = require "dnnlua.formats.caffe.log"
 
 local command = {}
 
--- Caffe has one set of flags for all commands, and glog's besides. Scripts pass them freely.
+-- Flags of glog and of SSD that people's scripts pass, and that change nothing here.
 -- stylua: ignore
 local IDLE_SWITCHES = {
   "logtostderr", "alsologtostderr", "colorlogtostderr", "show_per_class_result",
@@ -128,16 +128,14 @@ function command.use_device(flags, solver)
   if ids[2] then
     log.warn("Several GPUs are not supported; GPU %s does the work of all %d", ids[1], #ids)
   end
-  if devices.is_chosen() or mode == "CPU" and devices.use "cpu" then return end
+  if mode == "CPU" and not devices.is_chosen() then devices.use "cpu" end
+  if devices.is_chosen() then return end
   local cards, why = devices.gpus()
   if #cards > 0 then
     devices.use("cuda:" .. (solver and solver.device_id or 0))
   else
-    log[mode and "warn" or "info"](
-      "%sUsing the CPU, because %s",
-      mode and "solver_mode is GPU. " or "",
-      why
-    )
+    local say = mode and log.warn or log.info
+    say("%sUsing the CPU, because %s", mode and "solver_mode is GPU. " or "", why)
     devices.use "cpu"
   end
 end
@@ -168,11 +166,7 @@ end
 ---@param main fun()
 function command.run(flags, main)
   local copy = flags.log_dir and open_log(flags.log_dir)
-  function log.write(level, text)
-    local lines = log.glog(level, text)
-    io.stderr:write(lines)
-    if copy and copy:write(lines) then copy:flush() end
-  end
+  log.use_glog(copy)
   local ok, problem =
     xpcall(main, os.getenv "DNNLUA_TRACEBACK" == "1" and debug.traceback or tostring)
   if ok then return end

@@ -103,14 +103,15 @@ end
 ---@param node dnn.proto.Node
 ---@return dnn.proto.Message
 local function read_v1_layer(node)
-  local old, kind = message.read(node, V1_FIELDS, true), syntax.find(node, "type")
+  local old = message.read(node, V1_FIELDS, true)
   if syntax.find(node, "layer") then
     message.reject(old, nil, "this is the V0 format; convert it with upgrade_net_proto_text")
   end
   local rest = options.merge(node, { fields = {} })
   for _, field in ipairs(node.fields) do
-    if field == kind and kind.word then
-      field = { name = "type", file = kind.file, line = kind.line, text = present_type(kind.word) }
+    if field.name == "type" and field.word then
+      field =
+        { name = "type", file = field.file, line = field.line, text = present_type(field.word) }
     end
     if not V1_FIELDS[field.name] then table.insert(rest.fields, field) end
   end

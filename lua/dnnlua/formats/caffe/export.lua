@@ -5,9 +5,9 @@ local autograd = require "dnnlua.ops.autograd"
 local create = require "dnnlua.tensor.create"
 local devices = require "dnnlua.device"
 local files = require "dnnlua.data.files"
+local fill = require "dnnlua.formats.caffe.fill"
 local formats = require "dnnlua.formats"
 local graph = require "dnnlua.formats.caffe.graph"
-local options = require "dnnlua.util.options"
 local scope = require "dnnlua.util.scope"
 local shapes = require "dnnlua.compile.shape"
 local state = require "dnnlua.tensor.state"
@@ -16,6 +16,7 @@ local trace = require "dnnlua.compile.trace"
 ---@class dnn.caffe.Export
 ---@field net dnn.caffe.Net
 ---@field recorder dnn.caffe.Recorder
+---@field has_weights boolean
 ---@field init string[]
 ---@field forward string[]
 ---@field tensors table<string, dnn.Tensor> by their paths in the exported net
@@ -102,6 +103,7 @@ function Export:keep(path, place, tensor, source)
   if earlier or source then table.insert(self.init, place .. " = " .. (earlier or source)) end
   if earlier then return end
   self.recorder.names[tensor], self.tensors[path] = place, tensor
+  self.init[#self.init + 1] = not self.has_weights and fill.source(tensor, place) or nil
   for _, name in ipairs(own.is_parameter and { "lr_mult", "decay_mult" } or {}) do
     local text = ("%s.%s = %s"):format(place, name, self.recorder:spell(own[name]))
     if own[name] ~= 1 then table.insert(self.init, text) end
@@ -111,10 +113,7 @@ end
 ---@param step dnn.caffe.Step
 ---@param arguments table
 function Export:declare_layer(step, arguments)
-  local key, module, recorder =
-    step.key, --[[@as string]]
-    self.net[step.key],
-    self.recorder
+  local key, module, recorder = assert(step.key), self.net[step.key], self.recorder
   local affine, place = step.scale and self.net[step.scale.key] or module, field(key)
   local call = ("nn.%s(%s)"):format(module.kind, recorder:spell(arguments):sub(3, -3))
   table.insert(self.init, place .. " = " .. call .. (module.use_global_stats and ":eval()" or ""))
@@ -123,7 +122,7 @@ function Export:declare_layer(step, arguments)
     tensors.running_mean, tensors.running_var = module.running_mean, module.running_var
     tensors.bias = tensors.bias or tensors.weight and create.zeros(module.channels)
   end
-  for _, name in ipairs(options.sorted_keys(tensors)) do
+  for _, name in ipairs { "weight", "bias", "running_mean", "running_var" } do
     self:keep(key .. "." .. name, place .. "." .. name, tensors[name])
   end
   local forward = module.forward
@@ -219,12 +218,15 @@ end
 
 ---@param net dnn.caffe.Net
 ---@param batch? integer
----@param epilogue string
+---@param has_weights boolean
 ---@return string source
 ---@return table<string, dnn.Tensor> tensors
-local function write_source(net, batch, epilogue)
+local function write_source(net, batch, has_weights)
   local recorder <close> = Recorder.start()
-  local self = setmetatable({ net = net, recorder = recorder, init = {}, forward = {} }, Export)
+  local self = setmetatable(
+    { net = net, recorder = recorder, has_weights = has_weights, init = {}, forward = {} },
+    Export
+  )
   self.tensors, self.values, self.variables, self.holders, self.reads_left = {}, {}, {}, {}, {}
   for _, name in ipairs { "input_shape", "class_count", "classes" } do
     if net[name] then table.insert(self.init, field(name) .. " = " .. recorder:spell(net[name])) end
@@ -239,6 +241,7 @@ local function write_source(net, batch, epilogue)
   if #locals > 0 then table.insert(self.forward, 1, "local " .. table.concat(locals, ", ")) end
   if recorder.uses_batch then table.insert(self.forward, 1, "local batch = #x") end
   local init, forward = table.concat(self.init, "\n    "), table.concat(self.forward, "\n    ")
+  local epilogue = has_weights and LOAD_WEIGHTS or ""
   local name = net.graph.name ~= "" and net.graph.name or "Net"
   return SOURCE:format(name, init, parameters ~= "" and parameters or "...", forward, epilogue),
     self.tensors
@@ -248,10 +251,9 @@ end
 ---@param path string ends in .lua
 ---@param has_weights boolean they go beside it, as .safetensors
 return function(net, path, has_weights)
-  local epilogue = has_weights and LOAD_WEIGHTS or ""
-  local takes_any_batch, source, tensors = pcall(write_source, net, ANY_BATCH, epilogue)
+  local takes_any_batch, source, tensors = pcall(write_source, net, ANY_BATCH, has_weights)
   if not takes_any_batch then
-    source, tensors = write_source(net, nil, epilogue)
+    source, tensors = write_source(net, nil, has_weights)
   end
   if has_weights then formats.save(path:sub(1, -5) .. ".safetensors", tensors) end
   files.write(path, function(write) write(source) end)

@@ -3,6 +3,8 @@ local create = require "dnnlua.tensor.create"
 local init = require "dnnlua.nn.initialisers"
 local message = require "dnnlua.formats.protobuf.message"
 
+local fill = {}
+
 local FANS = { FAN_IN = "in", FAN_OUT = "out", AVERAGE = "average" }
 
 ---@type table<string, fun(blob: dnn.Tensor, filler: dnn.proto.Message)>
@@ -38,10 +40,37 @@ function FILLERS.bilinear(blob, filler)
   blob:copy_(ramp:reshape(size, 1) * ramp)
 end
 
+---@type table<dnn.Tensor, dnn.proto.Message>
+local filled_by = setmetatable({}, { __mode = "k" })
+
 ---@param blob? dnn.Tensor
 ---@param filler dnn.proto.Message
 ---@return dnn.Tensor? blob
-return function(blob, filler)
-  if blob then FILLERS[filler.type](blob, filler) end
+function fill.blob(blob, filler)
+  if not blob then return nil end
+  FILLERS[filler.type](blob, filler)
+  filled_by[blob] = filler
   return blob
 end
+
+local SOURCES = {
+  constant = "nn.init.constant(@, $value)",
+  uniform = "nn.init.uniform(@, $min, $max)",
+  gaussian = "nn.init.normal(@, $mean, $std)",
+  xavier = 'nn.init.xavier_uniform(@, { fan = "$variance_norm" })',
+  msra = 'nn.init.kaiming_normal(@, { fan = "$variance_norm" })',
+}
+
+---The Lua that fills a blob as its filler did, if it had one that nn.init has too.
+---@param blob dnn.Tensor
+---@param place string the blob in that source
+---@return string?
+function fill.source(blob, place)
+  local filler = filled_by[blob]
+  local source = filler and filler.sparse < 0 and SOURCES[filler.type]
+  if not source then return nil end
+  local function spell(name) return FANS[filler[name]] or ("%.9g"):format(filler[name]) end
+  return (source:gsub("%$([%w_]+)", spell):gsub("@", { ["@"] = place }))
+end
+
+return fill

@@ -220,25 +220,19 @@ end
 ---@package
 function Job:objective(outputs)
   outputs = type(outputs) == "table" and outputs or { outputs }
-  local loss, losses =
-    self.train:loss(outputs), --[[@as dnn.Tensor]]
-    self.losses
+  local loss, losses = assert(self.train:loss(outputs)), self.losses
   local latest = loss:detach():reshape(1)
   losses:copy_(#losses > 1 and rearrange.cat { losses:slice(1, 2), latest } or latest)
   self.train:keep(outputs)
-  -- Caffe decays even the blobs that no gradient reaches.
-  for _, parameter in ipairs(self.train.net:idle_parameters()) do
-    parameter.grad = create.zeros(parameter.shape)
-  end
   return loss
 end
 
----@return string speed
+---@return string? speed
 ---@package
 function Job:solve()
   Solver({
     net = self.train.net,
-    train = self.train,
+    train = self.train --[[@as any]],
     optimizer = self.optimizer,
     batch_size = self.train:batch_size(),
     steps = self.plan.solver.max_iter,
@@ -251,7 +245,7 @@ function Job:solve()
   local steps, seconds =
     self.optimizer.iteration - self.timed.iteration, core.clock() - self.timed.since
   local images = steps * self.optimizer.accumulate * self.train:batch_size()
-  return ("%.1f img/s over %d iterations"):format(images / seconds, steps)
+  return steps > 0 and ("%.1f img/s over %d iterations"):format(images / seconds, steps) or nil
 end
 
 ---Caffe's closing look at one more batch. Here it leaves batch norm's statistics as they are.

@@ -7,20 +7,33 @@ local log = {}
 local PROCESS = lfs.symlinkattributes("/proc/self", "target") or "0"
 local CLOCK_START = os.time() - core.clock() -- Lua's own time has no fractions
 
----Where lines go. Commands put `log.glog` here, and a library's user sees plain sentences.
----@type fun(level: "I"|"W"|"F", text: string)
-log.write = function(level, text)
+---Until a command asks for glog's format, a library's user sees plain sentences.
+---@param level "I"|"W"|"F"
+---@param text string
+local function write_plainly(level, text)
   io.stderr:write("dnnlua: ", level == "W" and "warning: " or "", text, "\n")
 end
 
----@param level "I"|"W"|"F"
+log.write = write_plainly
+
+---@param level string
 ---@param text string
 ---@return string lines each with the prefix, since the readers stumble over any other
-function log.glog(level, text)
+local function with_prefix(level, text)
   local seconds, fraction = math.modf(CLOCK_START + core.clock())
   local stamp = os.date("%m%d %H:%M:%S", math.tointeger(seconds))
   local prefix = ("%s%s.%06d %5s dnnlua:0] "):format(level, stamp, fraction * 1e6 // 1, PROCESS)
   return prefix .. text:gsub("\n", "\n" .. prefix) .. "\n"
+end
+
+---@param copy? file* gets every line too
+function log.use_glog(copy)
+  local function write(level, text)
+    local lines = with_prefix(level, text)
+    io.stderr:write(lines)
+    if copy and copy:write(lines) then copy:flush() end
+  end
+  log.write = write
 end
 
 ---@param format string

@@ -93,8 +93,8 @@ function Net:forward(...)
     for i, blob in ipairs(step.bottoms) do
       bottoms[i] = values[blob]
     end
-    local tops = step.key and { self:run_step(step, bottoms) }
-    for i, blob in ipairs(tops and step.tops or {}) do
+    local tops = step.key and { self:run_step(step, bottoms) } or {}
+    for i, blob in ipairs(step.key and step.tops or {}) do
       values[blob] = tops[i]
     end
   end
@@ -109,28 +109,6 @@ end
 function Net:as_result(x)
   local is_one_pixel = x:dim() == 4 and shapes.count(x.shape, 3) == 1
   return self.returns_scores and is_one_pixel and x:flatten(2) or x
-end
-
----The trained parameters that no loss sends a gradient to.
----@return dnn.Tensor[]
-function Net:idle_parameters()
-  local steps, is_reached, idle = self.graph.steps, {}, {}
-  for i = #steps, 1, -1 do
-    local step, has_gradient = steps[i], false
-    for _, top in ipairs(step.tops) do
-      has_gradient = has_gradient or is_reached[top] or top.loss_weight ~= 0
-    end
-    for at, bottom in ipairs(has_gradient and step.bottoms or {}) do
-      is_reached[bottom] = is_reached[bottom] or step.layer.propagate_down[at] ~= false
-    end
-    for _, tensor in ipairs(has_gradient and parameters.of(self[step.key]) or {}) do
-      is_reached[tensor] = true
-    end
-  end
-  for _, parameter in ipairs(self:parameters()) do
-    if parameter.requires_grad and not is_reached[parameter] then idle[#idle + 1] = parameter end
-  end
-  return idle
 end
 
 ---Takes the blobs of every layer that the training net has too.
@@ -164,7 +142,9 @@ end
 function Net:replace_head(classes, given)
   classes = options.check("replace_head", "the number of classes", classes, "count")
   local settings = options.read("replace_head", given, { lr_mult = { "amount", 1 } })
-  local step = self:head_step() or errors.raise "the net has no Convolution or InnerProduct"
+  local step = self:head_step()
+  if not step then errors.raise "the net has no Convolution or InnerProduct" end
+  ---@cast step -nil
   local old = self[step.key]
   local head = old.kind == "Conv2d" and nn.Conv2d(old.inputs, classes, old.size, old.options)
     or nn.Linear(old.inputs or #old.weight, classes)

@@ -72,5 +72,6 @@ return function(plan, net, start, loss_scale)
     })
   )
   if not ok then error(("%s: %s"):format(message.place(solver), optimizer), 0) end
+  optimizer.steps_unreached = true
   return optimizer
 end

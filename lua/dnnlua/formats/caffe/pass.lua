@@ -139,7 +139,8 @@ function Pass:forward()
         self.totals[i]:add_(output)
       end
     end, { precision = self.precision })
-  autograd.no_grad(self.add_batch, self:next_batch())
+  local raw = self:next_batch()
+  autograd.no_grad(function() self.add_batch(raw) end)
 end
 
 function Pass:clear()

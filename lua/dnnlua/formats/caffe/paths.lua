@@ -19,7 +19,7 @@ function paths.search(path, folder)
   if files.kind(path) then return path end
   local trimmed = path:gsub("/+$", "")
   for start in trimmed:gmatch "()[^/]+" do
-    local tail = trimmed:sub(start)
+    local tail = trimmed:sub(start --[[@as integer]])
     if files.kind(folder .. "/" .. tail) then return folder .. "/" .. tail end
     if tail:find "/" and files.kind(folder .. "/../" .. tail) then
       return folder .. "/../" .. tail

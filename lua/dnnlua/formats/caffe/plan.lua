@@ -94,7 +94,7 @@ local function test_definitions(solver, shared)
     return tests
   end
   for i = 1, wanted do
-    local net = with_pasted_fields(solver, nets[i] or shared)
+    local net = with_pasted_fields(solver, nets[i] or assert(shared))
     tests[i] = definition.select(net, { { phase = "TEST" }, net.state, solver.test_state[i] })
   end
   return tests

@@ -84,7 +84,9 @@ function Recorder.start()
   for name, op in pairs(ops) do
     self:replace(ops, name, self:watched(op, "function", "dnn.ops." .. name))
   end
-  for _, home in ipairs { require "dnnlua", create, rearrange } do
+  ---@type table<string, any>[]
+  local homes = { require "dnnlua", create, rearrange }
+  for _, home in ipairs(homes) do
     for _, name in ipairs(FUNCTIONS) do
       if home[name] then
         self:replace(home, name, self:watched(home[name], "function", "dnn." .. name))

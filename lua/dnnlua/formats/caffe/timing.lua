@@ -33,7 +33,7 @@ return function(pass, iterations)
     return results
   end, settings)
   log.info("*** Benchmark begins ***\nTesting for %d iterations.", iterations)
-  local forward_ms = time(function() no_grad(forward, raw) end, iterations)
+  local forward_ms = no_grad(time, function() forward(raw) end, iterations)
   local both_ms = time(function()
     both(raw)
     for _, parameter in ipairs(net:parameters()) do

@@ -125,8 +125,8 @@ function weights.read(net, path, kept_out, only_new)
   local loading = { net = net, path = path, stored = blobs.read_model(path), used = {} }
   local steps, unused = steps_except(net, kept_out or {}), {}
   for index, layer in ipairs(loading.stored) do
-    local step = steps[layer.name]
-    if step and only_new and step.is_loaded then step = nil end
+    local named = steps[layer.name]
+    local step = named and not (only_new and named.is_loaded) and named
     if step and net[step.key].batches then
       load_batch_norm(loading, step, index)
     elseif step then

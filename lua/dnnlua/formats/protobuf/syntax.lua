@@ -71,10 +71,9 @@ end
 ---@return string character
 function Scanner:escape()
   local octal = self:take "^[0-7][0-7]?[0-7]?"
-  local hex = not octal and self:take "^x%x%x?"
-  if octal or hex then
-    return string.char(tonumber(octal or hex:sub(2), octal and 8 or 16) & 255)
-  end
+  if octal then return string.char(tonumber(octal, 8) & 255) end
+  local hex = self:take "^x%x%x?"
+  if hex then return string.char(tonumber(hex:sub(2), 16)) end
   return ESCAPES[self:take "^."]
     or self:fail "a backslash in quotes must be doubled; in paths, use /"
 end
@@ -117,7 +116,8 @@ end
 ---@param nodes dnn.proto.Node[]
 ---@param depth integer
 function Scanner:field(nodes, depth)
-  local name = self:token "^[%a_][%w_]*" or self:expected "a field's name"
+  local name = self:token "^[%a_][%w_]*"
+  if not name then return self:expected "a field's name" end
   if not self:token "^:" and not self.source:find("^[{<[]", self.at) then
     self:expected("a colon after " .. name)
   end

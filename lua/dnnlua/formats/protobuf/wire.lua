@@ -27,7 +27,8 @@ local function read_varint(bytes, at, file)
     number, at = number | (byte & 127) << shift, at + 1
     if byte < 128 then return number, at end
   end
-  return damaged(file), at
+  damaged(file)
+  return number, at
 end
 
 ---@param bytes any one message

@@ -20,9 +20,10 @@ end
 ---@param index integer
 ---@return table filler
 local function filler(layer, index)
-  local init = (layer.param[index] or message.reject(layer, nil, "it needs two param blocks")).init
-  local kind, factor =
-    layer.param[index].share_from and "kConstant" or need(init, "type"), init.value
+  local param = layer.param[index]
+  if not param then message.reject(layer, nil, "it needs two param blocks") end
+  local init = param.init
+  local kind, factor = param.share_from and "kConstant" or need(init, "type"), init.value
   if kind == "kConstant" then return { value = factor } end
   if kind == "kGaussian" then
     return { type = "gaussian", mean = init.mean * factor, std = init.std * math.abs(factor) }

@@ -122,7 +122,7 @@ types.DummyData = {
       local tops = {}
       for i, shape in ipairs(top_shapes) do
         tops[i] = create.zeros(shape)
-        if fillers[1] then fill(tops[i], fillers[i] or fillers[1]) end
+        if fillers[1] then fill.blob(tops[i], fillers[i] or fillers[1]) end
       end
       return table.unpack(tops)
     end

@@ -37,8 +37,8 @@ local BatchNorm = nn.define("BatchNorm", {
     self._batch_var = create.full({ channels }, NO_VARIANCE)
     if not is_affine then return end
     self.weight = create.parameter(create.ones(channels))
-    self.bias = fill(create.parameter(create.zeros(channels)), param.bias_filler)
-    if given(param, "scale_filler") then fill(self.weight, param.scale_filler) end
+    self.bias = fill.blob(create.parameter(create.zeros(channels)), param.bias_filler)
+    if given(param, "scale_filler") then fill.blob(self.weight, param.scale_filler) end
     self:average_like_nvcaffe()
   end,
 

@@ -45,8 +45,8 @@ local CONVOLUTION = options.merge(PRODUCT, {
 ---@param param dnn.proto.Message
 ---@return dnn.Module module
 local function filled(module, param)
-  fill(module.weight, param.weight_filler)
-  fill(module.bias, param.bias_filler)
+  fill.blob(module.weight, param.weight_filler)
+  fill.blob(module.bias, param.bias_filler)
   return module
 end
 
@@ -56,8 +56,9 @@ end
 ---@param default number without that field
 ---@return dnn.Tensor
 local function new_blob(shape, param, filler, default)
-  local blob = create.parameter(create.full(shape, default))
-  return message.given(param, filler) and fill(blob, param[filler]) or blob
+  local blob = create.parameter(create.zeros(shape))
+  fill.blob(blob, message.given(param, filler) or message.new(schema.FILLER, { value = default }))
+  return blob
 end
 
 ---A convolution with several bottoms treats each alike.
