@@ -89,8 +89,10 @@ function trace.watch(object, keys, on_change)
     before[key] = rawget(object, key)
   end
   trace.depend(function()
-    for _, key in ipairs(watched) do
-      if rawget(object, key) ~= before[key] then return false end
+    -- This runs for every layer on every step, so it calls nothing while all is unchanged.
+    for i = 1, #watched do
+      local key = watched[i]
+      if object[key] ~= before[key] and rawget(object, key) ~= before[key] then return false end
     end
     return true
   end)
