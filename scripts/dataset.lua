@@ -30,8 +30,8 @@ local side = whole(1, 1 << 15)
 ---@return integer[]? size { height, width }
 ---@return string? problem
 local function size(text)
-  local width, height = text:match "^(.*)x(.*)$"
-  width, height = side(width or text), side(height or text)
+  local across, down = text:match "^(.*)x(.*)$"
+  local width, height = side(across or text), side(down or text)
   if width and height then return { height, width } end
   return nil, ('"%s" is not a size such as 256 or 320x240'):format(text)
 end

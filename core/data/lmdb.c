@@ -1,6 +1,7 @@
 // Opens an LMDB for reading. One transaction lasts as long as the records, so the places of all
 // values stay valid, and threads read them in any order without calling the library.
 #include <lmdb.h>
+#include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -52,6 +53,19 @@ static dnn_status walk(dnn_records *records, MDB_cursor *cursor, size_t count) {
     return DNN_OK;
 }
 
+// The library aborts when it meets a page of the wrong kind, unless this jumps away first.
+static void on_assertion(MDB_env *env, const char *text) {
+    longjmp(*(jmp_buf *)mdb_env_get_userctx(env), 1);
+}
+
+static dnn_status try_walk(dnn_records *records, MDB_cursor *cursor, size_t count) {
+    jmp_buf escape;
+    if (setjmp(escape)) return dnn_fail("the database is damaged; copy it or make it again");
+    mdb_env_set_userctx(records->env, &escape);
+    mdb_env_set_assert(records->env, on_assertion);
+    return walk(records, cursor, count);
+}
+
 static dnn_status make_index(dnn_records *records) {
     MDB_dbi table;
     MDB_stat facts;
@@ -60,7 +74,8 @@ static dnn_status make_index(dnn_records *records) {
     DNN_TRY(check(mdb_stat(records->snapshot, table, &facts)));
     if (facts.ms_entries == 0) return dnn_fail("the database holds no records");
     DNN_TRY(check(mdb_cursor_open(records->snapshot, table, &cursor)));
-    dnn_status status = walk(records, cursor, facts.ms_entries);
+    dnn_status status = try_walk(records, cursor, facts.ms_entries);
+    mdb_env_set_assert(records->env, NULL);
     mdb_cursor_close(cursor);
     return status;
 }

@@ -179,10 +179,32 @@ function core.write_image(file, pixels, format, quality) end
 ---@class dnn.core.Records: userdata
 ---@field name fun(self: dnn.core.Records, index: integer): string, string for messages; path or key
 ---@field is_unlocked fun(self: dnn.core.Records): boolean
----@field survey fun(self: dnn.core.Records, decoding: dnn.Decoding, indices: dnn.Tensor, decodes?: boolean): dnn.core.Faults, dnn.Tensor, dnn.Tensor
----@field decode fun(self: dnn.core.Records, decoding: dnn.Decoding, indices: dnn.Tensor, facts: dnn.Tensor, pixels: dnn.Tensor): dnn.core.Faults
----@field pack fun(self: dnn.core.Records, decoding: dnn.Decoding, indices: dnn.Tensor, labels: dnn.Tensor, packing: string, quality: integer): dnn.core.Faults, string[]
 ---@operator len: integer
+local Records = {} -- luacheck: ignore
+
+---@param decoding dnn.Decoding
+---@param indices dnn.Tensor
+---@param decodes? boolean
+---@return dnn.core.Faults faults
+---@return dnn.Tensor facts
+---@return dnn.Tensor sums if it decodes
+function Records:survey(decoding, indices, decodes) end
+
+---@param decoding dnn.Decoding
+---@param indices dnn.Tensor
+---@param facts dnn.Tensor
+---@param pixels dnn.Tensor receives the images, back to back
+---@return dnn.core.Faults
+function Records:decode(decoding, indices, facts, pixels) end
+
+---@param decoding dnn.Decoding
+---@param indices dnn.Tensor
+---@param labels dnn.Tensor
+---@param packing "raw"|"png"|"jpeg"|"original"
+---@param quality integer
+---@return dnn.core.Faults faults
+---@return string[] datums
+function Records:pack(decoding, indices, labels, packing, quality) end
 
 ---@param paths string each ends with a zero byte
 ---@return dnn.core.Records

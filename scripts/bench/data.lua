@@ -15,8 +15,8 @@ local function open(path, is_resident, classes)
   return set:augment({ aug.random_resized_crop { size = 224 }, aug.flip() }):normalize(LEVELS)
 end
 
----Starts the clocks. The result reads them, once the device is done.
----@return fun(): number, number seconds, and CPU seconds of all threads
+---Starts the clocks. The result gives the seconds since, and the CPU seconds of all threads.
+---@return fun(): (number, number)
 local function stopwatch()
   dnn.synchronize()
   local start, used = dnn.clock(), os.clock()

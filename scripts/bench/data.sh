@@ -9,26 +9,41 @@ mkdir -p "$2"
 cd "$2"
 shift 2
 
-make_sets() {
-    python3 "$here/data_images.py" . --count 2560
-    for size in 256x256 500x375; do
-        for _ in 1 2 3 4 5 6 7 8 9 10; do ls "$size"/*/*.jpg; done | sed -E 's|.*/(..)/.*|& \1|' >"$size.txt"
-        "$dnnlua" dataset create "$size.txt" "$size.lmdb" --encode original
-    done
-    "$dnnlua" dataset create 256x256 tenth.lmdb --encode original
-    "$dnnlua" dataset create 256x256 raw.lmdb
+# create NAME SOURCE [OPTION...] makes an LMDB, unless it is there.
+create() {
+    name=$1 source=$2
+    shift 2
+    [ -d "$name" ] || "$dnnlua" dataset create "$source" "$name" "$@"
+}
+
+# A database that has each JPEG of a folder ten times.
+create_tenfold() {
+    for _ in $(seq 10); do ls "$1"/*/*.jpg; done | sed -E 's|.*/(..)/.*|& \1|' >"$1.txt"
+    create "$1.lmdb" "$1.txt" --encode original
 }
 
 measure() { "$dnnlua" "$here/data.lua" "$@"; }
 
-[ -d raw.lmdb ] || make_sets
+[ -d 500x375 ] || python3 "$here/data_images.py" . --count 2560
 for part in ${*:-feeding loader pytorch finetuning memory}; do
     case $part in
-    feeding) measure feeding 256x256.lmdb 500x375.lmdb ;;
+    feeding)
+        create_tenfold 256x256
+        create_tenfold 500x375
+        measure feeding 256x256.lmdb 500x375.lmdb
+        ;;
     loader) measure loader 256x256 500x375 ;;
     pytorch) python3 "$here/data_loader.py" 256x256 500x375 ;;
-    finetuning) measure finetuning raw.lmdb ;;
-    memory) measure memory tenth.lmdb && measure memory 256x256.lmdb ;;
+    finetuning)
+        create raw.lmdb 256x256
+        measure finetuning raw.lmdb
+        ;;
+    memory)
+        create once.lmdb 256x256 --encode original
+        create_tenfold 256x256
+        measure memory once.lmdb
+        measure memory 256x256.lmdb
+        ;;
     *) echo "data.sh: there is no part $part" >&2 && exit 2 ;;
     esac
 done

@@ -34,7 +34,7 @@ def open_folder(folder: Path, is_lean: bool) -> datasets.ImageFolder:
 
 
 def measure(folder: Path, is_lean: bool) -> None:
-    images = ConcatDataset([open_folder(folder, is_lean)] * PASSES)
+    images: ConcatDataset[object] = ConcatDataset([open_folder(folder, is_lean)] * PASSES)
     workers = len(os.sched_getaffinity(0))
     loader = DataLoader(
         images, BATCH, shuffle=True, num_workers=workers, pin_memory=True, persistent_workers=True

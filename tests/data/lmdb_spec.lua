@@ -133,9 +133,12 @@ describe("dnn.data.open on an LMDB", function()
   it("refuses a database that is empty, cut off or none", function()
     records.lmdb(path, {})
     refuses "@: the database holds no records"
-    local whole = box:read(records.counting(path .. "2", 900):match "db2$" .. "/data.mdb")
+    local whole = box:read(records.counting(path .. "2", 9000):match "db2$" .. "/data.mdb")
     box:write("db/data.mdb", whole:sub(1, -4097))
     refuses "@: the database is cut off"
+    local page_size = ("=I4"):unpack(whole, 41)
+    box:write("db/data.mdb", whole:sub(1, -page_size - 1) .. ("\0"):rep(page_size))
+    refuses "@: the database is damaged"
     box:write("db/data.mdb", "")
     refuses "@/data.mdb is not an LMDB"
   end)

@@ -1,5 +1,6 @@
 local Sandbox = require "tests.runner.sandbox"
 local dnn = require "dnnlua"
+local files = require "dnnlua.data.files"
 local fixtures = require "tests.data.fixtures"
 local gpu = require "tests.support.gpu"
 local lfs = require "lfs"
@@ -104,6 +105,19 @@ describe("a streamed set", function()
         0,
         difference(drain(open(true, steps), settings), (drain(open(false, steps), settings)))
       )
+    end
+  end)
+
+  it("does so for progressive, CMYK and other odd JPEGs", function()
+    local folder = "../shared/images/jpeg/"
+    if not lfs.attributes(folder) then return pending("no " .. folder) end
+    local list = box:write("list.txt", table.concat(files.list(folder), " 0\n") .. " 0")
+    local function epoch(resident, number)
+      local set = dnn.data.open(list, { root = folder, resident = resident })
+      return (drain(set:augment { aug.random_crop { size = 19 } }, { size = #set, epoch = number }))
+    end
+    for number = 1, 12 do
+      assert.equal(0, difference(epoch(true, number), epoch(false, number)))
     end
   end)
 

@@ -20,14 +20,17 @@ local augment = {}
 ---Gives a step's i-th random number for each sample, as [N, 1, 1, 1].
 ---@alias dnn.Draw fun(i: integer): dnn.Tensor
 
+---Gives new inputs and labels.
+---@alias dnn.Effect fun(x: dnn.Tensor, labels: dnn.Tensor, draw: dnn.Draw, recipe: dnn.Recipe): ...
+
 ---Either a move, or tensor ops.
 ---@class dnn.AugmentStep
 ---@field name string
 ---@field move? dnn.Move
 ---@field stage? dnn.AugmentStage
 ---@field draws? number[]
----@field apply? fun(x: dnn.Tensor, labels: dnn.Tensor, draw: dnn.Draw, recipe: dnn.Recipe): dnn.Tensor, dnn.Tensor
----@field lacks? fun(source: dnn.Source, classes?: string[]): string? what it needs and the set lacks
+---@field apply? dnn.Effect
+---@field lacks? fun(source: dnn.Source): string? what it needs and the set lacks
 local Step = { __name = "dnn.AugmentStep" }
 
 local LARGEST_SIDE = 1 << 15
@@ -73,7 +76,7 @@ local function read_patch(owner, settings)
   return move
 end
 
----Stretches to `size`, or scales the short side to `short_side`: one number, or a range to draw from.
+---Stretches to `size`, or scales the short side to `short_side`, which may be a range.
 ---@param settings { size: (integer|integer[])?, short_side: (integer|integer[])? }
 ---@return dnn.AugmentStep
 function augment.resize(settings)

@@ -78,18 +78,25 @@ function delimited.names(bytes)
   return names
 end
 
+---A field in double quotes, if the line has one at `at` and nothing but blanks follows it.
 ---@param line string
----@param at integer of the opening quote
+---@param at integer
+---@param separator string
 ---@return string? text
----@return integer? after
-local function read_quoted(line, at)
-  local close = at
-  repeat
-    close = line:find('"', close + 1, true)
-    if not close then return nil end
-    close = close + 1
-  until line:sub(close, close) ~= '"'
-  return line:sub(at + 1, close - 2):gsub('""', '"'), close
+---@return integer stop the place of the separator after it
+local function read_quoted(line, at, separator)
+  local first = line:match('^ *"()', at)
+  local after = first
+  while after do
+    after = line:match('"()', after)
+    if after and line:sub(after, after) ~= '"' then
+      local stop = line:find(separator, after, true) or #line + 1
+      if line:sub(after, stop - 1):find "%S" then break end
+      return line:sub(first, after - 2):gsub('""', '"'), stop
+    end
+    after = after and after + 1
+  end
+  return nil, line:find(separator, at, true) or #line + 1
 end
 
 ---@param field string
@@ -108,13 +115,8 @@ end
 function delimited.fields(line, separator)
   local fields, at = {}, 1
   while at <= #line + 1 do
-    local quote, quoted, after = line:match('^ *()"', at), nil, nil
-    if quote then
-      quoted, after = read_quoted(line, quote)
-    end
-    local stop = line:find(separator, after or at, true) or #line + 1
-    local is_whole = quoted and not line:sub(after, stop - 1):find "%S"
-    fields[#fields + 1] = is_whole and delimited.trim(quoted)
+    local quoted, stop = read_quoted(line, at, separator)
+    fields[#fields + 1] = quoted and delimited.trim(quoted)
       or delimited.unquote(line:sub(at, stop - 1))
     at = stop + 1
   end

@@ -14,26 +14,24 @@ local files = require "dnnlua.data.files"
 local LINES_TRIED = 100
 local LABEL_NAMES = { "label", "labels", "class", "class_name", "category", "target" }
 
----Caffe's form: a path, blanks and a label. Either may hold spaces, if the path has an extension.
+---@param text string
+---@return boolean
+local function names_image(text) return files.is_image(delimited.unquote(text)) end
+
+---Caffe's form: a path, blanks and a label. The path may hold spaces, and so may the label if the
+---path has an image's extension.
 ---@param line string
 ---@return string[]
 local function split_at_blanks(line)
   line = delimited.trim(line)
-  local path, label = line:match "^(.*%S)%s+(%S+)$"
-  if not path then return { delimited.unquote(line) } end
-  if files.is_image(delimited.unquote(line)) and not files.is_image(delimited.unquote(path)) then
-    return { delimited.unquote(line) }
+  local last = line:match "^.*%S()%s"
+  local at = last
+  while at and not names_image(line:sub(1, at - 1)) do
+    at = line:sub(1, at - 1):match "^.*%S()%s"
   end
-  for finish in line:gmatch "%S()%s" do
-    if files.is_image(delimited.unquote(line:sub(1, finish - 1))) then
-      path, label = line:sub(1, finish - 1), line:sub(finish)
-      if files.is_image(label:match "^(.-)%s*%S*$") then
-        path, label = line:match "^(.*%S)%s+(%S+)$"
-      end
-      break
-    end
-  end
-  return { delimited.unquote(path), delimited.unquote(label) }
+  at = at or not names_image(line) and last
+  if not at then return { delimited.unquote(line) } end
+  return { delimited.unquote(line:sub(1, at - 1)), delimited.unquote(line:sub(at)) }
 end
 
 ---@param separator string

@@ -45,9 +45,9 @@ local function records_at(path)
   if not has_magic(file) then errors.raise("%s is not an LMDB, or is damaged", file) end
   local facts = assert(lfs.attributes(file))
   local identity = table.concat({ facts.dev, facts.ino, facts.size, facts.change }, " ")
-  local records, why = open_records[identity], nil
-  if records then return records end
-  records, why = core.lmdb_records(path)
+  local shared = open_records[identity]
+  if shared then return shared end
+  local records, why = core.lmdb_records(path)
   if not records then errors.raise("%s: %s", path, why) end
   ---@cast records -nil
   if records:is_unlocked() then

@@ -78,7 +78,7 @@ function Pass:next()
   local runs = { count = left }
   while left > 0 do
     self:enter((self.settings.epoch or 1) + self.position // self.count)
-    local done, current = self.position % self.count, self.current
+    local done, current = self.position % self.count, assert(self.current)
     local count = math.min(left, self.count - done)
     runs[#runs + 1] = { order = current.order, key = current.key, first = done + 1, count = count }
     self.position, left = self.position + count, left - count

@@ -25,5 +25,6 @@ return function(path)
     found = found or reader.recognises(path) and reader
   end
   local kinds = "an LMDB, a folder of class folders, a list or CSV file, or IDX or CIFAR files"
-  return found or errors.raise("%s is not a data set; give %s", path, kinds)
+  if not found then errors.raise("%s is not a data set; give %s", path, kinds) end
+  return found --[[@as dnn.Reader]]
 end

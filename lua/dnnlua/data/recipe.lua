@@ -60,7 +60,7 @@ function Recipe:add(step, source)
   if #source.shape ~= 3 or source.dtype ~= "u8" and source.dtype ~= "f32" then
     errors.raise("%s needs u8 or f32 images [C, H, W], and the set has %s", step.name, kind)
   end
-  local lack = step.lacks and step.lacks(source, self.classes)
+  local lack = step.lacks and step.lacks(source)
   if lack then errors.raise("%s needs %s, and the set has %s", step.name, lack, kind) end
   if step.move then return table.insert(self.moves, step.move) end
   table.insert(self.effects, { step = step, before = #self.draws })
@@ -105,7 +105,8 @@ function Recipe:planner(sizes, pass, name_of)
   local planner = core.planner(self, sizes, self.shape[1], pass.size, pass.device)
   return function(runs)
     local raw, why, index = planner:plan(runs)
-    return raw or errors.raise("%s: %s", name_of(index), why)
+    if not raw then errors.raise("%s: %s", name_of(index), why) end
+    return raw --[[@as dnn.RawImages]]
   end
 end
 
