@@ -25,6 +25,7 @@ dnn_decoding bind_decoding(lua_State *L, int table) {
         .antialias = bind_flag_field(L, table, "antialias"),
         .swaps_encoded = bind_flag_field(L, table, "swaps_encoded"),
         .swaps_raw = bind_flag_field(L, table, "swaps_raw"),
+        .truncates_grey = bind_flag_field(L, table, "truncates_grey"),
     };
 }
 

@@ -1,6 +1,7 @@
 #include "data/example.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/numbers.h"
 
@@ -60,6 +61,16 @@ static dnn_status make_grey(dnn_image *image, bool is_bgr) {
     return DNN_OK;
 }
 
+// Gives each pixel libpng's grey in all three channels, which any later conversion keeps.
+static void truncate_grey(const dnn_example *example) {
+    const dnn_image *image = &example->image;
+    const uint8_t *file = example->datum.data.data;
+    if (!example->datum.is_encoded || file[0] != 0x89 || image->channels != 3) return;
+    uint8_t *pixel = image->pixels;
+    for (size_t i = 0; i < (size_t)image->height * (size_t)image->width; i++, pixel += 3)
+        memset(pixel, (9797 * pixel[0] + 19234 * pixel[1] + 3737 * pixel[2]) >> 15, 3);
+}
+
 static dnn_status resize(dnn_example *example) {
     const dnn_image *shape = &example->shape;
     example->region = dnn_whole_region(shape);
@@ -75,6 +86,7 @@ dnn_status dnn_example_decode(dnn_example *example, dnn_region wanted) {
     *region = is_resized(example) ? dnn_whole_region(&example->stored) : wanted;
     if (!datum->is_encoded) DNN_TRY(dnn_datum_unpack(datum, region, &example->image));
     else DNN_TRY(dnn_image_decode(datum->data.data, datum->data.count, region, &example->image));
+    if (example->decoding->truncates_grey && example->shape.channels == 1) truncate_grey(example);
     return is_resized(example) ? resize(example) : DNN_OK;
 }
 

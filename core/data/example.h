@@ -10,6 +10,7 @@ typedef struct {
     int short_side;    // to scale to, or 0
     bool antialias;
     bool swaps_encoded, swaps_raw; // between RGB and BGR
+    bool truncates_grey;           // of a colour PNG, as OpenCV does under Caffe
 } dnn_decoding;
 
 typedef struct {

@@ -39,6 +39,11 @@ describe("a Data layer", function()
     expect.holds({ -1, 2 }, select(2, next_batch()))
   end)
 
+  it("leaves the channels of raw Datums alone, even with force_color", function()
+    write_labels { 0 }
+    assert.equal(1, open(database "force_color: true")():size(2))
+  end)
+
   it("divides its batch among NVCaffe's GPUs", function()
     write_labels { 0 }
     assert.equal(32, #open(database "", "TRAIN", 2)())
@@ -95,5 +100,14 @@ describe("an ImageData layer", function()
       image_data_param { source: '@/list.txt' root_folder: '@/images/' new_height: 1 new_width: 2 }]]()
     expect.close({ -1, -1, -2, -2, 252, 252 }, x, 1e-6)
     expect.holds({ 7 }, y)
+  end)
+
+  it("rounds a PNG's grey down, as OpenCV does", function()
+    box:write("list.txt", box:write("a.png", fixtures.plain_png(1, 1, 0, 255, 0)) .. " 0")
+    expect.close(
+      149,
+      open "type: 'ImageData' image_data_param { source: '@/list.txt' is_color: false }"():sum(),
+      0
+    )
   end)
 end)

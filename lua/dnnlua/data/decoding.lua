@@ -28,6 +28,7 @@ decoding.OPTIONS = {
 ---@field antialias boolean
 ---@field swaps_encoded boolean
 ---@field swaps_raw boolean
+---@field truncates_grey? boolean
 
 ---@param settings dnn.ImageOptions
 ---@param channels integer 0 keeps each record's own

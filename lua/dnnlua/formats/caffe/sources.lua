@@ -1,4 +1,5 @@
 -- Connects input layers to the loader.
+local core = require "dnnlua.core"
 local create = require "dnnlua.tensor.create"
 local files = require "dnnlua.data.files"
 local geometry = require "dnnlua.formats.caffe.layers.geometry"
@@ -9,6 +10,7 @@ local message = require "dnnlua.formats.protobuf.message"
 local options = require "dnnlua.util.options"
 local paths = require "dnnlua.formats.caffe.paths"
 local random = require "dnnlua.ops.random"
+local survey = require "dnnlua.data.survey"
 local transform = require "dnnlua.formats.caffe.transform"
 
 local sources = {}
@@ -55,6 +57,15 @@ local function zeros(layer)
   }
 end
 
+---Caffe forces the channels of encoded images only.
+---@param set dnn.Dataset
+---@return boolean
+local function is_encoded(set)
+  local stream = assert(set.source.stream)
+  local facts = survey.facts(stream.records, stream.decoding, core.permutation(1))
+  return survey.row(facts, 1).is_encoded == 1
+end
+
 ---A database that is an LMDB is read even if `backend` has been left at its default.
 ---@param layer dnn.proto.Message
 ---@return fun(more: table): dnn.Dataset
@@ -68,11 +79,13 @@ local function database(layer)
       .. "`dnnlua dataset create` or convert_imageset, and write backend: LMDB"
     message.reject(param, "source", problem, param.source)
   end
-  local channels = (forced.force_color or param.force_encoded_color) and 3
-    or forced.force_gray and 1
   -- Saying that raw Datums are BGR already keeps them as they are, whatever they hold.
-  local settings = { raw_labels = true, bgr = true, raw_order = "bgr", channels = channels or nil }
+  local settings = { raw_labels = true, bgr = true, raw_order = "bgr" }
+  local is_color = forced.force_color or param.force_encoded_color
   path = paths.find(param, "source")
+  if (is_color or forced.force_gray) and is_encoded(lmdb.open(path, settings)) then
+    settings.channels = is_color and 3 or 1
+  end
   return function(more) return lmdb.open(path, options.merge(settings, more)) end
 end
 
@@ -136,6 +149,7 @@ function sources.open(layer, phase, settings)
     records = #set,
     start = function(batches, labels)
       set = open(options.merge(labels, { resident = false })):augment(steps):normalize(levels)
+      set.source.stream.decoding.truncates_grey = true
       local start = skipped + batches * size
       return (set:feed { size = size, shuffle = shuffle, seed = seed, wrap = true, start = start })
     end,
