@@ -13,6 +13,9 @@ local flags = command.parse(parser)
 if not flags.out:find "%.lua$" then parser:error "--out must end in .lua" end
 
 if not devices.is_chosen() then devices.use "cpu" end
-local settings = { dialect = flags.dialect, stages = flags.stage, level = flags.level }
-local net = model.load(flags.model, flags.weights, settings)
-export(net, flags.out, flags.weights ~= nil or digits.is_job(flags.model))
+local problem = command.attempt(function()
+  local settings = { dialect = flags.dialect, stages = flags.stage, level = flags.level }
+  local net = model.load(flags.model, flags.weights, settings)
+  export(net, flags.out, flags.weights ~= nil or digits.is_job(flags.model))
+end)
+if problem then error(problem, 0) end

@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
+#include <time.h>
 
 #include "base/cache.h"
 #include "base/clock.h"
@@ -13,6 +14,14 @@
 static int wall_clock(lua_State *L) {
     lua_pushnumber(L, dnn_clock());
     return 1;
+}
+
+static int time_of_day(lua_State *L) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    lua_pushinteger(L, now.tv_sec);
+    lua_pushinteger(L, now.tv_nsec / 1000);
+    return 2;
 }
 
 static int terminal_width(lua_State *L) {
@@ -67,6 +76,7 @@ static int next_signal(lua_State *L) {
 void bind_open_system(lua_State *L) {
     static const luaL_Reg functions[] = {
         {"clock", wall_clock},
+        {"time_of_day", time_of_day},
         {"terminal_width", terminal_width},
         {"thread_count", thread_count},
         {"cache_folder", cache_folder},

@@ -118,6 +118,10 @@ function core.optimizer(device, rule) end
 ---@return number seconds
 function core.clock() end
 
+---@return integer seconds as os.time gives them
+---@return integer microseconds
+function core.time_of_day() end
+
 ---@param file file*
 ---@return integer? columns nil if it is not a terminal
 function core.terminal_width(file) end

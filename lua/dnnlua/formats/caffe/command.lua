@@ -161,16 +161,23 @@ local function open_log(folder)
   return file or error("cannot write the log: " .. why, 0)
 end
 
+---Calls `main`. An error is about the user's files, so the script's own line is left out of it.
+---@param main fun()
+---@return string? problem
+function command.attempt(main)
+  local describe = os.getenv "DNNLUA_TRACEBACK" == "1" and debug.traceback or tostring
+  local ok, problem = xpcall(main, describe)
+  return not ok and tostring(problem):gsub(" %([^()]*scripts/[%w_]+%.lua:%d+%)$", "") or nil
+end
+
 ---Runs a command with Caffe's log. An error becomes a fatal line, which DIGITS shows.
 ---@param flags table
 ---@param main fun()
 function command.run(flags, main)
-  local copy = flags.log_dir and open_log(flags.log_dir)
-  log.use_glog(copy)
-  local ok, problem =
-    xpcall(main, os.getenv "DNNLUA_TRACEBACK" == "1" and debug.traceback or tostring)
-  if ok then return end
-  log.write("F", (tostring(problem):gsub(" %([^()]*scripts/[%w_]+%.lua:%d+%)$", "")))
+  log.use_glog(flags.log_dir and open_log(flags.log_dir))
+  local problem = command.attempt(main)
+  if not problem then return end
+  log.write("F", problem)
   os.exit(1, true)
 end
 

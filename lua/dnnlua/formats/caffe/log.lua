@@ -5,7 +5,6 @@ local lfs = require "lfs"
 local log = {}
 
 local PROCESS = lfs.symlinkattributes("/proc/self", "target") or "0"
-local CLOCK_START = os.time() - core.clock() -- Lua's own time has no fractions
 
 ---Until a command asks for glog's format, a library's user sees plain sentences.
 ---@param level "I"|"W"|"F"
@@ -20,9 +19,9 @@ log.write = write_plainly
 ---@param text string
 ---@return string lines each with the prefix, since the readers stumble over any other
 local function with_prefix(level, text)
-  local seconds, fraction = math.modf(CLOCK_START + core.clock())
-  local stamp = os.date("%m%d %H:%M:%S", math.tointeger(seconds))
-  local prefix = ("%s%s.%06d %5s dnnlua:0] "):format(level, stamp, fraction * 1e6 // 1, PROCESS)
+  local seconds, microseconds = core.time_of_day()
+  local stamp = os.date("%m%d %H:%M:%S", seconds)
+  local prefix = ("%s%s.%06d %5s dnnlua:0] "):format(level, stamp, microseconds, PROCESS)
   return prefix .. text:gsub("\n", "\n" .. prefix) .. "\n"
 end
 
