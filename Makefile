@@ -26,9 +26,10 @@ test: ready
 	@$(BUILD)/bin/dnnlua $(TEST)
 
 # A finding gets a status of its own, which no test expects of a program that it starts.
-# The shadow gap is where NVIDIA's driver maps its memory.
+# The shadow gap is where NVIDIA's driver maps its memory. The leak checker misreads the size of
+# dynamic thread-local blocks, and crashes on some heap layouts unless it is told not to track them.
 test-sanitize: export ASAN_OPTIONS = \
-	detect_leaks=1:exitcode=99:allocator_may_return_null=1:protect_shadow_gap=0
+	detect_leaks=1:exitcode=99:allocator_may_return_null=1:protect_shadow_gap=0:intercept_tls_get_addr=0
 test-sanitize: export UBSAN_OPTIONS = print_stacktrace=1:exitcode=99
 test-sanitize: setup
 	@$(MAKE) $(RULES) BUILD=$(BUILD)/sanitize \
