@@ -12,7 +12,7 @@ parser:option("--out", "a file that ends in .lua"):count(1)
 local flags = command.parse(parser)
 if not flags.out:find "%.lua$" then parser:error "--out must end in .lua" end
 
-if not devices.is_chosen() then devices.use "cpu" end
+devices.use "cpu" -- nothing is computed
 local problem = command.attempt(function()
   local settings = { dialect = flags.dialect, stages = flags.stage, level = flags.level }
   local net = model.load(flags.model, flags.weights, settings)

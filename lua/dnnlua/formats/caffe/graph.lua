@@ -60,6 +60,20 @@ local function top_shapes(step, module)
   return shapes
 end
 
+---Calls a type's `build`. The built-in ones fill their blobs on the CPU, since a GPU would first
+---compile a kernel for each filler, one after another. A user's may keep tensors out of sight.
+---@param layer dnn.proto.Message
+---@param shapes dnn.Shape[]
+---@return any built
+---@return function? call
+local function call_builder(layer, shapes)
+  local kind, device = layers.find(layer), devices.default()
+  local _ <close> = setmetatable({}, { __close = function() devices.use(device) end })
+  devices.use(kind.is_registered and device or "cpu")
+  local built, call = kind.build(layer, table.unpack(shapes))
+  return nn.is_module(built) and built:to(device) or built, call
+end
+
 ---@param step dnn.caffe.Step
 ---@return dnn.Module module
 ---@return dnn.Shape[] top_shapes
@@ -68,7 +82,7 @@ local function build_module(step)
   for i, blob in ipairs(step.bottoms) do
     shapes[i] = blob.shape
   end
-  local built, call = layers.find(layer).build(layer, table.unpack(shapes))
+  local built, call = call_builder(layer, shapes)
   local module = built --[[@as dnn.Module]]
   if not nn.is_module(built) then
     options.check(layer.type, "what build returns, unless it is a module,", built, "function")

@@ -15,6 +15,7 @@ local layers = {}
 ---@field fields? dnn.proto.Schema the blocks that it adds to a layer
 ---@field bottoms? integer|integer[] how many it takes, or the least and the most
 ---@field is_loss? boolean its first top counts in the loss unless the file says otherwise
+---@field is_registered? boolean it is a user's own
 ---@field is_input? boolean its tops come from outside the net
 
 ---@type table<string, dnn.caffe.LayerType>
@@ -50,7 +51,7 @@ function layers.register(name, given)
   local spec =
     { build = { "function", required = true }, fields = { "table" }, is_loss = { "boolean" } }
   local kind = options.read(owner, given, spec)
-  kind.bottoms = { 0, math.maxinteger }
+  kind.bottoms, kind.is_registered = { 0, math.maxinteger }, true
   add(options.check(owner, "the type's name", name, "string"), kind)
 end
 
