@@ -87,6 +87,8 @@ static int new_program(lua_State *L) {
     for (int i = 0; i < count; i++) {
         lua_rawgeti(L, 2, i + 1);
         read_op(L, top + 1, device, &program->steps[i].op);
+        if (bind_flag_field(L, top + 1, "aside_until"))
+            program->steps[i].aside_until = bind_int_field(L, top + 1, "aside_until");
         program->steps[i].op.tune = tune;
         program->steps[i].op.most_workspace = workspace;
         lua_settop(L, top);

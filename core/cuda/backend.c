@@ -107,6 +107,31 @@ static void drop_recording(dnn_device *device, void *recording) {
     cuGraphExecDestroy(recording);
 }
 
+static dnn_status make_wait(const gpu_device *gpu, CUstream waiting, CUstream working) {
+    CU(cuEventRecord(gpu->handover, working));
+    CU(cuStreamWaitEvent(waiting, gpu->handover, 0));
+    return DNN_OK;
+}
+
+static void swap_streams(dnn_device *device) {
+    gpu_device *gpu = gpu_enter(device);
+    CUstream former = gpu->stream;
+    gpu->stream = gpu->other_stream;
+    gpu->other_stream = former;
+}
+
+static dnn_status step_aside(dnn_device *device) {
+    const gpu_device *gpu = gpu_enter(device);
+    DNN_TRY(make_wait(gpu, gpu->other_stream, gpu->stream));
+    swap_streams(device);
+    return DNN_OK;
+}
+
+static dnn_status join(dnn_device *device) {
+    const gpu_device *gpu = gpu_enter(device);
+    return make_wait(gpu, gpu->stream, gpu->other_stream);
+}
+
 static dnn_status mark(dnn_device *device, int index) {
     gpu_device *gpu = gpu_enter(device);
     while (gpu->mark_count <= index) {
@@ -144,6 +169,9 @@ const dnn_backend gpu_backend = {
     .end_recording = end_recording,
     .replay = replay,
     .drop_recording = drop_recording,
+    .step_aside = step_aside,
+    .step_back = swap_streams,
+    .join = join,
     .mark = mark,
     .between = between,
 };

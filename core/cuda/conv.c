@@ -213,6 +213,7 @@ static dnn_status execute(gpu_device *gpu, const dnn_op *op, descriptor_set *sca
                  VALUES(VARIANT_PACK_UNIQUE_IDS, INT64, 3, TENSOR_IDS),
                  VALUES(VARIANT_PACK_DATA_POINTERS, VOID_PTR, 3, data),
                  VALUES(VARIANT_PACK_WORKSPACE, VOID_PTR, 1, &workspace)));
+    CUDNN(cudnnSetStream(gpu->cudnn, gpu->stream));
     CUDNN(cudnnBackendExecute(gpu->cudnn, plan, pack));
     return DNN_OK;
 }
@@ -232,7 +233,6 @@ static dnn_status find_candidates(gpu_device *gpu, const dnn_op *op, descriptor_
     DNN_TRY(make_operation(scaffold, op, &operation));
     if (gpu->dry) return DNN_OK;
     if (!gpu->cudnn) CUDNN(cudnnCreate(&gpu->cudnn));
-    CUDNN(cudnnSetStream(gpu->cudnn, gpu->stream));
     DNN_TRY(MAKE(scaffold, OPERATIONGRAPH, &graph,
                  VALUES(OPERATIONGRAPH_HANDLE, HANDLE, 1, &gpu->cudnn),
                  PART(CUDNN_ATTR_OPERATIONGRAPH_OPS, &operation)));

@@ -1,4 +1,4 @@
-// What the parts of the CUDA backend share. All of a GPU's work goes to one stream.
+// What the parts of the CUDA backend share. Kernels are launched on `stream`.
 #pragma once
 
 #include <cublasLt.h>
@@ -27,6 +27,8 @@ typedef struct {
     int processors;
     CUcontext context;
     CUstream stream;
+    CUstream other_stream; // changes places with `stream` while work is set aside
+    CUevent handover;
     CUstream side_stream; // for uploads that overlap the work; made at first use
     CUevent replayed[GPU_REPLAYS_AHEAD];
     unsigned replays;

@@ -57,6 +57,8 @@ static dnn_status connect(gpu_device *gpu, int index) {
     CU(cuDevicePrimaryCtxRetain(&gpu->context, card));
     CU(cuCtxSetCurrent(gpu->context));
     CU(cuStreamCreate(&gpu->stream, CU_STREAM_NON_BLOCKING));
+    CU(cuStreamCreate(&gpu->other_stream, CU_STREAM_NON_BLOCKING));
+    CU(cuEventCreate(&gpu->handover, CU_EVENT_DISABLE_TIMING));
     for (int i = 0; i < GPU_REPLAYS_AHEAD; i++)
         CU(cuEventCreate(&gpu->replayed[i], CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING));
     return DNN_OK;

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "base/numbers.h"
 
 static void drop_plan(dnn_step *step) {
     if (step->plan && step->primitive->release) step->primitive->release(step->plan);
@@ -18,28 +19,59 @@ static dnn_status prepare_step(dnn_device *device, dnn_step *step) {
     return step->primitive->prepare ? step->primitive->prepare(device, step) : DNN_OK;
 }
 
+static dnn_status reserve_workspace(const dnn_program *program) {
+    return dnn_reserve_workspace(program->device, program->workspace + program->aside_workspace);
+}
+
 dnn_status dnn_program_prepare(dnn_program *program) {
     dnn_device *device = program->device;
     for (int i = 0; i < program->count; i++) {
         dnn_step *step = &program->steps[i];
         DNN_TRY(prepare_step(device, step));
-        if (step->workspace > program->workspace) program->workspace = step->workspace;
+        size_t *most = step->aside_until ? &program->aside_workspace : &program->workspace;
+        *most = (size_t)dnn_max((int64_t)*most, dnn_round_up((int64_t)step->workspace, 256));
     }
     if (device->backend->compile) DNN_TRY(device->backend->compile(device));
-    return dnn_reserve_workspace(device, program->workspace);
+    return reserve_workspace(program);
 }
 
-static dnn_status run_step(dnn_device *device, const dnn_step *step) {
-    return step->primitive->run(device, step, device->workspace->data);
+static dnn_status run_step(const dnn_program *program, const dnn_step *step) {
+    char *workspace = program->device->workspace->data;
+    return step->primitive->run(program->device, step,
+                                step->aside_until ? workspace + program->workspace : workspace);
 }
 
-static dnn_status run_steps(const dnn_program *program, bool with_marks) {
+// These three are the ways to run all steps.
+typedef dnn_status run_all(const dnn_program *program);
+
+static dnn_status run_in_order(const dnn_program *program) {
+    for (int i = 0; i < program->count; i++) DNN_TRY(run_step(program, &program->steps[i]));
+    return DNN_OK;
+}
+
+static dnn_status run_with_marks(const dnn_program *program) {
     dnn_device *device = program->device;
     for (int i = 0; i < program->count; i++) {
-        if (with_marks) DNN_TRY(device->backend->mark(device, i));
-        DNN_TRY(run_step(device, &program->steps[i]));
+        DNN_TRY(device->backend->mark(device, i));
+        DNN_TRY(run_step(program, &program->steps[i]));
     }
-    return with_marks ? device->backend->mark(device, program->count) : DNN_OK;
+    return device->backend->mark(device, program->count);
+}
+
+static dnn_status run_overlapped(const dnn_program *program) {
+    dnn_device *device = program->device;
+    for (int i = 0, join_before = 0; i < program->count; i++) {
+        const dnn_step *step = &program->steps[i];
+        if (step->aside_until) DNN_TRY(device->backend->step_aside(device));
+        dnn_status status = run_step(program, step);
+        if (step->aside_until) {
+            device->backend->step_back(device);
+            join_before = step->aside_until - 1;
+        }
+        DNN_TRY(status);
+        if (i + 1 == join_before) DNN_TRY(device->backend->join(device));
+    }
+    return DNN_OK;
 }
 
 static void drop_recording(dnn_device *device, void **recording) {
@@ -47,10 +79,10 @@ static void drop_recording(dnn_device *device, void **recording) {
     *recording = NULL;
 }
 
-static dnn_status record(const dnn_program *program, bool with_marks, void **recording) {
+static dnn_status record(const dnn_program *program, run_all *run, void **recording) {
     dnn_device *device = program->device;
     DNN_TRY(device->backend->begin_recording(device));
-    dnn_status status = run_steps(program, with_marks);
+    dnn_status status = run(program);
     if (status == DNN_OK) return device->backend->end_recording(device, recording);
     device->backend->end_recording(device, NULL);
     return status;
@@ -58,15 +90,15 @@ static dnn_status record(const dnn_program *program, bool with_marks, void **rec
 
 dnn_status dnn_program_run(dnn_program *program) {
     dnn_device *device = program->device;
-    DNN_TRY(dnn_reserve_workspace(device, program->workspace));
+    DNN_TRY(reserve_workspace(program));
     // The first run is direct: libraries load their kernels in it, and it may be the only one.
     if (!program->has_run || !device->backend->replay) {
         program->has_run = true;
-        return run_steps(program, false);
+        return run_in_order(program);
     }
     if (program->recorded_moves != device->moves) drop_recording(device, &program->recording);
     if (!program->recording) {
-        DNN_TRY(record(program, false, &program->recording));
+        DNN_TRY(record(program, run_overlapped, &program->recording));
         program->recorded_moves = device->moves;
     }
     return device->backend->replay(device, program->recording);
@@ -75,7 +107,7 @@ dnn_status dnn_program_run(dnn_program *program) {
 static dnn_status profile_recording(const dnn_program *program, double *seconds) {
     dnn_device *device = program->device;
     void *recording = NULL;
-    DNN_TRY(record(program, true, &recording));
+    DNN_TRY(record(program, run_with_marks, &recording));
     dnn_status status = device->backend->replay(device, recording);
     for (int i = 0; i < program->count && status == DNN_OK; i++)
         status = device->backend->between(device, i, &seconds[i]);
@@ -85,11 +117,11 @@ static dnn_status profile_recording(const dnn_program *program, double *seconds)
 
 dnn_status dnn_program_profile(dnn_program *program, double *seconds) {
     dnn_device *device = program->device;
-    DNN_TRY(dnn_reserve_workspace(device, program->workspace));
+    DNN_TRY(reserve_workspace(program));
     if (device->backend->mark) return profile_recording(program, seconds);
     for (int i = 0; i < program->count; i++) {
         double start = dnn_clock();
-        DNN_TRY(run_step(device, &program->steps[i]));
+        DNN_TRY(run_step(program, &program->steps[i]));
         seconds[i] = dnn_clock() - start;
     }
     return DNN_OK;

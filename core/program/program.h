@@ -8,7 +8,7 @@ typedef struct {
     dnn_device *device;
     int count;
     dnn_step *steps;
-    size_t workspace;
+    size_t workspace, aside_workspace; // the second follows the first
     bool has_run;
     void *recording;
     unsigned recorded_moves;

@@ -18,6 +18,7 @@ struct dnn_step {
     dnn_op op;
     const dnn_primitive *primitive;
     void *plan;
+    int aside_until;  // if not 0, it may run beside the steps before that one, counted from 1
     size_t workspace; // the scratch bytes that `run` needs
 };
 
@@ -55,6 +56,12 @@ typedef struct {
     dnn_status (*end_recording)(dnn_device *device, void **recording);
     dnn_status (*replay)(dnn_device *device, void *recording);
     void (*drop_recording)(dnn_device *device, void *recording);
+
+    // Optional, and only while recording. Work between `step_aside` and `step_back` waits for all
+    // earlier work, but later work does not wait for it until `join`.
+    dnn_status (*step_aside)(dnn_device *device);
+    void (*step_back)(dnn_device *device);
+    dnn_status (*join)(dnn_device *device);
 
     // Optional, and only while recording. `mark` notes when the work before it is done, and
     // `between` waits, then gives the seconds from one mark to the next.

@@ -86,3 +86,31 @@ describe("the compiler", function()
     assert.equal(2 * 4 * shapes.count(IMAGES), arena_bytes(12))
   end)
 end)
+
+describe("a small GPU program", function()
+  it("sets filters' gradients aside, and keeps what they read until the update", function()
+    local device = require("dnnlua.core").open_device "dry:90"
+    if not device then return pending "no CUDA Toolkit" end
+    gpu.on(device, function()
+      local net = nn.Sequential { nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3) }
+      local optimizer = dnn.optim.SGD(net, { lr = 1 })
+      local step = dnn.compile(function(x)
+        optimizer:backward(net(x):var())
+        optimizer:step()
+      end)
+      step(dnn.ones(2, 8, 9, 9))
+      local build, last = step.latest.build, {}
+      for _, block in ipairs(build.blocks) do
+        last[block.home] = block.last
+      end
+      for i, kernel in ipairs(build.kernels) do
+        if kernel.call then
+          assert.equal(build.steps[i].kind == "conv_filter", kernel.aside_until ~= nil)
+        end
+        for _, read in ipairs(kernel.aside_until and kernel.reads or {}) do
+          assert.is_true(read.buffer ~= nil or last[read] >= #build.kernels)
+        end
+      end
+    end)
+  end)
+end)

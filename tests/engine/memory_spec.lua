@@ -44,6 +44,7 @@ end
 -- Three steps of training. Returns all weights and statistics as one vector, and the step.
 local function train(settings)
   local _ <close> = scope(build, "poisons", true)
+  local _ <close> = scope(budget, "SMALL_ARENA", 0)
   local net = make_net(4)
   local step, parts = make_step(net, settings), {}
   for _ = 1, 3 do

@@ -2,6 +2,7 @@
 -- the libraries, then by recomputing.
 local Recomputer = require "dnnlua.compile.recompute"
 local devices = require "dnnlua.device"
+local overlap = require "dnnlua.compile.overlap"
 local plan = require "dnnlua.compile.plan"
 
 local budget = {}
@@ -10,6 +11,9 @@ local MIB = 1 << 20
 
 ---Values from this size on are recomputed even when memory is ample, if that costs only a write.
 budget.LARGE = 64 * MIB
+
+---Up to this size, a program's kernels are too small to fill a GPU one at a time.
+budget.SMALL_ARENA = 256 * MIB
 
 -- What `recompute = true` may add to a program's work.
 local MOST_EXTRA_WORK = 0.2
@@ -28,6 +32,7 @@ local SMALL_WORKSPACE = 4 * MIB
 ---@field workspace integer the most that a library may ask for
 ---@field needed integer the sum of those
 ---@field limit number
+---@field streams integer how many share the workspace
 ---@field small_workspace boolean
 ---@field extra_work number the recomputing beyond the usual, as a part of the program's work
 
@@ -46,6 +51,7 @@ local function take_stock(device, wishes, shared)
     needed = 0,
     small_workspace = false,
     extra_work = 0,
+    streams = 1,
   }
 end
 
@@ -87,6 +93,18 @@ function budget.fit(device, kernels, outputs, stored, wishes, shared)
   do
     before = recomputer.peak
     recomputer:drop_until(before - (memory.needed - memory.limit), math.huge)
+  end
+  -- Overlap keeps values alive longer, and gives the second stream half of the workspace.
+  local has_room = memory.needed + memory.arena * 2 <= memory.limit and recomputer.work == 0
+  if
+    devices.is_gpu(device)
+    and memory.arena <= budget.SMALL_ARENA
+    and has_room
+    and not wishes.recompute
+  then
+    overlap(kernels)
+    memory.streams = 2
+    fits()
   end
   memory.extra_work = recomputer.work - usual
   return recomputer.kernels, blocks, memory

@@ -144,7 +144,11 @@ function build.reusable(device, outputs, effects, wishes)
   local locate_at = locator(blocks, stored)
   local steps = emit(kernels, stored, locate_at)
   return {
-    program = core.program(device, steps, { tune = true, workspace = memory.workspace }),
+    program = core.program(
+      device,
+      steps,
+      { tune = true, workspace = memory.workspace // memory.streams }
+    ),
     steps = steps,
     kernels = kernels,
     blocks = blocks,

@@ -129,6 +129,7 @@ return function(kernels, stored, locator)
         steps[i].reverse, ended_at_end = ended_at_end, not ended_at_end
       end
     end
+    steps[i].aside_until = kernel.aside_until
   end
   return steps
 end

@@ -10,6 +10,7 @@ local SMALL = 1 << 18 -- elements
 ---@field results dnn.Value[] what it writes
 ---@field reads dnn.Value[] the roots that it reads
 ---@field repeats? table<dnn.Value, true> the results that an earlier kernel wrote too
+---@field aside_until? integer it runs beside the others, up to that position
 ---@field work? number an estimate, once it has been asked for
 ---@field call? dnn.Value nil for a sweep, which has the other fields
 ---@field shape dnn.Shape

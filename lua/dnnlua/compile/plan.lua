@@ -31,24 +31,28 @@ end
 ---@return dnn.Block[]
 function plan.blocks(kernels, outputs, stored)
   local blocks, by_home = {}, {}
-  local function use(values, position)
+  local function use(values, position, last)
     for _, value in ipairs(values) do
       local home = plan.home(value)
       if not by_home[home] and not home.buffer then
         local bytes = math.ceil(expressions.bytes(home, stored) / ALIGNMENT) * ALIGNMENT
-        by_home[home] =
-          { home = home, bytes = bytes, first = home.kind == "input" and 0 or position }
+        by_home[home] = {
+          home = home,
+          bytes = bytes,
+          first = home.kind == "input" and 0 or position,
+          last = position,
+        }
         blocks[#blocks + 1] = by_home[home]
       end
-      if by_home[home] then by_home[home].last = position end
+      if by_home[home] then by_home[home].last = math.max(by_home[home].last, last or position) end
     end
   end
   for position, kernel in ipairs(kernels) do
     for value in pairs(kernel.repeats or {}) do
       by_home[value] = nil -- it starts a new life, in a new block
     end
-    use(kernel.reads, position)
-    use(kernel.results, position)
+    use(kernel.reads, position, kernel.aside_until)
+    use(kernel.results, position, kernel.aside_until)
   end
   use(outputs, #kernels + 1)
   return blocks

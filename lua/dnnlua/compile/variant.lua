@@ -21,6 +21,7 @@ local trace = require "dnnlua.compile.trace"
 ---@field results table what the function returned, with arena slots for its tensors
 ---@field slots table<dnn.Tensor, { is_cut: boolean }>
 ---@field feed_buffer? dnn.Tensor
+---@field fed? string what it holds
 ---@field seconds? number[] what each step took, in the last run that was profiled
 ---@field arguments table keeps alive the objects that the signature names
 local Variant = {}
@@ -195,7 +196,9 @@ function Variant:load(inputs)
   for i, feed in ipairs(self.trace.feeds) do
     packed[i] = feed.format:pack(feed.provide())
   end
-  core.write(self.feed_buffer, table.concat(packed))
+  local fed = table.concat(packed)
+  if fed ~= self.fed then core.write(self.feed_buffer, fed) end
+  self.fed = fed
 end
 
 ---@param inputs (dnn.Tensor|number)[]
