@@ -4,6 +4,7 @@ local arguments = require "dnnlua.cli.arguments"
 local commas = require "dnnlua.util.commas"
 local create_lmdb = require "dnnlua.data.create_lmdb"
 local delimited = require "dnnlua.data.delimited"
+local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
 local messages = require "dnnlua.data.caffe_messages"
 local reader_for = require "dnnlua.data.readers"
@@ -160,19 +161,34 @@ function commands.mean(request, parser)
   files.write(out, function(write) write(messages.blob(image)) end)
 end
 
+---@param _ table
+---@param name string
+---@return function
+local function find_step(_, name)
+  if dnn.data.augment[name] then return dnn.data.augment[name] end
+  local names = {}
+  for known in pairs(dnn.data.augment) do
+    names[#names + 1] = known
+  end
+  local nearest = errors.nearest(name, files.sort(names))
+  error(('there is no step "%s"; did you mean "%s"?'):format(name, nearest), 2)
+end
+
 ---@param request table
 ---@param parser any
 function commands.info(request, parser)
-  local environment = setmetatable({}, { __index = dnn.data.augment })
-  local steps, why = load("return { " .. request.augment .. " }", "=--augment", "t", environment)
-  if not steps then return parser:error(why) end
+  local environment = setmetatable({}, { __index = find_step })
+  local chunk, why = load("return { " .. request.augment .. " }", "=--augment", "t", environment)
+  if not chunk then return parser:error(why) end
+  local is_valid, steps = pcall(chunk)
+  if not is_valid then return parser:error(steps) end
   local sets = { open(request, { skip_bad = true }) }
   for i, set in ipairs(sets) do
     if sets[2] then print(i == 1 and "training set" or "\nheld-out set") end
     print(report.describe(set))
   end
   if request.sheet then
-    dnn.image.save(request.sheet, report.sheet(sets[1]:augment(steps()), request.seed))
+    dnn.image.save(request.sheet, report.sheet(sets[1]:augment(steps), request.seed))
   end
 end
 

@@ -61,6 +61,48 @@ describe("dnnlua dataset", function()
     )
   end)
 
+  it("takes raw Datums from elsewhere for BGR, as Caffe does", function()
+    records.lmdb(box.folder .. "/caffe", { records.datum({ 3, 1, 1 }, "\10\20\30", 0) })
+    for _, encoding in ipairs { "raw", "png" } do
+      succeeds("create", "caffe", encoding, "--encode", encoding)
+      assert.same({ { 10, 20, 30 } }, colours(encoding, { bgr = true }):totable())
+    end
+    succeeds("info", "caffe", "--sheet", "sheet.png", "--augment", "flip()")
+    assert.same({ 30, 20, 10 }, dnn.image.load(box.folder .. "/sheet.png")[{ {}, 3, 3 }]:totable())
+  end)
+
+  it("makes a database whose classes can be renamed, but not reordered", function()
+    succeeds("create", "pets", "db")
+    local path, names = box.folder .. "/db", { "Katze", "dog", "bird" }
+    assert.same(names, dnn.data.open(path, { classes = names }).classes)
+    assert.error_matches(
+      function() dnn.data.open(path, { classes = { "bird", "cat", "dog" } }) end,
+      'db has "cat" as label 0, unlike'
+    )
+  end)
+
+  it("keeps two classes of one name, as ImageNet has", function()
+    box:write("names.txt", "crane\ncrane\n")
+    box:write("list.txt", "pets/cat/red.png 0\npets/dog/grey.png 1")
+    succeeds("create", "list.txt", "db", "--classes", "names.txt", "--no-shuffle")
+    assert.same({ 1, 2 }, dnn.data.open(box.folder .. "/db"):labels():totable())
+  end)
+
+  it("makes databases that open as a pair only if their classes agree", function()
+    succeeds("create", "pets", "pair/pets_train_lmdb")
+    succeeds("create", "pets", "pair/pets_test_lmdb")
+    assert.equal(2, select("#", dnn.data.open(box.folder .. "/pair")))
+    box:write("dogs.txt", "pets/dog/grey.png dog")
+    succeeds("create", "dogs.txt", "pair/pets_val_lmdb")
+    assert.matches('pets_val_lmdb has "dog" as label 0, unlike', dataset("info", "pair").err)
+  end)
+
+  it("refuses a mistyped step before it reads anything", function()
+    local run = dataset("info", "pets", "--augment", "flop()")
+    assert.same({ 2, "" }, { run.status, run.out })
+    assert.matches('there is no step "flop"; did you mean "flip"?', run.err, 1, true)
+  end)
+
   it("shuffles by the seed", function()
     box:write("list.txt", ("pets/cat/red.png 0\n"):rep(20) .. ("pets/dog/grey.png 1\n"):rep(20))
     succeeds("create", "list.txt", "a")
@@ -94,6 +136,8 @@ describe("dnnlua dataset", function()
     assert.same({ "pets" }, files.list(box.folder))
     assert.matches("2 records", succeeds("create", "pets", "db", "--skip-bad"))
     assert.matches("db exists already", dataset("create", "pets", "db").err)
+    box:write("kept/.hidden", "")
+    assert.matches("kept exists already", dataset("create", "pets", "kept").err)
     assert.equal(2, dataset("create", "pets", "other", "--size", "big").status)
   end)
 

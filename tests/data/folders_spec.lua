@@ -2,6 +2,7 @@ local Sandbox = require "tests.runner.sandbox"
 local dnn = require "dnnlua"
 local fixtures = require "tests.data.fixtures"
 local lfs = require "lfs"
+local shell = require "tests.runner.shell"
 
 describe("dnn.data.open on class folders", function()
   local box
@@ -54,10 +55,16 @@ describe("dnn.data.open on class folders", function()
     assert.same({ "a 1", "a 2", "b 3", "b 3" }, listing(open()))
   end)
 
-  for _, held_out in ipairs { "val", "Test" } do
-    it("shares classes and channels between train and " .. held_out, function()
-      put("unpacked/train/cat/1.png", 1)
-      put("unpacked/train/dog/1.png", 2)
+  for _, names in ipairs {
+    { "train", "val" },
+    { "train", "Test" },
+    { "Training", "Testing" },
+    { "training_set", "test_set" },
+  } do
+    local training, held_out = table.unpack(names)
+    it(("shares classes and channels between %s and %s"):format(training, held_out), function()
+      put("unpacked/" .. training .. "/cat/1.png", 1)
+      put("unpacked/" .. training .. "/dog/1.png", 2)
       put("unpacked/" .. held_out .. "/dog/1.png", 3, 4, 5)
       local train, test = open()
       assert.same({ "cat 1 1 1", "dog 2 2 2" }, listing(train))
@@ -65,6 +72,33 @@ describe("dnn.data.open on class folders", function()
       assert.same({ "cat", "dog" }, test.classes)
     end)
   end
+
+  it("takes no class for a split because of a word in its name", function()
+    put("test_tube/glass/1.png", 1)
+    put("train_station/platform/1.png", 2)
+    assert.same({ "test_tube 1", "train_station 2" }, listing(open()))
+  end)
+
+  it("says so if it reads train and nothing beside it", function()
+    put("train/steam/1.png", 1)
+    put("car/1.png", 2)
+    local run = box:run { shell.dnnlua, "--cpu", "-e", 'dnn.data.open "."' }
+    assert.matches("only ./train is read", run.err, 1, true)
+    put("test/1.png", 3)
+    refuses "@/test has no class folders, and so no labels; open @/train alone"
+  end)
+
+  it("warns of a normalisation that is meant for colours from 0 to 1", function()
+    put("a/1.png", 1, 2, 3)
+    local function notice(levels)
+      return box:run({ shell.dnnlua, "--cpu", "-e", 'dnn.data.open("."):normalize ' .. levels }).err
+    end
+    assert.matches(
+      "multiply the mean and std by 255",
+      notice "{ mean = { 0.5, 0.4, 0.4 }, std = 0.2 }"
+    )
+    assert.equal("", notice "{ mean = { 124, 116, 104 }, std = 0.5 }")
+  end)
 
   it("takes its classes and channels from options", function()
     put("dog/1.png", 7)

@@ -7,6 +7,7 @@ local host = require "dnnlua.tensor.host"
 local json = require "dkjson"
 local lmdb = require "dnnlua.data.lmdb"
 local messages = require "dnnlua.data.caffe_messages"
+local options = require "dnnlua.util.options"
 local random = require "dnnlua.ops.random"
 local sampling = require "dnnlua.data.sampling"
 local shapes = require "dnnlua.compile.shape"
@@ -29,8 +30,10 @@ local LONGEST_KEY = 511
 ---@return string[] datums
 ---@return string[] names
 local function pack_records(stream, indices, labels, settings)
+  -- Raw Datums of an unknown order count as BGR, so that Caffe reads the same planes from the copy.
+  local how = options.merge(stream.decoding, { swaps_raw = not stream.knows_colours or nil })
   local faults, datums =
-    stream.records:pack(stream.decoding, indices, labels, settings.encode, settings.quality)
+    stream.records:pack(how, indices, labels, settings.encode, settings.quality)
   survey.stop_at(faults)
   local names = {}
   for i, index in ipairs(host.numbers(indices)) do

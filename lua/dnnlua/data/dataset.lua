@@ -207,6 +207,10 @@ end
 ---@return dnn.Dataset self
 function Dataset:normalize(settings)
   self.normalization = Normalization.new(self.source.shape, self.shape, settings)
+  if self.source.dtype == "u8" and self.normalization:suits_unit_colours() then
+    io.stderr:write "dnnlua: normalize takes levels from 0 to 255, and these seem meant for 0 to 1; "
+    io.stderr:write "multiply the mean and std by 255\n"
+  end
   return self
 end
 

@@ -6,9 +6,6 @@ local lfs = require "lfs"
 
 local files = {}
 
--- The first of these that exists beside "train" is the second set.
-files.HELD_OUT = { "val", "valid", "validation", "test" }
-
 ---@param path string
 ---@return string? kind "file", "directory" and so on, through links; nil if nothing is there
 function files.kind(path)
@@ -139,12 +136,24 @@ local function remove_tree(folder)
   os.remove(folder)
 end
 
+---Whether a folder can be renamed to this path. Hidden files and links are in the way too.
+---@param path string
+---@return boolean
+local function is_vacant(path)
+  local kind = lfs.symlinkattributes(path, "mode")
+  if kind ~= "directory" then return kind == nil end
+  for name in lfs.dir(path) do
+    if name ~= "." and name ~= ".." then return false end
+  end
+  return true
+end
+
 ---Has `fill` fill a folder of another name, which becomes `path` only if `fill` returns.
 ---@param path string where there is nothing yet, or an empty folder
 ---@param fill fun(draft: string)
 function files.create_folder(path, fill)
   path = path:gsub("(.)/+$", "%1")
-  if files.kind(path) and (files.kind(path) ~= "directory" or files.list(path)[1]) then
+  if not is_vacant(path) then
     errors.raise("%s exists already; remove it, or choose another name", path)
   end
   local draft = draft_name(path)

@@ -2,6 +2,7 @@
 local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
+local find_splits = require "dnnlua.data.splits"
 local labels = require "dnnlua.data.labels"
 local lfs = require "lfs"
 local options = require "dnnlua.util.options"
@@ -44,22 +45,23 @@ local function collect(paths, folder, visited)
   end
 end
 
+---A "train" without subfolders is a class, beside "car" and "boat".
+---@param path string
+---@return boolean
+local function has_subfolders(path) return folders.recognises(path) and #contents(path) > 0 end
+
 ---A set's training and held-out folders, if it has them.
 ---@param root string
 ---@return string[]?
 local function splits_of(root)
-  local names, by_name = contents(root), {}
-  for _, name in ipairs(names) do
-    by_name[name:lower()] = root .. "/" .. name
-  end
+  local names, splits = contents(root), find_splits(root, has_subfolders, folders.recognises)
   -- An archive often unpacks into a folder of its own.
-  if not by_name.train then return #names == 1 and splits_of(root .. "/" .. names[1]) or nil end
-  -- A "train" without subfolders is a class, beside "car" and "boat".
-  if #contents(by_name.train) == 0 then return nil end
-  for _, name in ipairs(files.HELD_OUT) do
-    if by_name[name] then return { by_name.train, by_name[name] } end
+  if not splits then return #names == 1 and splits_of(root .. "/" .. names[1]) or nil end
+  if #splits == 1 and #names > 1 then
+    local message = "dnnlua: only %s is read, as no folder beside it is named val or test\n"
+    io.stderr:write(message:format(splits[1]))
   end
-  return { by_name.train }
+  return splits
 end
 
 ---@param split string
@@ -121,6 +123,9 @@ function folders.recognises(path) return files.kind(path) == "directory" end
 function folders.open(root, settings)
   settings = options.read("dnn.data.open", settings, OPTIONS)
   local splits, given = splits_of(root) or { root }, settings.classes
+  if splits[2] and not has_subfolders(splits[2]) then
+    errors.raise("%s has no class folders, and so no labels; open %s alone", splits[2], splits[1])
+  end
   local classes = given and labels.names("dnn.data.open", given, 1) or find_classes(splits[1])
   local parts = {}
   for i, split in ipairs(splits) do

@@ -147,5 +147,6 @@ return function(where, lines, locate, settings)
     end
     if fields[2] and not is_remark(line) then header = fields end
   end
-  error(where .. " lists no images; each line needs a path and a label" .. errors.place(), 0)
+  local advice = "each line needs a path, with its extension, and a label"
+  error(("%s lists no images; %s%s"):format(where, advice, errors.place()), 0)
 end

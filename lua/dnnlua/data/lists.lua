@@ -120,13 +120,17 @@ local function warn_of_twins(path, names)
   end
 end
 
+---@param text string
+---@return boolean
+local function is_several_numbers(text) return text:find "^[-%d.]+%s[-%d.%s]+$" ~= nil end
+
 ---The sorted names, unless most labels are numbers: then a name among them is a slip.
 ---@param entries dnn.ListEntry[]
 ---@return string[]?
 local function find_names(entries)
   local seen, names, numbers = {}, {}, 0
   for _, entry in ipairs(entries) do
-    if to_number(entry.label) then numbers = numbers + 1 end
+    if to_number(entry.label) or is_several_numbers(entry.label) then numbers = numbers + 1 end
     if not seen[entry.label] then
       seen[entry.label], names[#names + 1] = true, entry.label
     end
@@ -134,23 +138,41 @@ local function find_names(entries)
   return numbers <= #entries / 2 and files.sort(names) or nil
 end
 
+---Whether the list calls classes by names such as "1" that are not their labels. Its other numbers
+---cannot be labels then, or two of them would give one class.
+---@param entries dnn.ListEntry[]
+---@param by_name table<string, integer>
+---@return boolean
+local function has_numbers_as_names(entries, by_name)
+  for _, entry in ipairs(entries) do
+    local label, number = by_name[entry.label], to_number(entry.label)
+    if label and number and number ~= label then return true end
+  end
+  return false
+end
+
 ---A function from a label's text to its number, counting from 0, or else to what is wrong with it.
+---@param entries dnn.ListEntry[]
 ---@param classes? string[]
 ---@param settings table
 ---@return fun(text: string): number?, string?
-local function label_reader(classes, settings)
+local function label_reader(entries, classes, settings)
   local by_name, is_checked = {}, classes or not settings.raw_labels
   for i, name in ipairs(classes or {}) do
     by_name[accents.join(name)] = i - 1
   end
+  local needs_names = has_numbers_as_names(entries, by_name)
   return function(text)
-    local number = by_name[text] or to_number(text)
+    local number = to_number(text)
+    number = by_name[text] or (not needs_names or number == settings.ignore) and number or nil
     if not number and type(settings.classes) == "table" then
       return nil,
         ('"%s" is not one of the classes; did you mean "%s"?'):format(
           text,
           errors.nearest(text, settings.classes)
         )
+    elseif not number and is_several_numbers(text) then
+      return nil, ('"%s" is several labels; give each image one'):format(text)
     elseif not number then
       return nil,
         ('the label "%s" is not a number; if it is a name, list the { classes = ... }'):format(text)
@@ -183,7 +205,7 @@ function lists.open(path, settings)
     or not settings.raw_labels and find_names(entries)
     or nil
   if classes and not settings.classes then warn_of_twins(path, classes) end
-  local read_label = label_reader(classes, settings)
+  local read_label = label_reader(entries, classes, settings)
   for _, entry in ipairs(entries) do
     local label, fault = read_label(entry.label)
     if label then

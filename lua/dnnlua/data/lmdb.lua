@@ -2,6 +2,7 @@
 local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
+local find_splits = require "dnnlua.data.splits"
 local json = require "dkjson"
 local labels = require "dnnlua.data.labels"
 local lfs = require "lfs"
@@ -35,7 +36,7 @@ local function has_magic(file) return files.head(file, MAGIC_AT + 3):sub(MAGIC_A
 ---@return boolean
 function lmdb.recognises(path)
   if files.kind(path) ~= "directory" then return path:find "%.mdb$" ~= nil or has_magic(path) end
-  return is_database(path) or is_database(path .. "/train")
+  return is_database(path) or find_splits(path, is_database, is_database) ~= nil
 end
 
 ---@param path string
@@ -61,9 +62,10 @@ local function records_at(path)
   return records
 end
 
----@param path string
+---@param database string
 ---@return table
-local function read_notes(path)
+local function read_notes(database)
+  local path = database .. "/" .. lmdb.NOTES
   if not files.kind(path) then return {} end
   local notes = json.decode(files.head(path))
   if type(notes) ~= "table" then errors.raise("%s is not JSON; correct it or remove it", path) end
@@ -79,11 +81,27 @@ end
 ---@return string[] databases the one at `path`, or the training and held-out ones in it
 local function find_databases(path)
   if path:find "/data%.mdb$" or path == "data.mdb" then return { path:match "^(.+)/" or "." } end
-  if is_database(path) or not is_database(path .. "/train") then return { path } end
-  for _, name in ipairs(files.HELD_OUT) do
-    if is_database(path .. "/" .. name) then return { path .. "/train", path .. "/" .. name } end
+  if is_database(path) or files.kind(path) ~= "directory" then return { path } end
+  return find_splits(path, is_database, is_database) or { path }
+end
+
+---A database's labels stay what they are, so its classes cannot move to other places.
+---@param database string
+---@param classes string[]
+---@param may_rename boolean
+local function check_classes(database, classes, may_rename)
+  local is_given = {}
+  for _, name in ipairs(classes) do
+    is_given[name] = true
   end
-  return { path .. "/train" }
+  for i, name in ipairs(read_notes(database).classes or {}) do
+    local is_unnamed = name == tostring(i - 1)
+    if name ~= classes[i] and not is_unnamed and (is_given[name] or not may_rename) then
+      local message = '%s has "%s" as label %d, unlike the classes it is opened with; '
+        .. "make it again from the images, with --classes"
+      errors.raise(message, database, name, i - 1)
+    end
+  end
 end
 
 ---@param path string a folder, or the one file of a database
@@ -92,12 +110,15 @@ end
 function lmdb.open(path, settings)
   settings = options.read("dnn.data.open", settings, OPTIONS)
   local databases, parts = find_databases(path), {}
-  local notes = read_notes(databases[1] .. "/" .. lmdb.NOTES)
+  local notes = read_notes(databases[1])
   settings.channels = settings.channels or notes.channels
   settings.raw_order = settings.raw_order or notes.raw_order
   local classes = settings.classes or not settings.raw_labels and notes.classes or nil
   classes = classes and labels.names("dnn.data.open", classes, 0)
   for i, name in ipairs(databases) do
+    if classes and type(settings.classes) ~= "number" then
+      check_classes(name, classes, settings.classes ~= nil)
+    end
     parts[i] = { name = name, records = records_at(name), classes = classes }
   end
   return record_sets.open(parts, settings)

@@ -98,6 +98,21 @@ function Normalization:follows_pixels(name)
   return shapes.equal(levels.shape, self.stored) and levels:numel() > levels.shape[2]
 end
 
+---Whether the levels look like torchvision's, which are for colours from 0 to 1.
+---@return boolean
+function Normalization:suits_unit_colours()
+  local function is_fraction(levels)
+    local numbers = type(levels) == "number" and { levels } or host.numbers(levels)
+    return #numbers <= 3
+      and math.min(table.unpack(numbers)) > 0
+      and math.max(table.unpack(numbers)) < 1
+  end
+  return #self.stored == 4
+    and self.stored[2] == 3
+    and is_fraction(self.mean)
+    and is_fraction(self.std)
+end
+
 ---@param inputs dnn.Tensor
 ---@param recipe dnn.Recipe
 ---@param raw dnn.RawBatch

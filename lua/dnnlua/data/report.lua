@@ -3,6 +3,7 @@ local commas = require "dnnlua.util.commas"
 local create = require "dnnlua.tensor.create"
 local errors = require "dnnlua.util.errors"
 local host = require "dnnlua.tensor.host"
+local sampling = require "dnnlua.data.sampling"
 local survey = require "dnnlua.data.survey"
 
 local report = {}
@@ -111,6 +112,10 @@ function report.sheet(set, seed)
     device = "cpu",
   }
   local samples = (next_batch() + (middle + 0.5)):to "u8"
+  local stream = set.source.stream
+  if channels == 3 and stream and not stream.knows_colours then -- BGR, by Caffe's custom
+    samples = samples:index_select(2, sampling.indices { 3, 2, 1 })
+  end
   local down, across = height + SHEET_GAP, width + SHEET_GAP
   local shape = { channels, SHEET_SIDE * down + SHEET_GAP, SHEET_SIDE * across + SHEET_GAP }
   local sheet = create.full(shape, 255, { dtype = "u8", device = "cpu" })
