@@ -8,7 +8,7 @@ RULES := -f scripts/setup/build.mk
 PACKAGES := $(if $(filter no,$(SETUP)),:,scripts/setup/packages.sh)
 TEST := tests/run.lua $(if $(JOBS),--jobs $(JOBS)) $(if $(WRAP),--wrap '$(WRAP)') $(TESTS)
 
-.PHONY: all setup ready run test test-sanitize test-gpu dist lint format lint-tools clean
+.PHONY: all setup ready run test test-sanitize test-gpu test-peers dist lint format lint-tools clean
 
 all:
 	@$(MAKE) $(RULES) BUILD=$(BUILD)
@@ -48,6 +48,10 @@ else ifneq ($(wildcard $(BUILD)/bin/dnnlua),)
 else
 	$(error there is nothing to test yet; run `make` or `make dist` first)
 endif
+
+test-peers: ready
+	@$(PACKAGES) peers
+	@tests/peers/run.sh $(BUILD)/bin/dnnlua $(CHECKS)
 
 # Without oneDNN, which is larger than all the rest and of no use to a GPU.
 dist: setup

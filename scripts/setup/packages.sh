@@ -1,9 +1,12 @@
 #!/bin/sh
-# Installs the Debian or Ubuntu packages that are missing: dnnlua's, or with "lint" the linters'.
+# Installs the Debian or Ubuntu packages that are missing: dnnlua's, or those for "lint" or "peers".
 set -eu
 
 if [ "${1:-}" = lint ]; then
     required="clang-format clang-tidy libomp-dev lua5.4 lua-check python3-venv"
+    optional=""
+elif [ "${1:-}" = peers ]; then
+    required="python3-venv"
     optional=""
 else
     required="gcc make libc6-dev pkg-config liblua5.4-dev libpng-dev libjpeg-dev zlib1g-dev \
