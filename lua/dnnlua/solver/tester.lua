@@ -1,22 +1,41 @@
--- Scores a net on a whole data set. The sums stay on the device until the last batch.
+-- Scores a net on a whole data set, for a Solver and for dnn.evaluate.
+local Tally = require "dnnlua.report.tally"
 local autograd = require "dnnlua.ops.autograd"
 local compile = require "dnnlua.compile"
 local create = require "dnnlua.tensor.create"
 local objective = require "dnnlua.solver.objective"
+local sampling = require "dnnlua.data.sampling"
 
+---The fields after `samples` need one label for each example. Their lists go by class.
 ---@class dnn.Score
 ---@field loss number the mean over the samples
 ---@field accuracy? number the part of the labels that the net got right, if it is a classifier
 ---@field samples integer
+---@field top5? number the part of the labels that were among the net's first five choices
+---@field classes? string[]
+---@field counts? integer[] the examples of each class
+---@field predicted? integer[] how often each class was the net's choice
+---@field precision? number[] 0 for a class that was never predicted
+---@field recall? number[] 0 for a class without examples
+---@field confusion? integer[][] `[label][predicted]`; `pairs` visits only a row's counts above 0
+---@field mistakes? dnn.Mistake[] the most confident first
+---@field auc? number with two classes, the area under the ROC curve
+---@field threshold? number the second class's probability from which it is best chosen
 
 ---@class dnn.Tester
 ---@field settings dnn.SolverOptions
 ---@field device dnn.Device
 ---@field sums table<"loss"|"samples"|"right"|"labels", dnn.Tensor>
 ---@field size integer of a batch
+---@field most_mistakes integer how many a score lists
 ---@field add_batch dnn.Compiled
 local Tester = {}
 Tester.__index = Tester
+
+local MOST_MISTAKES = 24
+
+-- Reading verdicts waits for the device, so those of this many batches are read together.
+local BATCHES_AHEAD = 256
 
 ---@param settings dnn.SolverOptions
 ---@param device dnn.Device
@@ -29,13 +48,13 @@ function Tester.new(settings, device)
     local loss, output = objective.compute(settings, x, target)
     sums.loss:add_(loss * #target)
     sums.samples:add_(#target)
-    if objective.is_classification(settings, output, target) then
-      sums.right:add_(output:argmax(2):eq(target):to("i32"):sum())
-      sums.labels:add_(target:numel())
-    end
+    if not objective.is_classification(settings, output, target) then return end
+    sums.right:add_(output:argmax(2):eq(target):to("i32"):sum())
+    sums.labels:add_(target:numel())
+    if output:dim() == 2 then return Tally.verdicts(output, target) end
   end, { precision = settings.precision, memory_limit = settings.memory_limit })
   local self = { settings = settings, device = device, sums = sums, add_batch = add_batch }
-  self.size = settings.test_batch_size or settings.batch_size
+  self.size, self.most_mistakes = settings.test_batch_size or settings.batch_size, MOST_MISTAKES
   return setmetatable(self, Tester)
 end
 
@@ -57,25 +76,56 @@ local function eval_mode(net)
   })
 end
 
+---@param batches? integer
+---@return dnn.Tally? tally if each example has one label
+---@package
+function Tester:add_batches(batches)
+  local settings, tally, unread, done = self.settings, nil, {}, 0
+  local function read()
+    for i, verdicts in ipairs(unread) do
+      tally, unread[i] = tally or Tally.new(settings.train.classes, self.most_mistakes), nil
+      tally:add(verdicts)
+    end
+  end
+  for raw in settings.test:feed { size = self.size, device = self.device } do
+    unread[#unread + 1], done = autograd.no_grad(function() return self.add_batch(raw) end), done + 1
+    if done == batches then break end
+    if done % BATCHES_AHEAD == 0 then read() end
+  end
+  read()
+  return tally
+end
+
+---@param set dnn.Dataset
+---@param mistakes dnn.Mistake[]
+local function name_examples(set, mistakes)
+  local stream = set.source and set.source.stream
+  for _, mistake in ipairs(stream and mistakes or {}) do
+    local index = set:indices(sampling.indices { mistake.index }):item()
+    mistake.name = select(2, assert(stream).records:name(math.floor(index)))
+  end
+end
+
 ---@param batches? integer stops after so many, for a trial
 ---@return dnn.Score
 function Tester:run(batches)
-  local settings, sums, done = self.settings, self.sums, 0
-  local _ <close> = eval_mode(settings.net)
+  local sums = self.sums
+  local _ <close> = eval_mode(self.settings.net)
   for _, sum in pairs(sums) do
     sum:zero_()
   end
-  for raw in settings.test:feed { size = self.size, device = self.device } do
-    autograd.no_grad(function() self.add_batch(raw) end)
-    done = done + 1
-    if done == batches then break end
-  end
+  local tally = self:add_batches(batches)
   local samples, labels = sums.samples:item(), sums.labels:item()
-  return {
+  local score = {
     loss = sums.loss:item() / samples,
     accuracy = labels > 0 and sums.right:item() / labels or nil,
     samples = math.tointeger(samples),
   }
+  if tally then
+    tally:finish(score)
+    name_examples(self.settings.test, score.mistakes)
+  end
+  return score
 end
 
 ---Tries one batch. Scores do not depend on the batch size, so it is halved until it fits.
