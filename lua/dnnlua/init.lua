@@ -48,6 +48,7 @@ local dnn = {
   image = require "dnnlua.image",
   schedule = require "dnnlua.optim.schedule",
   Solver = require "dnnlua.solver",
+  evaluate = require "dnnlua.report.evaluate",
   models = require "dnnlua.models",
   caffe = require "dnnlua.formats.caffe",
 }

@@ -89,9 +89,10 @@ describe("dnn.evaluate", function()
       assert.same({ 1, 2 }, { score.auc, score.mistakes[1].index })
     end)
 
-    it("has no area if one has no examples", function()
-      assert.is_nil(score_of(margins { 1, -1 }, { 2, 2 }).auc)
-    end)
+    it(
+      "has no area if one has no examples",
+      function() assert.is_nil(score_of(margins { 1, -1 }, { 2, 2 }).auc) end
+    )
   end)
 
   it("stores only what happened of a large confusion matrix", function()
@@ -107,13 +108,16 @@ describe("dnn.evaluate", function()
     assert.equal(50, cells)
   end)
 
-  it("gives only an accuracy for a label at each pixel, and only a loss for a regression", function()
-    local x = dnn.randn(4, 3, 2, 2)
-    local pixels = dnn.evaluate(nn.Identity(), dnn.data.tensors(x, x:argmax(2), { classes = 3 }))
-    assert.same({ accuracy = 1, samples = 4, loss = pixels.loss }, pixels)
-    local numbers = dnn.evaluate(nn.Identity(), dnn.data.tensors(x, x), { loss = nn.mse })
-    assert.same({ loss = 0, samples = 4 }, numbers)
-  end)
+  it(
+    "gives only an accuracy for a label at each pixel, and only a loss for a regression",
+    function()
+      local x = dnn.randn(4, 3, 2, 2)
+      local pixels = dnn.evaluate(nn.Identity(), dnn.data.tensors(x, x:argmax(2), { classes = 3 }))
+      assert.same({ accuracy = 1, samples = 4, loss = pixels.loss }, pixels)
+      local numbers = dnn.evaluate(nn.Identity(), dnn.data.tensors(x, x), { loss = nn.mse })
+      assert.same({ loss = 0, samples = 4 }, numbers)
+    end
+  )
 
   it("names the files that were wrong, in part of a set too", function()
     local box = Sandbox.new()
@@ -145,7 +149,12 @@ describe("dnn.evaluate", function()
     net.classes = { "cat", "dog", "eel" }
     assert.same(net.classes, dnn.evaluate(net, dnn.data.tensors(x, { 1, 2 })).classes)
     local without_dogs = dnn.data.tensors(x, { 1, 2 }, { classes = { "cat", "eel" } })
-    expect.fails('class 2 is "dog" in the net but "eel" in the set', dnn.evaluate, net, without_dogs)
+    expect.fails(
+      'class 2 is "dog" in the net but "eel" in the set',
+      dnn.evaluate,
+      net,
+      without_dogs
+    )
   end)
 
   it("refuses wrong arguments", function()
@@ -160,7 +169,8 @@ describe("dnn.evaluate", function()
     local device = core.open_device "dry:90"
     if not device then return pending "no CUDA Toolkit" end
     local verdicts = dnn.compile(require("dnnlua.report.tally").verdicts)
-    local result = verdicts(core.empty(device, "bf16", { 8, 1000 }), core.empty(device, "i32", { 8 }))
+    local result =
+      verdicts(core.empty(device, "bf16", { 8, 1000 }), core.empty(device, "i32", { 8 }))
     assert.same({ 8, 4 }, result.shape)
   end)
 end)

@@ -49,10 +49,11 @@ end
 ---@param size integer
 ---@return table<integer, integer>[]
 local function sparse_matrix(size)
-  local rows, zeros = {}, {
-    __len = function() return size end,
-    __index = function(_, i) return math.type(i) == "integer" and i >= 1 and i <= size and 0 or nil end,
-  }
+  local rows, zeros =
+    {}, {
+      __len = function() return size end,
+      __index = function(_, i) return math.type(i) == "integer" and i >= 1 and i <= size and 0 or nil end,
+    }
   for i = 1, size do
     rows[i] = setmetatable({}, zeros)
   end
@@ -128,7 +129,8 @@ function Tally:add_classes(score)
     precision[class] = row[class] / math.max(predicted[class], 1)
     recall[class] = row[class] / math.max(counts[class], 1)
   end
-  score.counts, score.predicted, score.precision, score.recall = counts, predicted, precision, recall
+  score.counts, score.predicted, score.precision, score.recall =
+    counts, predicted, precision, recall
 end
 
 ---Adds the figures to a score.
@@ -146,7 +148,9 @@ function Tally:finish(score)
       confidence = roc.probability(mistake.odds),
     }
   end
-  if self.margins then score.auc, score.threshold = roc.measure(table.unpack(self.margins)) end
+  if self.margins then
+    score.auc, score.threshold = roc.measure(table.unpack(self.margins))
+  end
 end
 
 return Tally

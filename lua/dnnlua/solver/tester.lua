@@ -88,7 +88,8 @@ function Tester:add_batches(batches)
     end
   end
   for raw in settings.test:feed { size = self.size, device = self.device } do
-    unread[#unread + 1], done = autograd.no_grad(function() return self.add_batch(raw) end), done + 1
+    unread[#unread + 1], done =
+      autograd.no_grad(function() return self.add_batch(raw) end), done + 1
     if done == batches then break end
     if done % BATCHES_AHEAD == 0 then read() end
   end
