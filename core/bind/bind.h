@@ -74,5 +74,6 @@ void bind_open_image(lua_State *L);
 void bind_open_records(lua_State *L);
 void bind_open_loader(lua_State *L);
 void bind_open_lmdb_writer(lua_State *L);
+void bind_open_editor(lua_State *L);
 
 int luaopen_dnnlua_core(lua_State *L);

@@ -252,4 +252,25 @@ function core.loader(records, decoding, recipe, settings, device) end
 ---@return dnn.core.Planner
 function core.planner(recipe, sizes, channels, size, device) end
 
+---Gives what to insert at the cursor, or else what to list below the line.
+---@alias dnn.core.Completer fun(before_cursor: string): string?, string?
+
+---@class dnn.core.Editor: userdata
+local Editor = {} -- luacheck: ignore
+
+---@param prompt string
+---@param complete dnn.core.Completer
+---@return string|false|nil line false after Ctrl-C, and nil at the end of the input
+function Editor:read(prompt, complete) end
+
+---@param entry string
+---@param history? string a file to add it to as well
+function Editor:remember(entry, history) end
+
+---Edits lines of standard input, which must be a terminal.
+---@param screen file*
+---@param history? string a file of earlier entries
+---@return dnn.core.Editor
+function core.editor(screen, history) end
+
 return core

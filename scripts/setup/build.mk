@@ -13,7 +13,7 @@ hash := \#
 has = $(shell printf '$(hash)if !__has_include(<%s>)\n$(hash)error\n$(hash)endif\n' $1 | \
 	$(CC) $(CPPFLAGS) $2 -E - >/dev/null 2>&1 && echo yes)
 
-PACKAGES := lua5.4 libpng libjpeg zlib lmdb
+PACKAGES := lua5.4 libpng libjpeg zlib lmdb libedit
 ifneq ($(shell pkg-config --exists $(PACKAGES) && echo yes),yes)
 $(error the build needs pkg-config and the headers of $(PACKAGES); run `make setup`)
 endif

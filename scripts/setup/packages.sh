@@ -10,7 +10,7 @@ elif [ "${1:-}" = peers ]; then
     optional=""
 else
     required="gcc make libc6-dev pkg-config liblua5.4-dev libpng-dev libjpeg-dev zlib1g-dev \
-liblmdb-dev lua-argparse lua-dkjson lua-filesystem lua-busted"
+liblmdb-dev libedit-dev lua-argparse lua-dkjson lua-filesystem lua-busted"
     optional="libdnnl-dev dataset-fashion-mnist patchelf curl ca-certificates"
 fi
 
