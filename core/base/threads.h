@@ -1,5 +1,11 @@
-// How many threads this process should keep busy.
+// Threads, and how many of them this process should keep busy.
 #pragma once
+
+#include <pthread.h>
+#include <stdbool.h>
 
 // The cores that the affinity mask and the cgroup's quota allow, or OMP_NUM_THREADS if it is set.
 int dnn_thread_count(void);
+
+// The new thread leaves all signals to the Lua thread.
+bool dnn_thread_start(pthread_t *thread, void *(*run)(void *), void *argument);

@@ -22,22 +22,16 @@ void bind_push_device(lua_State *L, dnn_device *device) {
     lua_rawsetp(L, LUA_REGISTRYINDEX, device);
 }
 
-static int push_failure(lua_State *L) {
-    luaL_pushfail(L);
-    lua_pushstring(L, dnn_message());
-    return 2;
-}
-
 static int open_device(lua_State *L) {
     dnn_device *device;
-    if (dnn_device_open(luaL_checkstring(L, 1), &device) != DNN_OK) return push_failure(L);
+    if (dnn_device_open(luaL_checkstring(L, 1), &device) != DNN_OK) return bind_failure(L);
     bind_push_device(L, device);
     return 1;
 }
 
 static int list_gpus(lua_State *L) {
     int count;
-    if (dnn_gpu_count(&count) != DNN_OK) return push_failure(L);
+    if (dnn_gpu_count(&count) != DNN_OK) return bind_failure(L);
     lua_createtable(L, count, 0);
     for (int i = 0; i < count; i++) {
         char description[160];
@@ -69,6 +63,11 @@ static int device_synchronize(lua_State *L) {
     return 0;
 }
 
+static int dock_seconds(lua_State *L) {
+    lua_pushnumber(L, bind_device(L, 1)->dock_seconds);
+    return 1;
+}
+
 static void set_size(lua_State *L, const char *name, size_t bytes) {
     lua_pushinteger(L, (lua_Integer)bytes);
     lua_setfield(L, -2, name);
@@ -98,6 +97,7 @@ void bind_open_device(lua_State *L) {
     static const luaL_Reg functions[] = {
         {"open_device", open_device},
         {"list_gpus", list_gpus},
+        {"dock_seconds", dock_seconds},
         {NULL, NULL},
     };
     bind_class(L, DEVICE, methods);

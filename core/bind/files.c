@@ -1,5 +1,5 @@
-// What Lua's files cannot do: read through gzip, and wait for the disk. Like Lua's own, these
-// functions return nil and the cause when they fail.
+// What Lua's files cannot do: read through gzip, take checksums, and wait for the disk. Like Lua's
+// own, these functions return nil and the cause when they fail.
 #include <errno.h>
 #include <unistd.h>
 #include <zlib.h>
@@ -55,11 +55,18 @@ static int sync_file(lua_State *L) {
     return luaL_fileresult(L, is_done, NULL);
 }
 
+static int checksum(lua_State *L) {
+    size_t length;
+    const Bytef *bytes = (const Bytef *)luaL_checklstring(L, 1, &length);
+    lua_pushinteger(L, (lua_Integer)crc32_z((uint32_t)luaL_optinteger(L, 2, 0), bytes, length));
+    return 1;
+}
+
 void bind_open_files(lua_State *L) {
     static const luaL_Reg methods[] = {
         {"read", gzip_read}, {"__close", gzip_close}, {"__gc", gzip_close}, {NULL, NULL}};
     static const luaL_Reg functions[] = {
-        {"open_gzip", open_gzip}, {"sync_file", sync_file}, {NULL, NULL}};
+        {"open_gzip", open_gzip}, {"sync_file", sync_file}, {"crc32", checksum}, {NULL, NULL}};
     bind_class(L, GZIP, methods);
     luaL_setfuncs(L, functions, 0);
 }

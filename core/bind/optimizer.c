@@ -30,35 +30,60 @@ static dnn_rule read_rule(lua_State *L, int table) {
 }
 
 // Returns the optimizer, and its control block as an f32 tensor that starts with the loss scale.
+// `set_status` must follow.
 static int new_optimizer(lua_State *L) {
     dnn_device *device = bind_device(L, 1);
     luaL_checktype(L, 2, LUA_TTABLE);
-    dnn_control control = {.loss_scale = (float)bind_number_field(L, 2, "loss_scale"),
-                           .steps = bind_int_field(L, 2, "steps")};
-    int64_t words = sizeof control / sizeof(float);
+    int64_t words = sizeof(dnn_control) / sizeof(float);
     optimizer *self = bind_new(L, OPTIMIZER, sizeof *self);
     self->rule = read_rule(L, 2);
     self->control = bind_push_tensor(L, device, DNN_F32, 1, &words);
     lua_pushvalue(L, -1);
     lua_setiuservalue(L, -3, 1);
-    void *data = dnn_tensor_data(self->control);
-    bind_check(L, device->backend->upload(device, data, &control, sizeof control));
     return 2;
 }
 
-static int optimizer_status(lua_State *L) {
+static const optimizer *open_optimizer(lua_State *L) {
     const optimizer *self = luaL_checkudata(L, 1, OPTIMIZER);
-    luaL_argcheck(L, self->control->storage, 1, "the optimizer is closed");
-    dnn_device *device = self->control->storage->device;
-    const void *data = dnn_tensor_data(self->control);
+    luaL_argcheck(L, self->control && self->control->storage, 1, "the optimizer is closed");
+    return self;
+}
+
+static int set_status(lua_State *L) {
+    const dnn_tensor *block = open_optimizer(L)->control;
+    luaL_checktype(L, 2, LUA_TTABLE);
+    dnn_control control = {.loss_scale = (float)bind_number_field(L, 2, "loss_scale"),
+                           .steps = bind_int_field(L, 2, "steps"),
+                           .skipped = bind_int_field(L, 2, "skipped"),
+                           .skipped_in_a_row = bind_int_field(L, 2, "skipped_in_a_row"),
+                           .since_rescale = bind_int_field(L, 2, "since_rescale")};
+    dnn_device *device = block->storage->device;
+    bind_check(L,
+               device->backend->upload(device, dnn_tensor_data(block), &control, sizeof control));
+    return 0;
+}
+
+static void set_integer(lua_State *L, const char *name, int value) {
+    lua_pushinteger(L, value);
+    lua_setfield(L, -2, name);
+}
+
+static int get_status(lua_State *L) {
+    const dnn_tensor *block = open_optimizer(L)->control;
+    dnn_device *device = block->storage->device;
     dnn_control control;
-    bind_check(L, device->backend->download(device, &control, data, sizeof control));
+    bind_check(L,
+               device->backend->download(device, &control, dnn_tensor_data(block), sizeof control));
+    lua_newtable(L);
     lua_pushnumber(L, control.loss_scale);
+    lua_setfield(L, -2, "loss_scale");
     lua_pushnumber(L, control.gradient_norm);
-    lua_pushinteger(L, control.steps);
-    lua_pushinteger(L, control.skipped);
-    lua_pushinteger(L, control.skipped_in_a_row);
-    return 5;
+    lua_setfield(L, -2, "gradient_norm");
+    set_integer(L, "steps", control.steps);
+    set_integer(L, "skipped", control.skipped);
+    set_integer(L, "skipped_in_a_row", control.skipped_in_a_row);
+    set_integer(L, "since_rescale", control.since_rescale);
+    return 1;
 }
 
 // The step has the `optimizer`, and `multipliers`: { rate, decay, delay } for each slot.
@@ -83,7 +108,8 @@ void bind_read_update(lua_State *L, int step, dnn_op *op) {
 }
 
 void bind_open_optimizer(lua_State *L) {
-    static const luaL_Reg methods[] = {{"status", optimizer_status}, {NULL, NULL}};
+    static const luaL_Reg methods[] = {
+        {"status", get_status}, {"set_status", set_status}, {NULL, NULL}};
     bind_class(L, OPTIMIZER, methods);
     lua_pushcfunction(L, new_optimizer);
     lua_setfield(L, -2, "optimizer");

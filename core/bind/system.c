@@ -1,7 +1,5 @@
-// What Lua's own library does not tell: the time, the terminal, the cores, the cache's place,
-// and signals.
+// What Lua's own library does not tell: the time, the terminal, the cores, the cache's place.
 #include <limits.h>
-#include <signal.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
 #include <time.h>
@@ -43,36 +41,6 @@ static int cache_folder(lua_State *L) {
     return 1;
 }
 
-static const struct {
-    int number;
-    const char *name;
-} SIGNALS[] = {{SIGHUP, "SIGHUP"}, {SIGINT, "SIGINT"}};
-
-enum { SIGNAL_COUNT = sizeof SIGNALS / sizeof *SIGNALS };
-
-static volatile sig_atomic_t is_pending[SIGNAL_COUNT];
-
-static void note_signal(int number) {
-    for (int i = 0; i < SIGNAL_COUNT; i++)
-        if (SIGNALS[i].number == number) is_pending[i] = 1;
-}
-
-static int catch_signals(lua_State *L) {
-    struct sigaction action = {.sa_handler = note_signal, .sa_flags = SA_RESTART};
-    for (int i = 0; i < SIGNAL_COUNT; i++) sigaction(SIGNALS[i].number, &action, NULL);
-    return 0;
-}
-
-static int next_signal(lua_State *L) {
-    for (int i = 0; i < SIGNAL_COUNT; i++) {
-        if (!is_pending[i]) continue;
-        is_pending[i] = 0;
-        lua_pushstring(L, SIGNALS[i].name);
-        return 1;
-    }
-    return 0;
-}
-
 void bind_open_system(lua_State *L) {
     static const luaL_Reg functions[] = {
         {"clock", wall_clock},
@@ -80,8 +48,6 @@ void bind_open_system(lua_State *L) {
         {"terminal_width", terminal_width},
         {"thread_count", thread_count},
         {"cache_folder", cache_folder},
-        {"catch_signals", catch_signals},
-        {"next_signal", next_signal},
         {NULL, NULL},
     };
     luaL_setfuncs(L, functions, 0);

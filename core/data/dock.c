@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "base/clock.h"
+
 static const dnn_staging *staging_of(const dnn_dock *dock) {
     return dock->device->backend->staging;
 }
@@ -44,5 +46,8 @@ dnn_status dnn_dock_land(dnn_dock *dock, const uint8_t *memory, size_t bytes, dn
     *block = dock->blocks[next];
     if (!staging) return device->backend->upload(device, (*block)->data, memory, bytes);
     DNN_TRY(staging->mark(device, &dock->unread[last]));
-    return staging->upload(device, (*block)->data, memory, bytes, dock->unread[next]);
+    double start = dnn_clock();
+    DNN_TRY(staging->upload(device, (*block)->data, memory, bytes, dock->unread[next]));
+    device->dock_seconds += dnn_clock() - start;
+    return DNN_OK;
 }

@@ -1,11 +1,11 @@
 #include "data/loader.h"
 
 #include <pthread.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/numbers.h"
+#include "base/threads.h"
 #include "data/dock.h"
 
 // A thread claims small samples several at a time, about this many bytes of them.
@@ -73,17 +73,12 @@ static void *work(void *argument) {
     return NULL;
 }
 
-// The threads inherit a mask that leaves all signals to the Lua thread.
 static dnn_status start_threads(dnn_loader *loader, int count) {
     loader->threads = calloc((size_t)count, sizeof *loader->threads);
     if (!loader->threads) return dnn_no_host_memory();
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
     while (loader->thread_count < count &&
-           pthread_create(&loader->threads[loader->thread_count], NULL, work, loader) == 0)
+           dnn_thread_start(&loader->threads[loader->thread_count], work, loader))
         loader->thread_count++;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
     return loader->thread_count > 0 ? DNN_OK : dnn_fail("cannot start a thread to load data");
 }
 

@@ -79,6 +79,7 @@ struct dnn_device {
     dnn_pool pool;
     dnn_storage *workspace; // shared by all steps
     unsigned moves;         // how often storage has moved, which outdates recordings
+    double dock_seconds;    // that batches which were ready have waited for the device
     dnn_device *next;
 };
 

@@ -23,7 +23,8 @@
 ---@field profile fun(self: dnn.core.Program): number[] runs it too, and gives each step's seconds
 
 ---@class dnn.core.Optimizer: userdata
----@field status fun(self: dnn.core.Optimizer): number, number, integer, integer, integer
+---@field status fun(self: dnn.core.Optimizer): dnn.OptimizerStatus
+---@field set_status fun(self: dnn.core.Optimizer, status: dnn.OptimizerStatus)
 
 ---@class dnn.core.GzipFile: userdata
 ---@field read fun(self: dnn.core.GzipFile, bytes: integer): string?, string? fewer at the end
@@ -126,11 +127,54 @@ function core.time_of_day() end
 ---@return integer? columns nil if it is not a terminal
 function core.terminal_width(file) end
 
----From now on SIGINT and SIGHUP are only noted, for `next_signal`.
-function core.catch_signals() end
+---@class dnn.core.SignalCatcher: userdata
+---@field next fun(self: dnn.core.SignalCatcher): integer? a signal that has come since it was asked
+---@field close fun(self: dnn.core.SignalCatcher)
 
----@return string? name of a signal that has come since it was last returned
-function core.next_signal() end
+---Until the result is closed these signals are only noted, unless another catcher has them.
+---@param numbers integer[]
+---@return dnn.core.SignalCatcher
+function core.catch_signals(numbers) end
+
+---@param signal integer
+---@return boolean
+function core.is_ignored(signal) end
+
+---@class dnn.core.Notice: userdata
+---@field close fun(self: dnn.core.Notice)
+
+---Writes to standard error after a while, unless the result is closed before.
+---@param text string
+---@param seconds number
+---@return dnn.core.Notice
+function core.say_later(text, seconds) end
+
+---See core/tensor/file.h.
+---@class dnn.core.TensorFile
+---@field path string
+---@field draft string
+---@field header string
+---@field seal_at integer
+---@field tensors dnn.Tensor[] which nothing may change meanwhile
+
+---`wait` gives nothing if the time runs out; else how many files are written, and why not all.
+---@class dnn.core.Writer: userdata
+---@field wait fun(self: dnn.core.Writer, seconds: number): integer?, string?
+
+---Writes files in order on another thread, up to the first that fails.
+---@param files dnn.core.TensorFile[]
+---@return dnn.core.Writer
+function core.write_later(files) end
+
+---@param bytes string
+---@param earlier? integer that of the bytes before
+---@return integer
+function core.crc32(bytes, earlier) end
+
+---How long batches that were ready have waited for a device, in all.
+---@param device dnn.Device
+---@return number
+function core.dock_seconds(device) end
 
 ---@return integer
 function core.thread_count() end

@@ -64,6 +64,7 @@ function show.trace(path, net, profile)
   end
   local order = { "name", "cat", "ph", "ts", "dur", "pid", "tid" }
   local file, problem = io.open(path, "w")
+  ---@type boolean?
   local ok = file ~= nil
   if file then
     file:write(json.encode({ traceEvents = events }, { keyorder = order }) --[[@as string]], "\n")

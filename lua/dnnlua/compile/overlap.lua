@@ -1,5 +1,5 @@
--- A small program's kernels leave most of a GPU idle. So those that nothing waits for until the end,
--- such as filters' gradients, are set aside: they run in order on a second stream, beside the rest.
+-- A small program's kernels leave most of a GPU idle. So those that nothing waits for until the
+-- end, such as filters' gradients, are set aside: they run on a second stream, beside the rest.
 
 ---@param kernels dnn.Kernel[]
 ---@return integer position of the update, or just past the last kernel

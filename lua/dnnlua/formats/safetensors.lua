@@ -152,14 +152,22 @@ local function encode_header(names, tensors, metadata)
   return header .. (" "):rep(-#header % ALIGNMENT)
 end
 
+---@param tensors table<string, dnn.Tensor>
+---@param metadata? table<string, string>
+---@return string header the file up to the elements
+---@return string[] names in the order of the elements
+function safetensors.header(tensors, metadata)
+  local names = layout(options.check("dnn.save", "what goes in .safetensors", tensors, "table"))
+  return ("<s8"):pack(encode_header(names, tensors, metadata)), names
+end
+
 ---@param path string
 ---@param tensors table<string, dnn.Tensor>
 ---@param settings { metadata: table<string, string>? }
 function safetensors.save(path, tensors, settings)
-  local names = layout(options.check("dnn.save", "what goes in .safetensors", tensors, "table"))
-  local header = encode_header(names, tensors, settings.metadata)
+  local header, names = safetensors.header(tensors, settings.metadata)
   files.write(path, function(write)
-    write(("<s8"):pack(header))
+    write(header)
     for _, name in ipairs(names) do
       write(tensors[name]:tobytes())
     end

@@ -25,7 +25,7 @@ local trace = require "dnnlua.compile.trace"
 ---@field package loss_scale? "dynamic"|number
 ---@field package parts integer the calls of `step` since the last update
 ---@field package moments table<dnn.TensorState, dnn.Tensor[]>
----@field package resumed dnn.OptimizerProgress|{}
+---@field package resumed table what is known of the status, until the engine starts
 ---@field package engine? dnn.core.Optimizer
 ---@field package control dnn.Tensor
 ---@field package delays table<dnn.TensorState, integer> the updates before a parameter's first
@@ -97,12 +97,9 @@ function Optimizer:start(device, needs_scale)
     errors.raise("%s began on %s; make a new one for %s", self.name, self.control.device, device)
   elseif not self.engine then
     self.loss_scale = self.loss_scale or needs_scale and "dynamic" or nil
-    local is_dynamic = self.loss_scale == "dynamic"
-    local first_scale = self.resumed.loss_scale or INITIAL_SCALE
-    self.rule.loss_scale = is_dynamic and first_scale or self.loss_scale or 1
-    self.rule.steps = self.resumed.updates or self.iteration
-    self.rule.growth_interval = is_dynamic and GROWTH_INTERVAL or 0
+    self.rule.growth_interval = self.loss_scale == "dynamic" and GROWTH_INTERVAL or 0
     self.engine, self.control = core.optimizer(device, self.rule)
+    self.engine:set_status(self:resumed_status())
   end
 end
 
@@ -144,7 +141,7 @@ function Optimizer:moments_of(own)
       moments[i] = trace.outside(create.zeros, own.shape, { device = own.device })
     end
     self.moments[own] = moments
-    self.delays[own] = method == "adam" and self.engine and select(3, self.engine:status()) or 0
+    self.delays[own] = method == "adam" and self.engine and self.engine:status().steps or 0
   end
   return self.moments[own]
 end
@@ -157,15 +154,12 @@ function Optimizer:history(parameter)
   return self.rule.method == "rmsprop" and { moments[2] } or moments
 end
 
----@class dnn.OptimizerProgress
----@field iteration integer
----@field updates? integer those that were not skipped; all by default
----@field loss_scale? number where a dynamic one stood
-
----Takes up a saved run, before the first step. Internal.
----@param progress dnn.OptimizerProgress
-function Optimizer:resume(progress)
-  self.iteration, self.resumed = progress.iteration, progress
+---Takes up a saved run. Internal.
+---@param iteration integer
+---@param status table what is known of its dnn.OptimizerStatus
+function Optimizer:resume(iteration, status)
+  self.iteration, self.parts, self.resumed = iteration, 0, status
+  if self.engine then self.engine:set_status(self:resumed_status()) end
 end
 
 ---@class dnn.Update The update primitive's call, as it is put together.
@@ -263,19 +257,26 @@ end
 ---@field steps integer updates that were made
 ---@field skipped integer updates that were not, because a gradient was not finite
 ---@field skipped_in_a_row integer
+---@field since_rescale integer the updates since a dynamic loss scale last changed
+
+---@return dnn.OptimizerStatus
+---@package
+function Optimizer:resumed_status()
+  local fresh = { gradient_norm = 0, skipped = 0, skipped_in_a_row = 0, since_rescale = 0 }
+  local status = options.merge(fresh, { steps = self.iteration }, self.resumed)
+  if self.loss_scale == "dynamic" then
+    status.loss_scale = status.loss_scale or INITIAL_SCALE
+  else -- until the engine starts, it is not known whether there will be a scale
+    status.loss_scale = self.loss_scale or not self.engine and status.loss_scale or 1
+  end
+  return status
+end
 
 ---Waits for the device.
 ---@return dnn.OptimizerStatus
 function Optimizer:status()
   if trace.active then errors.raise "an optimizer's status cannot be read inside dnn.compile" end
-  local status = { gradient_norm = 0, skipped = 0, skipped_in_a_row = 0 }
-  status.loss_scale = self.resumed.loss_scale or 1
-  status.steps = self.resumed.updates or self.iteration
-  if self.engine then
-    status.loss_scale, status.gradient_norm, status.steps, status.skipped, status.skipped_in_a_row =
-      self.engine:status()
-  end
-  return status
+  return self.engine and self.engine:status() or self:resumed_status()
 end
 
 local SETTABLE = { steps = true, engine = true, control = true, loss_scale = true }

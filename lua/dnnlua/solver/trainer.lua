@@ -1,5 +1,6 @@
 -- The Solver's step, compiled so that it fits in memory. The compiler tries a smaller workspace and
--- recomputing by itself. If that is not enough, the batch is split into parts whose gradients add up.
+-- recomputing by itself. If that is not enough, the batch is split into parts, whose gradients
+-- add up.
 local compile = require "dnnlua.compile"
 local map_nested = require "dnnlua.compile.nested"
 local objective = require "dnnlua.solver.objective"

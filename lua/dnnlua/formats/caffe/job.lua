@@ -16,6 +16,7 @@ local parameters = require "dnnlua.formats.caffe.parameters"
 local paths = require "dnnlua.formats.caffe.paths"
 local random = require "dnnlua.ops.random"
 local rearrange = require "dnnlua.ops.rearrange"
+local signals = require "dnnlua.solver.signals"
 local snapshot = require "dnnlua.formats.caffe.snapshot"
 local weights = require "dnnlua.formats.caffe.weights"
 
@@ -35,6 +36,7 @@ local weights = require "dnnlua.formats.caffe.weights"
 ---@field start dnn.caffe.Start
 ---@field package seed integer
 ---@field package effects table<string, dnn.caffe.Effect>
+---@field package catcher dnn.core.SignalCatcher
 ---@field package losses dnn.Tensor of the latest passes, the oldest first
 ---@field package shown { iteration: integer, time: number } at the last display
 ---@field package timed? { iteration: integer, since: number } steps alone
@@ -133,9 +135,10 @@ end
 
 ---@package
 function Job:obey_signals()
-  for name in core.next_signal do
-    if self.effects[name] == "snapshot" then self:snapshot() end
-    self.is_stopping = self.is_stopping or self.effects[name] == "stop"
+  for number in self.catcher.next, self.catcher do
+    local effect = self.effects[signals.name(number)]
+    if effect == "snapshot" then self:snapshot() end
+    self.is_stopping = self.is_stopping or effect == "stop"
   end
 end
 
@@ -271,7 +274,9 @@ function Job:run()
   if solver.snapshot > 0 or solver.snapshot_after_train then
     folder.prepare(paths.folder(plan.prefix), "snapshot_prefix")
   end
-  if next(self.effects) then core.catch_signals() end
+  local catcher <close> =
+    core.catch_signals(next(self.effects) and { signals.SIGINT, signals.SIGHUP } or {})
+  self.catcher = catcher
   log.info("Solving %s", self.train.net.graph.name)
   self.shown = { iteration = first, time = core.clock() }
   local tests_at_zero = solver.test_initialization

@@ -140,11 +140,8 @@ function snapshot.restore(job, saved)
   log.info("Restoring previous solver status from %s", path)
   weights.load(net, { saved.weights })
   restore_history(job, saved)
-  job.optimizer:resume {
-    iteration = saved.iteration,
-    updates = numbers("updates")[1],
-    loss_scale = numbers("loss_scale")[1],
-  }
+  local status = { steps = numbers("updates")[1], loss_scale = numbers("loss_scale")[1] }
+  job.optimizer:resume(saved.iteration, status)
   for i, pass in ipairs { job.train, table.unpack(job.tests) } do
     pass.position = numbers("position")[i] or 0
   end
