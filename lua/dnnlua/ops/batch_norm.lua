@@ -6,6 +6,7 @@ local errors = require "dnnlua.util.errors"
 local gram = require "dnnlua.ops.gram"
 local moments = require "dnnlua.ops.moments"
 local options = require "dnnlua.util.options"
+local public = require "dnnlua.ops.public"
 local state = require "dnnlua.tensor.state"
 
 ---What is normalised. Everything but x and its gradients has one number for each channel.
@@ -98,4 +99,4 @@ end
 ---Normalises each channel over all other dimensions.
 ---@type fun(x: dnn.Tensor, weight?: dnn.Tensor, bias?: dnn.Tensor, options?: dnn.BatchNormOptions):
 ---  dnn.Tensor
-return define("batch_norm", { "tensor", "optional", "optional" }, lower)
+return public.op("batch_norm", define("batch_norm", { "tensor", "optional", "optional" }, lower))

@@ -7,6 +7,7 @@ local gram = require "dnnlua.ops.gram"
 local maxima = require "dnnlua.ops.maxima"
 local options = require "dnnlua.util.options"
 local primitive = require "dnnlua.ops.primitive"
+local public = require "dnnlua.ops.public"
 local shapes = require "dnnlua.compile.shape"
 local state = require "dnnlua.tensor.state"
 local windows = require "dnnlua.ops.window"
@@ -111,4 +112,4 @@ ops.conv_transpose2d = define("conv_transpose2d", KINDS, function(images, weight
     end
 end)
 
-return ops
+return public.all(ops)

@@ -5,6 +5,7 @@ local checks = require "dnnlua.tensor.checks"
 local define = require "dnnlua.ops.define"
 local errors = require "dnnlua.util.errors"
 local options = require "dnnlua.util.options"
+local public = require "dnnlua.ops.public"
 local shapes = require "dnnlua.compile.shape"
 local state = require "dnnlua.tensor.state"
 
@@ -174,4 +175,4 @@ ops.binary_cross_entropy = elementwise(
   end
 )
 
-return ops
+return public.all(ops)

@@ -3,6 +3,7 @@ local arguments = require "dnnlua.ops.arguments"
 local define = require "dnnlua.ops.define"
 local errors = require "dnnlua.util.errors"
 local primitive = require "dnnlua.ops.primitive"
+local public = require "dnnlua.ops.public"
 local shapes = require "dnnlua.compile.shape"
 local state = require "dnnlua.tensor.state"
 
@@ -120,4 +121,4 @@ ops.linear = define("linear", { "tensor", "tensor", "optional" }, function(x, we
     end
 end)
 
-return ops
+return public.all(ops)

@@ -4,6 +4,7 @@ local define = require "dnnlua.ops.define"
 local errors = require "dnnlua.util.errors"
 local options = require "dnnlua.util.options"
 local primitive = require "dnnlua.ops.primitive"
+local public = require "dnnlua.ops.public"
 local shapes = require "dnnlua.compile.shape"
 local state = require "dnnlua.tensor.state"
 
@@ -117,4 +118,4 @@ ops.lrn = define("lrn", { "tensor" }, function(x, size, settings)
   return call("lrn", x), function(dy) return call("lrn_grad", x, dy) end
 end)
 
-return ops
+return public.all(ops)

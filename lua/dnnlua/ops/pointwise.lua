@@ -3,6 +3,7 @@ local Value = require "dnnlua.compile.views"
 local define = require "dnnlua.ops.define"
 local maxima = require "dnnlua.ops.maxima"
 local options = require "dnnlua.util.options"
+local public = require "dnnlua.ops.public"
 
 local ops = {}
 
@@ -162,4 +163,4 @@ ops.mish = unary("mish", function(x) return x * softplus(x):tanh() end, function
   return dy * (gate + x * x:sigmoid() * (1 - gate * gate))
 end)
 
-return ops
+return public.all(ops)

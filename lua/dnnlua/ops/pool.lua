@@ -5,6 +5,7 @@ local errors = require "dnnlua.util.errors"
 local maxima = require "dnnlua.ops.maxima"
 local options = require "dnnlua.util.options"
 local primitive = require "dnnlua.ops.primitive"
+local public = require "dnnlua.ops.public"
 local windows = require "dnnlua.ops.window"
 
 local ops = {}
@@ -78,4 +79,4 @@ function ops.global_max_pool(x)
   return ops.max_pool2d(x, { shape[3] or 1, shape[4] or 1 })
 end
 
-return ops
+return public.all(ops)

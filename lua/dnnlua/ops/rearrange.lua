@@ -5,6 +5,7 @@ local checks = require "dnnlua.tensor.checks"
 local define = require "dnnlua.ops.define"
 local errors = require "dnnlua.util.errors"
 local options = require "dnnlua.util.options"
+local public = require "dnnlua.ops.public"
 local shapes = require "dnnlua.compile.shape"
 
 local ops = {}
@@ -236,4 +237,4 @@ ops.index_select = define("index_select", { "tensor" }, function(x, dim, indices
     function(dy) return move_slices("scatter", dy:widened(), dim, indices, size) end
 end)
 
-return ops
+return public.all(ops)

@@ -4,6 +4,7 @@ local Value = require "dnnlua.compile.views"
 local arguments = require "dnnlua.ops.arguments"
 local define = require "dnnlua.ops.define"
 local options = require "dnnlua.util.options"
+local public = require "dnnlua.ops.public"
 local shapes = require "dnnlua.compile.shape"
 
 local ops = {}
@@ -137,4 +138,4 @@ ops.log_softmax = over_classes("log_softmax", function(log_p, dims)
   return log_p, function(dy) return dy - log_p:exp() * dy:sum(dims) end
 end)
 
-return ops
+return public.all(ops)

@@ -5,6 +5,7 @@ local create = require "dnnlua.tensor.create"
 local define = require "dnnlua.ops.define"
 local errors = require "dnnlua.util.errors"
 local options = require "dnnlua.util.options"
+local public = require "dnnlua.ops.public"
 local random = require "dnnlua.ops.random"
 local shapes = require "dnnlua.compile.shape"
 
@@ -96,4 +97,4 @@ function ops.upsample(x, settings)
   return resample(resample(x, 3, size[1], settings), 4, size[2], settings)
 end
 
-return ops
+return public.all(ops)

@@ -4,6 +4,7 @@ local arguments = require "dnnlua.ops.arguments"
 local autograd = require "dnnlua.ops.autograd"
 local errors = require "dnnlua.util.errors"
 local options = require "dnnlua.util.options"
+local public = require "dnnlua.ops.public"
 local shapes = require "dnnlua.compile.shape"
 local state = require "dnnlua.tensor.state"
 
@@ -110,4 +111,4 @@ function ops.index(x, given)
   end)
 end
 
-return ops
+return public.all(ops)

@@ -3,6 +3,7 @@ local Value = require "dnnlua.compile.views"
 local autograd = require "dnnlua.ops.autograd"
 local errors = require "dnnlua.util.errors"
 local options = require "dnnlua.util.options"
+local public = require "dnnlua.ops.public"
 local random = require "dnnlua.ops.random"
 local shapes = require "dnnlua.compile.shape"
 local state = require "dnnlua.tensor.state"
@@ -100,4 +101,4 @@ function ops.normal_(x, mean, std)
   )
 end
 
-return ops
+return public.all(ops)

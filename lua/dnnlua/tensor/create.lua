@@ -6,6 +6,7 @@ local core = require "dnnlua.core"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
 local options = require "dnnlua.util.options"
+local public = require "dnnlua.ops.public"
 local random = require "dnnlua.ops.random"
 local shapes = require "dnnlua.compile.shape"
 local state = require "dnnlua.tensor.state"
@@ -139,6 +140,8 @@ function create.range(first, last, step, settings)
   local function numbers(shape) return Value.index(shape, 1):cast "f64" * step + first end
   return filled("dnn.range", numbers)({ count }, settings or {})
 end
+
+public.all(create) -- what follows is not an op
 
 ---A copy of `tensor` that collects gradients in its `grad`, and that optimizers change.
 ---@param tensor dnn.Tensor
