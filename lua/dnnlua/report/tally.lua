@@ -49,11 +49,8 @@ end
 ---@param size integer
 ---@return table<integer, integer>[]
 local function sparse_matrix(size)
-  local rows, zeros =
-    {}, {
-      __len = function() return size end,
-      __index = function(_, i) return math.type(i) == "integer" and i >= 1 and i <= size and 0 or nil end,
-    }
+  local rows, zeros = {}, { __len = function() return size end }
+  function zeros.__index(_, i) return math.type(i) == "integer" and rows[i] and 0 or nil end
   for i = 1, size do
     rows[i] = setmetatable({}, zeros)
   end

@@ -1,0 +1,61 @@
+-- Reads what a run has recorded in its folder. doc/reports.md has the formats.
+local errors = require "dnnlua.util.errors"
+local files = require "dnnlua.data.files"
+local json = require "dnnlua.report.json"
+
+local records = {}
+
+records.VERSION = 1
+records.RUN, records.METRICS, records.DETAILS = "run.json", "metrics.jsonl", "details.json"
+records.FORMATS = { [records.RUN] = "dnnlua-run", [records.DETAILS] = "dnnlua-details" }
+
+---A line of metrics.jsonl.
+---@class dnn.Entry
+---@field kind "train"|"epoch"|"test"|"note"
+---@field step integer
+---@field seconds number that the run has taken, without the time between a stop and a resume
+---@field time number since 1970
+---@field [string] any
+
+---@param entry? table
+---@return boolean
+local function is_entry(entry)
+  return entry ~= nil
+    and type(entry.kind) == "string"
+    and math.type(entry.step) == "integer"
+    and type(entry.seconds) == "number"
+    and type(entry.time) == "number"
+    and (entry.kind ~= "note" or type(entry.text) == "string")
+end
+
+---Passes over damaged lines, such as a last one that a kill has cut off.
+---@param folder string
+---@param visit fun(entry: dnn.Entry, line: string)
+function records.each_entry(folder, visit)
+  local path = folder .. "/" .. records.METRICS
+  if not files.kind(path) then return end
+  local file <close> = files.open(path)
+  for line in file:lines() do
+    local entry = json.decode(line)
+    if is_entry(entry) then
+      visit(entry --[[@as dnn.Entry]], line)
+    end
+  end
+end
+
+---@param folder string
+---@param name string `records.RUN` or `records.DETAILS`
+---@return table? content nil if the file is missing, damaged or another program's
+function records.read(folder, name)
+  local path = folder .. "/" .. name
+  local content = files.kind(path) and json.decode(files.head(path))
+  if not content or content.format ~= records.FORMATS[name] then return nil end
+  if content.version ~= records.VERSION then
+    local message =
+      "%s has version %s of its format, and this dnnlua reads version %d; update dnnlua"
+    errors.raise(message, path, errors.show(content.version), records.VERSION)
+  end
+  return content
+end
+
+return records
