@@ -11,11 +11,13 @@ local options = require "dnnlua.util.options"
 local scope = require "dnnlua.util.scope"
 local state = require "dnnlua.tensor.state"
 local summarise = require "dnnlua.nn.summary"
+local surgery = require "dnnlua.nn.surgery"
 local trace = require "dnnlua.compile.trace"
 
----@class dnn.Module
+---@class dnn.Module: dnn.Surgery
 ---@field kind string its class's name
 ---@field training boolean
+---@field keeps_statistics? boolean a frozen batch norm, which `train` leaves in eval mode
 ---@field init? fun(self: dnn.Module, ...: any)
 ---@field forward fun(self: dnn.Module, ...: any): ...
 ---@field describe? fun(self: dnn.Module): string its settings, for printing
@@ -136,7 +138,7 @@ end
 function Module:train(mode)
   for _, module in ipairs(self:modules()) do
     watch(module)
-    module.training = mode ~= false
+    module.training = mode ~= false and not module.keeps_statistics
   end
   return self
 end
@@ -171,51 +173,7 @@ function Module:to(which)
   return self
 end
 
----@class dnn.Selection Without either, everything is selected.
----@field only? string|string[] paths or globs
----@field except? string|string[]
-
----@param name string
----@param module dnn.Module
----@param selection? dnn.Selection
----@param requires_grad boolean
-local function set_trainable(name, module, selection, requires_grad)
-  selection =
-    options.read(name, selection, { only = { "string|table" }, except = { "string|table" } })
-  for _, key in ipairs { "only", "except" } do
-    local globs = selection[key]
-    for _, glob in ipairs(type(globs) == "table" and globs or { globs }) do
-      if #module:parameters(options.check(name, key, glob, "string")) == 0 then
-        local nearest = errors.nearest(glob, select(2, module:modules()))
-        errors.raise('%s: "%s" matches no parameter; did you mean "%s"?', name, glob, nearest)
-      end
-    end
-  end
-  local is_spared = {}
-  for _, parameter in ipairs(module:parameters(selection.except or {})) do
-    is_spared[parameter] = true
-  end
-  for _, parameter in ipairs(module:parameters(selection.only)) do
-    if not is_spared[parameter] then parameter.requires_grad = requires_grad end
-  end
-end
-
----Stops training some parameters. Compiled functions then leave out their part of backward.
----@param selection? dnn.Selection
----@return self
-function Module:freeze(selection)
-  set_trainable("freeze", self, selection, false)
-  return self
-end
-
----@param selection? dnn.Selection
----@return self
-function Module:unfreeze(selection)
-  set_trainable("unfreeze", self, selection, true)
-  return self
-end
-
----@type { outermost: dnn.Module?, innermost: dnn.Module? }
+---@type { outermost: dnn.Module?, innermost: dnn.Module?, tap: function? }
 local running = {}
 
 function errors.running_layer()
@@ -227,6 +185,15 @@ function errors.running_layer()
   return running.innermost.kind
 end
 
+---Passes on a layer's results, and shows them to the feature extractor that is running.
+---@param layer dnn.Module
+---@param ... any
+---@return any ...
+local function report_results(layer, ...)
+  if running.tap then running.tap(layer, ...) end
+  return ...
+end
+
 ---@param self dnn.Module
 ---@param ... any
 ---@return any ...
@@ -235,7 +202,7 @@ local function call(self, ...)
   local _ <close> = scope(running, "innermost", self)
   local _ <close> = scope(Value, "current_site", { layer = self })
   if trace.active then watch(self) end
-  return self:forward(...)
+  return report_results(self, self:forward(...))
 end
 
 ---@param self dnn.Module
@@ -260,7 +227,8 @@ local function define(kind, methods)
   options.check("nn.define", "the name", kind, "string")
   options.check("nn.define", "the methods", methods, "table")
   options.check("nn.define", "forward", methods.forward, "function")
-  local class = options.merge(Module --[[@as table]], methods, { kind = kind })
+  local class =
+    options.merge(Module --[[@as table]], surgery --[[@as table]], methods, { kind = kind })
   local metatable = {
     __name = "dnn.Module",
     __index = class,
@@ -277,8 +245,52 @@ local function define(kind, methods)
   return make
 end
 
+-- Thrown past the layers that come after the last one that is wanted.
+local ENOUGH = {}
+
+local Features = define("Features", {
+  init = function(self, net, paths)
+    self.net, self.paths, self.input_shape = net, paths, net.input_shape
+    self.training = net.training
+  end,
+  forward = function(self, ...)
+    local layers, results, missing = {}, {}, #self.paths
+    for i, path in ipairs(self.paths) do
+      layers[i] = self.net:get(path)
+    end
+    local _ <close> = scope(running, "tap", function(layer, result)
+      for i, wanted in ipairs(layers) do
+        if layer == wanted and not results[i] then
+          results[i], missing = result, missing - 1
+        end
+      end
+      if missing == 0 then error(ENOUGH) end
+    end)
+    local has_ended, problem = pcall(self.net, ...)
+    if not has_ended and problem ~= ENOUGH then error(problem, 0) end
+    for i, path in ipairs(self.paths) do
+      if not results[i] then errors.raise('the net never runs "%s"; name a layer in it', path) end
+    end
+    return table.unpack(results)
+  end,
+})
+
+---A module that shares this one's layers, runs them as far as it must, and returns the results of
+---those that are named.
+---@param ... string paths
+---@return dnn.Module
+function Module:feature_extractor(...)
+  local paths =
+    { options.check("feature_extractor", "a layer's path", (...), "string"), select(2, ...) }
+  for _, path in ipairs(paths) do
+    if not is_module(self:get(path)) then errors.raise('"%s" is a tensor, not a layer', path) end
+  end
+  return Features(self, paths)
+end
+
 return {
   define = define,
+  report_results = report_results,
   is_module = is_module,
   is_class = function(object) return makers[object] ~= nil end,
 }

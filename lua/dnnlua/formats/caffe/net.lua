@@ -6,8 +6,10 @@ local graph = require "dnnlua.formats.caffe.graph"
 local nn = require "dnnlua.nn"
 local options = require "dnnlua.util.options"
 local parameters = require "dnnlua.formats.caffe.parameters"
+local report_results = require("dnnlua.nn.module").report_results
 local scope = require "dnnlua.util.scope"
 local shapes = require "dnnlua.compile.shape"
+local surgery = require "dnnlua.nn.surgery"
 local trace = require "dnnlua.compile.trace"
 
 ---@class dnn.caffe.Net: dnn.Model
@@ -64,7 +66,7 @@ end
 ---@return dnn.Tensor ...
 function Net:run_step(step, bottoms)
   local module, layer, active = self[step.key], step.layer, trace.active
-  if step.is_absorbed then return bottoms[1] end
+  if step.is_absorbed then return report_results(module, bottoms[1]) end
   for i, x in ipairs(bottoms) do
     if layer.propagate_down[i] == false then x = x:detach() end
     bottoms[i] = step.is_wide and x:to "f32" or x
@@ -153,6 +155,17 @@ function Net:replace_head(classes, given)
   end
   self[step.key], self.graph.outputs = head, { { name = step.key, blob = scores_after(step) } }
   self.class_count, self.classes, self.returns_scores = classes, nil, true
+  graph.reshape(self)
+  return self
+end
+
+---@param channels integer
+---@param given? { layer: string? }
+---@return self
+function Net:set_input_channels(channels, given)
+  surgery.set_input_channels(self, channels, given)
+  local input = self.graph.inputs[1]
+  input.shape = shapes.with(input.shape, 2, self.input_shape[1])
   graph.reshape(self)
   return self
 end

@@ -21,6 +21,8 @@ local KEEP = { keep_dims = true }
 -- What is still there after a batch that overflowed. It is too small to blur a real variance.
 local NO_VARIANCE = -1e-30
 
+local FINE_TUNING_KEEP = 0.9
+
 -- Caffe keeps decaying sums and their total weight. This keeps the means that they stand for, so
 -- that inference is any batch norm's, and the weight as `batches`.
 local BatchNorm = nn.define("BatchNorm", {
@@ -44,6 +46,11 @@ local BatchNorm = nn.define("BatchNorm", {
 
   average_like_nvcaffe = function(self)
     self.is_plain_average, self.eps = true, math.max(self.eps, 1e-5)
+  end,
+
+  ---Overrules the file. Statistics that train then keep up with a short run, as nn.BatchNorm's do.
+  follow_mode = function(self)
+    self.use_global_stats, self.keep = nil, math.min(self.keep, FINE_TUNING_KEEP)
   end,
 
   is_frozen = function(self)
