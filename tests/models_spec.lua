@@ -2,6 +2,7 @@ local Sandbox = require "tests.runner.sandbox"
 local dnn = require "dnnlua"
 local json = require "dkjson"
 local shell = require "tests.runner.shell"
+local zoo = require "dnnlua.models.zoo"
 
 local function count_parameters(net)
   local count = 0
@@ -21,6 +22,12 @@ describe("the zoo", function()
     { "seresnext50_32x4d", 27559896, "layer4.2.se.fc1.weight", { 128, 2048, 1, 1 } },
     { "senet154", 115088984, "layer2.0.downsample.0.weight", { 512, 256, 3, 3 } },
     { "mobilenetv2_100", 3504872, "blocks.1.0.conv_dw.weight", { 96, 1, 3, 3 } },
+    { "mobilenetv3_large_100", 5483032, "blocks.6.0.conv.weight", { 960, 160, 1, 1 } },
+    { "mobilenetv3_small_100", 2542856, "blocks.0.0.se.conv_reduce.bias", { 8 } },
+    { "efficientnet_b0", 5288548, "blocks.2.0.se.conv_expand.weight", { 144, 6, 1, 1 } },
+    { "densenet121", 7978856, "features.denseblock4.denselayer16.norm1.weight", { 992 } },
+    { "convnext_tiny", 28589128, "stages.2.blocks.8.mlp.fc1.weight", { 1536, 384 } },
+    { "resnext50_32x4d", 25028904, "layer1.0.conv2.weight", { 128, 4, 3, 3 } },
     { "vgg16", 138357544, "features.28.weight", { 512, 512, 3, 3 } },
   } do
     local name, count, path, shape = table.unpack(case)
@@ -29,6 +36,22 @@ describe("the zoo", function()
       assert.equal(count, count_parameters(net))
       assert.same(shape, net:get(path).shape)
       assert.same({ { 3, 224, 224 }, 1000 }, { net.input_shape, net.class_count })
+      local head = net.head and net.head.fc or net.fc or net.classifier
+      assert.equal(name, zoo.with_body(count - count_parameters(head)))
+    end)
+  end
+
+  for _, name in ipairs { "convnext_tiny", "densenet121", "efficientnet_b0", "mobilenetv3_small_100" } do
+    it("sends a gradient to every parameter of " .. name, function()
+      local net = dnn.models.load(name, { classes = 3 })
+      local labels = dnn.tensor({ 1, 3 }, { dtype = "i32" })
+      dnn.compile(function(x) dnn.nn.cross_entropy(net(x), labels):backward() end)(
+        dnn.randn(2, 3, 32, 32)
+      )
+      local parameters, paths = net:parameters()
+      for i, parameter in ipairs(parameters) do
+        assert.same(parameter.shape, parameter.grad and parameter.grad.shape, paths[i])
+      end
     end)
   end
 
@@ -67,7 +90,7 @@ describe("the zoo", function()
   end)
 
   it("lists its models for an unknown name", function()
-    local message = 'no model "vgg"; choose from cifar10_convnet, mobilenetv2_100, resnet18'
+    local message = 'no model "vgg"; choose from cifar10_convnet, convnext_tiny, densenet121'
     assert.error_matches(function() dnn.models.load "vgg" end, message, 1, true)
   end)
 end)

@@ -1,76 +1,116 @@
--- dnn.models: the zoo, and the nets of other tools.
+-- dnn.models: the zoo, pretrained weights, and the nets of other tools.
 local caffe = require "dnnlua.formats.caffe.model"
-local cifar10_convnet = require "dnnlua.models.cifar10_convnet"
 local errors = require "dnnlua.util.errors"
-local mobilenetv2 = require "dnnlua.models.mobilenetv2"
+local files = require "dnnlua.data.files"
+local formats = require "dnnlua.formats"
+local hub = require "dnnlua.models.hub"
+local nn = require "dnnlua.nn"
 local options = require "dnnlua.util.options"
-local resnet = require "dnnlua.models.resnet"
-local vgg = require "dnnlua.models.vgg"
+local timm = require "dnnlua.models.timm"
+local weights = require "dnnlua.models.weights"
+local zoo = require "dnnlua.models.zoo"
 
 local models = {}
 
 ---@class dnn.Model: dnn.Module
 ---@field input_shape dnn.Shape of one image
 ---@field class_count integer
+---@field classes? string[]
+---@field preprocessing? dnn.Preprocessing
 
----@type table<string, fun(classes?: integer): dnn.Model>
-local ZOO = {
-  cifar10_convnet = cifar10_convnet,
-  mobilenetv2_100 = mobilenetv2,
-  resnet18 = function(classes) return resnet { depths = { 2, 2, 2, 2 }, classes = classes } end,
-  resnet50 = function(classes)
-    return resnet { depths = { 3, 4, 6, 3 }, bottleneck = true, classes = classes }
-  end,
-  senet154 = function(classes)
-    return resnet {
-      depths = { 3, 8, 36, 3 },
-      bottleneck = true,
-      groups = 64,
-      widen = 4,
-      narrow_first = 2,
-      squeeze_excite = true,
-      deep_stem = true,
-      shortcut_size = 3,
-      classes = classes,
-    }
-  end,
-  seresnext50_32x4d = function(classes)
-    return resnet {
-      depths = { 3, 4, 6, 3 },
-      bottleneck = true,
-      groups = 32,
-      widen = 2,
-      squeeze_excite = true,
-      classes = classes,
-    }
-  end,
-  vgg16 = function(classes) return vgg({ 2, 2, 3, 3, 3 }, classes) end,
-}
+local LOAD = "dnn.models.load"
 
----@return string[] names in alphabetical order
-function models.list() return options.sorted_keys(ZOO) end
+local WEIGHT_OPTIONS = { reinitialize = { "table" }, quiet = { "boolean", false } }
+local OPTIONS = options.merge(WEIGHT_OPTIONS, { classes = { "count" } })
 
----A model on the default device: a new one from the zoo, a Caffe net or a DIGITS job.
+models.list = zoo.list
+
+---@param path string
+---@return boolean
+local function is_safetensors(path) return path:lower():find "%.safetensors$" ~= nil end
+
+---@param path string
+local function refuse_pickle(path)
+  if not (path:find "%.pth?$" or path:find "%.pth%.tar$" or path:find "%.bin$") then return end
+  local message = "%s seems to be PyTorch's own format, which can hold code; "
+    .. "save the state dict with safetensors.torch.save_file"
+  errors.raise(message, path)
+end
+
 ---@param name string
----@param weights? string|table a caffemodel; it may be left out before the options
----@param given? { classes: integer? } by default those of the data set that it was designed for
+---@param path? string of its weights
+---@param settings dnn.timm.Options
 ---@return dnn.Model
-function models.load(name, weights, given)
-  local owner = "dnn.models.load"
-  options.check(owner, "the name", name, "string")
-  if type(weights) ~= "string" then
-    weights, given = nil, weights or given
+local function from_zoo(name, path, settings)
+  if not path then return zoo.build(name, settings.classes) end
+  refuse_pickle(path)
+  if not is_safetensors(path) then
+    errors.raise("%s: %s takes .safetensors; a caffemodel goes with its prototxt", LOAD, name)
   end
-  if not ZOO[name] and caffe.recognises(name) then
-    return caffe.load(name, weights, options.read(owner, given, caffe.OPTIONS))
+  return timm.load(options.merge(timm.read_config(), { architecture = name }), path, settings)
+end
+
+---@param path string a .safetensors file
+---@param settings dnn.timm.Options
+---@return dnn.Model
+local function from_file(path, settings)
+  local config = path:gsub("[^/]*$", timm.CONFIG, 1)
+  return timm.load(timm.read_config(files.kind(config) and config or nil), path, settings)
+end
+
+---@param name string
+---@param settings dnn.timm.Options
+---@return dnn.Model
+local function from_hub(name, settings)
+  local tagged = name:match "^([%w_]+)%."
+  local repository = hub.repository(zoo.has(tagged) and "timm/" .. name or name)
+  local owner = repository and repository.id:match "^[^/]+"
+  if not repository or owner ~= "timm" and files.kind(name:match "^[^/]+") then
+    if name:find "/" then errors.raise("%s: no such file or folder", name) end
+    errors.raise('there is no model "%s"; choose from %s', name, table.concat(zoo.list(), ", "))
   end
-  local settings = options.read(owner, given, { classes = { "count" } })
-  if not ZOO[name] then
-    errors.raise('there is no model "%s"; choose from %s', name, table.concat(models.list(), ", "))
-  elseif weights then
-    errors.raise("%s: %s takes no weights; a caffemodel goes with its prototxt", owner, name)
+  return timm.load_from_hub(repository --[[@as dnn.hub.Repository]], settings)
+end
+
+---A model on the default device.
+---@param name string in the zoo or on the hub; or a file or folder
+---@param path? string|table of weights, for a name in the zoo or a prototxt; it may be left out
+---@param given? dnn.timm.Options
+---@return dnn.Model
+function models.load(name, path, given)
+  options.check(LOAD, "the name", name, "string")
+  if type(path) ~= "string" then
+    path, given = nil, path or given
   end
-  return ZOO[name](settings.classes)
+  if zoo.has(name) then return from_zoo(name, path, options.read(LOAD, given, OPTIONS)) end
+  refuse_pickle(name)
+  local file = is_safetensors(name) and name or name:gsub("/*$", "/" .. timm.WEIGHTS, 1)
+  local is_file = is_safetensors(name) or files.kind(file) ~= nil
+  if not is_file and caffe.recognises(name) then
+    return caffe.load(name, path, options.read(LOAD, given, caffe.OPTIONS))
+  end
+  if path then errors.raise("%s: %s has its own weights; leave out %s", LOAD, name, path) end
+  local settings = options.read(LOAD, given, OPTIONS)
+  return is_file and from_file(file, settings) or from_hub(name, settings)
+end
+
+---Copies the tensors of a .safetensors file into any net, by their paths.
+---@param net dnn.Module
+---@param path string
+---@param given? { reinitialize: string[]?, quiet: boolean? }
+---@return dnn.LoadReport
+function models.load_weights(net, path, given)
+  local owner = "dnn.models.load_weights"
+  local settings = options.read(owner, given, WEIGHT_OPTIONS)
+  if not nn.is_module(net) then errors.raise("%s takes a net, and then a file", owner) end
+  if not is_safetensors(options.check(owner, "the path", path, "string")) then
+    errors.raise("%s: %s must end in .safetensors", owner, path)
+  end
+  local stored = formats.load(path, { device = "cpu" })
+  stored = #net:modules "module" == 0 and weights.plain_names(stored) or stored
+  local report = weights.copy(net, stored, path, settings.reinitialize)
+  if not settings.quiet then weights.print(report, path) end
+  return report
 end
 
 return models

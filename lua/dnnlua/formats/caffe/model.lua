@@ -9,6 +9,7 @@ local log = require "dnnlua.formats.caffe.log"
 local message = require "dnnlua.formats.protobuf.message"
 local options = require "dnnlua.util.options"
 local paths = require "dnnlua.formats.caffe.paths"
+local reading = require "dnnlua.formats.caffe.reading"
 local sources = require "dnnlua.formats.caffe.sources"
 local transform = require "dnnlua.formats.caffe.transform"
 local weights = require "dnnlua.formats.caffe.weights"
@@ -69,15 +70,22 @@ local function input_shapes(layer)
   return { { param.batch_size or 1, is_gray and 1 or 3, crop[1], crop[2] } }
 end
 
+---@param folder string
+---@return dnn.proto.Message? layer the first of a job's training net, which reads the data
+local function training_layer(folder)
+  if not files.kind(folder .. "/train_val.prototxt") then return nil end
+  local net = definition.read(folder .. "/train_val.prototxt")
+  return definition.select(net, { { phase = "TRAIN" } }).layers[1]
+end
+
 ---DIGITS keeps the labels and the mean with the data set, and puts copies into a downloaded model.
 ---@param folder string
 ---@param name string
 ---@return string?
 local function job_file(folder, name)
   if files.kind(folder .. "/" .. name) then return folder .. "/" .. name end
-  if not files.kind(folder .. "/train_val.prototxt") then return nil end
-  local net = definition.read(folder .. "/train_val.prototxt")
-  local source = definition.select(net, { { phase = "TRAIN" } }).layers[1].data_param.source
+  local layer = training_layer(folder)
+  local source = layer and layer.data_param.source
   return source and paths.search(paths.folder(source) .. "/" .. name, folder)
 end
 
@@ -89,7 +97,7 @@ local function add_job_files(net, folder)
   if net.classes and #net.classes ~= net.class_count then
     log.warn("%s has %d labels, but the net has %s outputs", labels, #net.classes, net.class_count)
   end
-  net.preprocessing = { bgr = true, mean_file = mean, mean = mean and blobs.read_mean(mean) }
+  net.preprocessing = reading.of_job(net, mean and blobs.read_mean(mean), training_layer(folder))
 end
 
 ---@param path string
@@ -113,7 +121,11 @@ function model.load(path, weights_path, settings)
   if #selected.layers == 0 then message.reject(text, nil, "the net has only data and losses") end
   local net = Net(selected, settings.dialect or definition.dialect(text), input_shapes)
   if weights_path then weights.load(net, { weights_path }, settings.reinitialize) end
-  if folder then add_job_files(net, folder) end
+  if folder then
+    add_job_files(net, folder)
+  elseif reads_data(selected.layers[1]) then
+    net.preprocessing = reading.of_layer(net, selected.layers[1])
+  end
   return settings.classes and net:replace_head(settings.classes) or net
 end
 

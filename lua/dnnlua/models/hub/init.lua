@@ -1,0 +1,116 @@
+-- Files from the Hugging Face hub, in the cache that huggingface_hub keeps:
+--
+--   models--OWNER--NAME/blobs/ETAG              the contents
+--   models--OWNER--NAME/snapshots/COMMIT/FILE   a link to them
+--   models--OWNER--NAME/refs/REVISION           the commit
+--
+-- Each appears whole or not at all, and its name settles what it holds. So two programs that fetch
+-- the same file need no lock.
+local environment = require "dnnlua.models.hub.environment"
+local errors = require "dnnlua.util.errors"
+local files = require "dnnlua.data.files"
+local lfs = require "lfs"
+local transfer = require "dnnlua.models.hub.transfer"
+
+local hub = {}
+
+---@class dnn.hub.Repository
+---@field id string "owner/name"
+---@field revision string a branch, a tag or a commit
+---@field folder string in the cache
+
+-- For a mirror that is a plain file server, and names no commit.
+local NO_COMMIT = ("0"):rep(40)
+
+---@param name string "owner/name", maybe with "@revision" after it or timm's "hf-hub:" before it
+---@return dnn.hub.Repository?
+function hub.repository(name)
+  local id, rest = name:gsub("^hf[-_]hub:", ""):match "^(%w[%w_.-]*/%w[%w_.-]*)(.*)$"
+  local revision = rest == "" and "main" or rest and rest:match "^@(%w[%w_./-]*)$"
+  if not revision or name:find "%.%." then return nil end
+  local folder = environment.cache() .. "/models--" .. id:gsub("/", "--")
+  return { id = id, revision = revision, folder = folder }
+end
+
+---@param repository dnn.hub.Repository
+---@return string
+local function ref_path(repository) return repository.folder .. "/refs/" .. repository.revision end
+
+---@param repository dnn.hub.Repository
+---@return string commit that the cache has for the revision, or else the revision itself
+local function cached_commit(repository)
+  local ref = ref_path(repository)
+  return files.kind(ref) and files.head(ref):match "%w+" or repository.revision
+end
+
+---@param repository dnn.hub.Repository
+---@param commit string
+---@param name string
+---@return string
+local function snapshot_path(repository, commit, name)
+  return ("%s/snapshots/%s/%s"):format(repository.folder, commit, name)
+end
+
+---@param path string
+local function make_parent(path) files.make_folder(path:match "^(.*)/") end
+
+---@param repository dnn.hub.Repository
+---@param file dnn.hub.File
+---@param name string
+---@param path string in a snapshot
+local function store(repository, file, name, path)
+  local title, blob = repository.id .. "/" .. name, "/blobs/" .. (file.etag or "")
+  make_parent(path)
+  if not file.etag then return transfer.download(file, title, path) end
+  make_parent(repository.folder .. blob)
+  if not files.kind(repository.folder .. blob) then
+    transfer.download(file, title, repository.folder .. blob)
+  end
+  files.replace(path, function(draft)
+    local has_links = not environment.is_on "HF_HUB_DISABLE_SYMLINKS"
+    if has_links and lfs.link("../.." .. blob, draft, true) then return end
+    files.write(draft, function(write) write(files.head(repository.folder .. blob)) end)
+  end)
+end
+
+---@param repository dnn.hub.Repository
+---@param name string
+---@param why string
+---@param is_refused? boolean
+local function report_missing(repository, name, why, is_refused)
+  local advice = is_refused
+      and "check the name, that the model has safetensors, and HF_TOKEN if it is private"
+    or "put its config.json and model.safetensors in a folder, and load that"
+  local message = '"%s" is no file or folder, and its %s cannot be had from %s (%s); %s'
+  errors.raise(message, repository.id, name, environment.endpoint(), why, advice)
+end
+
+---Brings a file up to date in the cache. If the hub cannot be asked, the cache's copy serves.
+---@param repository dnn.hub.Repository
+---@param name string
+---@return string path
+function hub.fetch(repository, name)
+  local revision = repository.revision
+  local cached = snapshot_path(repository, cached_commit(repository), name)
+  local is_fixed = #revision == 40 and revision:find "^%x+$" and files.kind(cached)
+  local file, why, is_refused = nil, "HF_HUB_OFFLINE is set, and the cache lacks it", false
+  if not is_fixed and not environment.is_on("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE") then
+    local place = ("/%s/resolve/%s/%s"):format(repository.id, revision:gsub("/", "%%2F"), name)
+    file, why, is_refused = transfer.look_up(environment.endpoint() .. place)
+  end
+  if not file then
+    if not files.kind(cached) then report_missing(repository, name, why, is_refused) end
+    return cached
+  end
+  local commit = file.commit or NO_COMMIT
+  local path = snapshot_path(repository, commit, name)
+  local size = lfs.attributes(path, "size")
+  if not size or size ~= (file.size or size) then store(repository, file, name, path) end
+  if cached_commit(repository) ~= commit then
+    make_parent(ref_path(repository))
+    files.write(ref_path(repository), function(write) write(commit) end)
+  end
+  return path
+end
+
+return hub

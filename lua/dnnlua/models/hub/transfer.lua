@@ -1,0 +1,142 @@
+-- Asks the hub about a file and downloads it, with curl. Only the hub's own host sees the token.
+local Progress = require "dnnlua.data.progress"
+local commas = require "dnnlua.util.commas"
+local environment = require "dnnlua.models.hub.environment"
+local errors = require "dnnlua.util.errors"
+local files = require "dnnlua.data.files"
+local shell = require "dnnlua.util.shell"
+
+local transfer = {}
+
+---@class dnn.hub.File
+---@field url string on the hub's host, which may send a download on to another
+---@field commit? string
+---@field etag? string
+---@field size? integer
+
+local MOST_REDIRECTS = 10
+local PIECE_BYTES, KIB = 1 << 18, 1 << 10
+
+---`--disable` leaves out .curlrc, which could make curl pass the token on in a redirect.
+---@param flags string
+---@param url string
+---@return string line
+local function curl(flags, url)
+  local token = environment.token_command()
+  local line = "curl --disable --silent --show-error --globoff "
+    .. flags
+    .. shell.line(" --url %s", url)
+  if not token then return line end
+  return token
+    .. " | tr -d '[:space:]' | sed 's/^/Authorization: Bearer /' | "
+    .. line
+    .. " --header @-"
+end
+
+---@param url string
+---@return table<string, string>? headers by their names in lower case, and `status`
+---@return string? complaint
+local function head(url)
+  local flags = "--head --max-time " .. environment.timeout "HF_HUB_ETAG_TIMEOUT"
+  local text, complaint = shell.run(curl(flags, url))
+  if not text then return nil, complaint end
+  local headers = { status = "200" } -- a file: URL has none
+  for line in text:gmatch "[^\r\n]+" do
+    local status, name, value = line:match "^HTTP/%S+ (%d+)", line:match "^([%w-]+):%s*(.-)%s*$"
+    if status then headers = { status = status } end -- a proxy's reply comes first
+    if name then headers[name:lower()] = headers[name:lower()] or value end
+  end
+  return headers
+end
+
+---Where a redirect leads, if that is on the same host.
+---@param url string
+---@param location string
+---@return string?
+local function on_same_host(url, location)
+  local origin = url:match "^%a+://[^/]*"
+  if location:find "^/[^/]" then return origin .. location end
+  return location:sub(1, #origin + 1) == origin .. "/" and location or nil
+end
+
+---@param url string
+---@param headers table<string, string>
+---@return dnn.hub.File
+local function describe(url, headers)
+  local etag = headers["x-linked-etag"] or headers.etag or ""
+  local size = headers["x-linked-size"] or not headers.location and headers["content-length"]
+  return {
+    url = url,
+    -- These two become the names of files.
+    commit = (headers["x-repo-commit"] or ""):match "^%w+$",
+    etag = etag:gsub("^W/", ""):match '^"?(%w[%w-]*)"?$',
+    size = math.tointeger(tonumber(size or "")),
+  }
+end
+
+---@param url string
+---@return dnn.hub.File? file
+---@return string? problem
+---@return boolean? is_refused the hub answered, and has no such file for this user
+function transfer.look_up(url)
+  local commit
+  for _ = 1, MOST_REDIRECTS do
+    local headers, complaint = head(url)
+    if not headers then return nil, complaint end
+    local status = tonumber(headers.status)
+    if status >= 400 then
+      return nil, "HTTP status " .. status, status == 401 or status == 403 or status == 404
+    end
+    commit = headers["x-repo-commit"] or commit
+    headers["x-repo-commit"] = commit
+    local onward = headers.location and on_same_host(url, headers.location)
+    if not onward or headers["x-linked-etag"] then return describe(url, headers) end
+    url = onward
+  end
+  return nil, "it redirects without end"
+end
+
+---@param file dnn.hub.File
+---@param title string
+---@param pipe file*
+---@param write fun(bytes: string)
+---@return integer bytes
+local function copy(file, title, pipe, write)
+  local shows = (file.size or 0) > PIECE_BYTES
+    and not environment.is_on "HF_HUB_DISABLE_PROGRESS_BARS"
+  local progress <close> = shows and Progress.new(title .. ", KiB", file.size // KIB) or nil
+  local done = 0
+  for piece in pipe:lines(PIECE_BYTES) do
+    write(piece)
+    done = done + #piece
+    if progress and done >= KIB then progress:show(math.min(done, file.size) // KIB) end
+  end
+  return done
+end
+
+---Writes the file to `path` if it arrives whole, and otherwise nothing.
+---@param file dnn.hub.File
+---@param title string
+---@param path string
+function transfer.download(file, title, path)
+  local seconds, log = environment.timeout "HF_HUB_DOWNLOAD_TIMEOUT", os.tmpname()
+  local _ <close> = setmetatable({}, { __close = function() os.remove(log) end })
+  local flags = "--fail --location --proto-redir =http,https --speed-limit 1 "
+    .. shell.line("--connect-timeout %s --speed-time %s --stderr %s", seconds, seconds, log)
+  local function fail(why) errors.raise("cannot download %s: %s; try again", file.url, why) end
+  files.replace(path, function(draft)
+    files.write(draft, function(write)
+      local pipe <close> = assert(io.popen(curl(flags, file.url)))
+      local size = copy(file, title, pipe, write)
+      if not pipe:close() then fail(files.head(log):match "[^\n]+" or "curl was stopped") end
+      if size ~= (file.size or size) then
+        fail(("%s bytes of %s arrived"):format(commas(size), commas(file.size)))
+      end
+    end)
+    if #(file.etag or "") ~= 64 then return end -- only a large file's tag is its SHA-256
+    local sum, why = shell.run(shell.line("sha256sum <%s", draft))
+    if sum ~= file.etag .. "  -" then fail(why or "it arrived with the wrong checksum") end
+  end)
+end
+
+return transfer

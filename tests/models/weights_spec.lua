@@ -1,0 +1,198 @@
+local Sandbox = require "tests.runner.sandbox"
+local dnn = require "dnnlua"
+local expect = require "tests.support.expect"
+local files = require "dnnlua.data.files"
+local json = require "dkjson"
+local lfs = require "lfs"
+local shell = require "tests.runner.shell"
+
+local nn = dnn.nn
+
+local ARCHITECTURE, QUIET = "mobilenetv3_small_100", { quiet = true }
+
+local function save(net, path, prefix)
+  local by_name, tensors, names = {}, net:tensors()
+  for i, name in ipairs(names) do
+    by_name[(prefix or "") .. name] = tensors[i]
+  end
+  by_name[(prefix or "") .. "bn1.num_batches_tracked"] = dnn.zeros({}, { dtype = "i32" })
+  dnn.save(path, by_name)
+  return path
+end
+
+describe("dnn.models.load_weights", function()
+  local box, path, trained
+
+  local function classifier(classes, name)
+    return nn.Sequential()
+      :add(nn.Linear(2, 3), name or "body")
+      :add(nn.Linear(3, classes), "classifier")
+  end
+
+  before_each(function()
+    dnn.use "cpu"
+    box, trained = Sandbox.new(), classifier(1000)
+    path = save(trained, box.folder .. "/w.safetensors")
+  end)
+  after_each(function() box:remove() end)
+
+  it("names the layer, both shapes and the cure, and changes nothing", function()
+    local net = classifier(178)
+    local before = net.body.weight:tobytes()
+    local message = '"classifier.weight" is [178, 3] in the net but [1000, 3] in ' .. path
+    expect.fails(message, dnn.models.load_weights, net, path)
+    expect.fails('{ reinitialize = { "classifier" } }', dnn.models.load_weights, net, path)
+    assert.equal(before, net.body.weight:tobytes())
+  end)
+
+  it("leaves out only the layers that are named", function()
+    local net = classifier(178)
+    local head = net.classifier.weight:tobytes()
+    local report = dnn.models.load_weights(net, path, { reinitialize = { "class*" }, quiet = true })
+    assert.same({ loaded = { "body" }, new = { "classifier" }, unused = { "classifier" } }, report)
+    assert.same(
+      { trained.body.weight:tobytes(), head },
+      { net.body.weight:tobytes(), net.classifier.weight:tobytes() }
+    )
+    expect.fails(
+      'did you mean "body"?',
+      dnn.models.load_weights,
+      net,
+      path,
+      { reinitialize = { "bod" } }
+    )
+  end)
+
+  it("reports a renamed layer, and refuses a file of which nothing fits", function()
+    local report = dnn.models.load_weights(classifier(1000, "stem"), path, QUIET)
+    assert.same({ loaded = { "classifier" }, new = { "stem" }, unused = { "body" } }, report)
+    expect.fails(
+      'the file has "body.bias", and the net "weight"',
+      dnn.models.load_weights,
+      nn.Linear(2, 3),
+      path
+    )
+  end)
+
+  it("takes the names that DataParallel gives", function()
+    local report = dnn.models.load_weights(classifier(1000), save(trained, path, "module."), QUIET)
+    assert.same({ loaded = { "body", "classifier" }, new = {}, unused = {} }, report)
+  end)
+end)
+
+describe("a model in timm's format", function()
+  local box, trained, folder
+
+  setup(function()
+    dnn.use "cpu"
+    box, trained = Sandbox.new(), dnn.models.load(ARCHITECTURE, { classes = 2 })
+    local config = {
+      architecture = ARCHITECTURE,
+      num_classes = 2,
+      label_names = { "cat", "dog" },
+      pretrained_cfg = {
+        input_size = { 3, 64, 64 },
+        crop_pct = 0.8,
+        mean = { 0, 0.2, 1 },
+        std = { 1, 1, 1 },
+      },
+    }
+    folder = box:write("site/me/pets/resolve/main/config.json", json.encode(config)):match "^(.*)/"
+    save(trained, folder .. "/model.safetensors")
+    save(trained, box.folder .. "/bare.safetensors")
+  end)
+  teardown(function() box:remove() end)
+
+  local function has_weights(net)
+    assert.equal(trained.conv_head.weight:tobytes(), net.conv_head.weight:tobytes())
+  end
+
+  it("loads from its folder or its file, with its classes and preprocessing", function()
+    for _, path in ipairs { folder .. "/", folder .. "/model.safetensors" } do
+      local net = dnn.models.load(path, QUIET)
+      has_weights(net)
+      assert.same({ { "cat", "dog" }, { 3, 64, 64 } }, { net.classes, net.input_shape })
+      assert.same({ 0, 51, 255 }, net.preprocessing.mean)
+      assert.same(
+        { { name = "resize", short_side = 80 }, { name = "center_crop", size = { 64, 64 } } },
+        net.preprocessing.steps
+      )
+    end
+  end)
+
+  it("takes an architecture's name, and a new head", function()
+    local net = dnn.models.load(
+      ARCHITECTURE,
+      box.folder .. "/bare.safetensors",
+      { classes = 9, quiet = true }
+    )
+    has_weights(net)
+    assert.same({ 9, 1024 }, net.classifier.weight.shape)
+  end)
+
+  it("is recognised without a config, and says what it loaded", function()
+    local run = box:run {
+      shell.dnnlua,
+      "--cpu",
+      "-e",
+      'dnn.models.load("bare.safetensors", { classes = 3 })',
+    }
+    assert.matches("taking it as " .. ARCHITECTURE, run.err)
+    assert.matches(
+      "loaded 87 layers from bare.safetensors; new: classifier; unused: classifier",
+      run.err
+    )
+  end)
+
+  it("is refused with the reason", function()
+    local function refuses(message, config)
+      box:write("other/model.safetensors", "")
+      expect.fails(message, dnn.models.load, box:write("other/config.json", config):match "^(.*)/")
+    end
+    refuses('is for "vit_tiny", which is not in the zoo', '{ "architecture": "vit_tiny" }')
+    refuses('names no "architecture"', '{ "architectures": ["ResNetForImageClassification"] }')
+    refuses("is not a JSON object", "<html>")
+    expect.fails("save the state dict with safetensors", dnn.models.load, "resnet18", "net.pth")
+    expect.fails("/no/such/run: no such file or folder", dnn.models.load, "/no/such/run")
+  end)
+
+  describe("on a hub", function()
+    local SHOW = 'print(dnn.models.load("%s").classes[2])'
+
+    local function load(name, ...)
+      local words = { "env", "-i", "PATH=" .. os.getenv "PATH", "HOME=" .. box.folder, ... }
+      table.insert(words, "HF_ENDPOINT=file://" .. box.folder .. "/site")
+      return box:run(
+        table.move({ shell.dnnlua, "--cpu", "-e", SHOW:format(name) }, 1, 4, #words + 1, words)
+      )
+    end
+
+    local function it_with_curl(name, body)
+      if not os.execute "command -v curl >/dev/null" then return pending(name .. ": no curl") end
+      it(name, body)
+    end
+
+    it_with_curl("goes into the standard cache, which then serves offline", function()
+      assert.matches("HF_HUB_OFFLINE is set", load("me/pets", "HF_HUB_OFFLINE=1").err)
+      assert.equal("dog\n", load("me/pets").out)
+      local cache = box.folder .. "/.cache/huggingface/hub/models--me--pets/"
+      local snapshot = cache .. "snapshots/" .. files.head(cache .. "refs/main")
+      assert.same({ "config.json", "model.safetensors" }, files.list(snapshot))
+      assert.equal("dog\n", load("hf-hub:me/pets", "HF_HUB_OFFLINE=yes").out)
+    end)
+
+    it_with_curl("goes where the variables say", function()
+      assert.equal(0, load("me/pets", "HF_HOME=~/home").status)
+      assert.equal("directory", lfs.attributes(box.folder .. "/home/hub/models--me--pets", "mode"))
+    end)
+
+    it_with_curl("is missed with the place that was asked", function()
+      local run = load "me/birds"
+      assert.equal(1, run.status)
+      assert.matches(
+        '"me/birds" is no file or folder, and its config.json cannot be had from file://',
+        run.err
+      )
+    end)
+  end)
+end)
