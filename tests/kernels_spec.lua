@@ -5,6 +5,9 @@ local dnn = require "dnnlua"
 local ops = dnn.ops
 
 local ARCHITECTURES = { 75, 80, 86, 89, 90, 100, 120 }
+if (core.cuda_versions() or { nvrtc = math.huge }).nvrtc < 13000 then
+  ARCHITECTURES = { 60, 61, 70, 75, 80, 86, 89, 90 }
+end
 
 local FUNCTIONS =
   { "neg", "abs", "exp", "expm1", "log", "log1p", "sqrt", "tanh", "erf", "sin", "cos", "floor" }

@@ -64,6 +64,7 @@ void bind_read_update(lua_State *L, int step, dnn_op *op);
 
 // Each adds its functions to the module, which is on top of the stack.
 void bind_open_device(lua_State *L);
+void bind_open_versions(lua_State *L);
 void bind_open_tensor(lua_State *L);
 void bind_open_program(lua_State *L);
 void bind_open_optimizer(lua_State *L);

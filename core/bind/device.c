@@ -42,6 +42,12 @@ static int list_gpus(lua_State *L) {
     return 1;
 }
 
+static int check_gpu(lua_State *L) {
+    if (dnn_gpu_check((int)luaL_checkinteger(L, 1)) != DNN_OK) return bind_failure(L);
+    lua_pushboolean(L, true);
+    return 1;
+}
+
 static int device_name(lua_State *L) {
     lua_pushstring(L, bind_device(L, 1)->name);
     return 1;
@@ -98,8 +104,10 @@ void bind_open_device(lua_State *L) {
         {"open_device", open_device},
         {"list_gpus", list_gpus},
         {"dock_seconds", dock_seconds},
+        {"check_gpu", check_gpu},
         {NULL, NULL},
     };
     bind_class(L, DEVICE, methods);
     luaL_setfuncs(L, functions, 0);
+    bind_open_versions(L);
 }

@@ -48,6 +48,11 @@ gpu_device *gpu_enter(dnn_device *device);
 dnn_status gpu_check(CUresult result, const char *call);
 #define CU(call) DNN_TRY(gpu_check(call, #call))
 
+// These fail with the cure if the driver, or a card of that capability, does not suit the build.
+dnn_status gpu_start_driver(void);
+dnn_status gpu_check_fit(int capability);
+void gpu_read_versions(bool has_driver, dnn_gpu_versions *out);
+
 // Finds the entry, or adds it with a NULL value.
 dnn_status gpu_remember(gpu_memo **list, const char *key, gpu_memo **out);
 

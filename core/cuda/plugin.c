@@ -4,21 +4,8 @@
 
 #include "cuda/gpu.h"
 
-static dnn_status start_driver(void) {
-    int version = 0;
-    CU(cuDriverGetVersion(&version));
-    if (version / 1000 < CUDA_VERSION / 1000)
-        return dnn_fail("the NVIDIA driver supports CUDA %d and this build needs %d; update the "
-                        "driver, or build against an older toolkit",
-                        version / 1000, CUDA_VERSION / 1000);
-    setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID", 0); // numbers cards as nvidia-smi does
-    CUresult result = cuInit(0);
-    if (result == CUDA_ERROR_NO_DEVICE) return dnn_fail("the NVIDIA driver sees no GPU");
-    return gpu_check(result, "cuInit");
-}
-
 static dnn_status count_cards(int *count) {
-    DNN_TRY(start_driver());
+    DNN_TRY(gpu_start_driver());
     CU(cuDeviceGetCount(count));
     return DNN_OK;
 }
@@ -36,7 +23,7 @@ static dnn_status describe_card(int index, char *description, size_t capacity) {
     char name[96], bus[24];
     int capability;
     size_t bytes;
-    DNN_TRY(start_driver());
+    DNN_TRY(gpu_start_driver());
     CU(cuDeviceGet(&card, index));
     CU(cuDeviceGetName(name, sizeof name, card));
     CU(cuDeviceGetPCIBusId(bus, sizeof bus, card));
@@ -47,8 +34,22 @@ static dnn_status describe_card(int index, char *description, size_t capacity) {
     return DNN_OK;
 }
 
+static dnn_status check_card(int index) {
+    CUdevice card;
+    int capability, mode;
+    DNN_TRY(gpu_start_driver());
+    CU(cuDeviceGet(&card, index));
+    DNN_TRY(read_capability(card, &capability));
+    DNN_TRY(gpu_check_fit(capability));
+    CU(cuDeviceGetAttribute(&mode, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, card));
+    if (mode != CU_COMPUTEMODE_PROHIBITED) return DNN_OK;
+    return dnn_fail("the card's compute mode is Prohibited; as root, run nvidia-smi -i %d -c 0",
+                    index);
+}
+
 static dnn_status connect(gpu_device *gpu, int index) {
     CUdevice card;
+    DNN_TRY(check_card(index));
     DNN_TRY(describe_card(index, gpu->base.description, sizeof gpu->base.description));
     CU(cuDeviceGet(&card, index));
     DNN_TRY(read_capability(card, &gpu->base.capability));
@@ -86,4 +87,11 @@ static dnn_status open_dry(int capability, dnn_device **out) {
     return DNN_OK;
 }
 
-const dnn_gpu_plugin dnn_cuda_plugin = {count_cards, describe_card, open_card, open_dry};
+const dnn_gpu_plugin dnn_cuda_plugin = {
+    .count = count_cards,
+    .describe = describe_card,
+    .check = check_card,
+    .read_versions = gpu_read_versions,
+    .open = open_card,
+    .open_dry = open_dry,
+};

@@ -1,41 +1,32 @@
 #include "program/devices.h"
 
 #include <dlfcn.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "cpu/cpu.h"
+#include "program/libraries.h"
 
 static dnn_device *opened;
 static const dnn_gpu_plugin *plugin;
 
-// The plug-in lies next to this library.
 static dnn_status load_plugin(void) {
+    void *library;
     if (plugin) return DNN_OK;
-    Dl_info self;
-    if (!dladdr(&opened, &self)) return dnn_fail("cannot locate dnnlua's own library");
-    const char *slash = strrchr(self.dli_fname, '/');
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%.*slibdnnlua_cuda.so",
-             slash ? (int)(slash + 1 - self.dli_fname) : 0, self.dli_fname);
-    if (access(path, F_OK) != 0)
-        return dnn_fail("this build has no CUDA backend; install the CUDA Toolkit and cuDNN, "
-                        "then run make again");
-    void *library = dlopen(path, RTLD_LAZY);
+    if (dnn_load_plugin("libdnnlua_cuda.so", &library) != DNN_OK)
+        return dnn_fail("the CUDA backend does not load (%s); set CUDA_HOME and CUDNN_HOME, or add "
+                        "their libraries to LD_LIBRARY_PATH",
+                        dnn_message());
     plugin = library ? dlsym(library, "dnn_cuda_plugin") : NULL;
     if (plugin) return DNN_OK;
-    return dnn_fail("the CUDA backend does not load (%s); add the folders of CUDA and cuDNN to "
-                    "LD_LIBRARY_PATH",
-                    dlerror());
+    return dnn_fail("this build has no CUDA backend; install the CUDA Toolkit and cuDNN, then run "
+                    "make again");
 }
 
 // The plug-in does not link to the driver, so that it can compile kernels without one. It finds
 // the driver's functions among the global symbols.
 static dnn_status load_driver_and_plugin(void) {
-    if (!dlopen("libcuda.so.1", RTLD_LAZY | RTLD_GLOBAL))
-        return dnn_fail("no NVIDIA driver is installed");
+    DNN_TRY(dnn_load_driver());
     return load_plugin();
 }
 
@@ -47,6 +38,17 @@ dnn_status dnn_gpu_count(int *count) {
 dnn_status dnn_gpu_describe(int index, char *description, size_t capacity) {
     DNN_TRY(load_driver_and_plugin());
     return plugin->describe(index, description, capacity);
+}
+
+dnn_status dnn_gpu_check(int index) {
+    DNN_TRY(load_driver_and_plugin());
+    return plugin->check(index);
+}
+
+dnn_status dnn_gpu_read_versions(dnn_gpu_versions *out) {
+    DNN_TRY(load_plugin());
+    plugin->read_versions(dnn_load_driver() == DNN_OK, out);
+    return DNN_OK;
 }
 
 static bool has_number(const char *name, const char *prefix, int *number) {

@@ -83,10 +83,19 @@ struct dnn_device {
     dnn_device *next;
 };
 
+// As NVIDIA writes them: 12090 for CUDA 12.9, and 91002 for cuDNN or cuBLAS 9.10.2.
+typedef struct {
+    int driver; // the newest CUDA that it supports; 0 without a driver
+    int toolkit, nvrtc, cublas, cudnn;
+    int cudnn_toolkit; // the CUDA that cuDNN was built for
+} dnn_gpu_versions;
+
 // What the CUDA plug-in exports, under the name "dnn_cuda_plugin".
 typedef struct {
     dnn_status (*count)(int *count);
     dnn_status (*describe)(int index, char *description, size_t capacity);
+    dnn_status (*check)(int index);
+    void (*read_versions)(bool has_driver, dnn_gpu_versions *out);
     dnn_status (*open)(int index, dnn_device **out);
 
     // A device that compiles kernels and checks descriptors, but runs nothing and needs no card.

@@ -50,6 +50,19 @@ function core.open_device(name) end
 ---@return string? why
 function core.list_gpus() end
 
+---Whether this build can use a card, which is not opened.
+---@param id integer
+---@return true? fits
+---@return string? why
+function core.check_gpu(id) end
+
+---@return table<string, string> versions of the libraries that the core uses, by their names
+function core.versions() end
+
+---@return table<string, integer>? versions the fields of dnn_gpu_versions
+---@return string? why
+function core.cuda_versions() end
+
 ---@param device dnn.Device
 ---@param dtype dnn.Dtype
 ---@param shape dnn.Shape

@@ -159,7 +159,7 @@ describe("dnnlua train", function()
         flag == "--gpu=0" and "-gpus=0" or flag
       )
     end
-    contains(box:run({ shell.dnnlua, "device_query" }).err, "cannot use GPU 0")
+    contains(box:run({ shell.dnnlua, "device_query", "--gpu=all" }).err, "cannot use GPU 0")
   end)
 
   it("names a LevelDB source, a missing one and a record with a bad label", function()

@@ -1,0 +1,10 @@
+// Loads NVIDIA's libraries, from their usual places if the system's loader does not know them.
+#pragma once
+
+#include "base/status.h"
+
+// Puts the driver's functions among the global symbols.
+dnn_status dnn_load_driver(void);
+
+// Loads a plug-in that lies next to dnnlua's own library. Sets `out` to NULL if none was built.
+dnn_status dnn_load_plugin(const char *name, void **out);
