@@ -3,12 +3,20 @@
 BUILD ?= build
 SETUP ?= yes
 
+PREFIX ?= /usr/local
+BINDIR ?= $(PREFIX)/bin
+LUADIR ?= $(PREFIX)/share/lua/5.4
+CMODDIR ?= $(PREFIX)/lib/lua/5.4
+DATADIR ?= $(PREFIX)/share
+DOCDIR ?= $(DATADIR)/doc/dnnlua
+
 MAKEFLAGS += --no-print-directory
 RULES := -f scripts/setup/build.mk
 PACKAGES := $(if $(filter no,$(SETUP)),:,scripts/setup/packages.sh)
 TEST := tests/run.lua $(if $(JOBS),--jobs $(JOBS)) $(if $(WRAP),--wrap '$(WRAP)') $(TESTS)
 
-.PHONY: all setup ready run test test-sanitize test-gpu test-peers dist lint format lint-tools clean
+.PHONY: all setup ready run test test-sanitize test-gpu test-peers
+.PHONY: install uninstall dist rock test-install lint format lint-tools clean
 
 all:
 	@$(MAKE) $(RULES) BUILD=$(BUILD)
@@ -52,6 +60,27 @@ endif
 test-peers: ready
 	@$(PACKAGES) peers
 	@tests/peers/run.sh $(BUILD)/bin/dnnlua $(CHECKS)
+
+INSTALL := DESTDIR='$(DESTDIR)' BINDIR='$(BINDIR)' LUADIR='$(LUADIR)' CMODDIR='$(CMODDIR)' \
+	DATADIR='$(DATADIR)' DOCDIR='$(DOCDIR)' scripts/setup/install.sh
+
+# sudo hides the user's environment, and a new build might then lose the CUDA that it names.
+install: $(if $(and $(SUDO_USER),$(wildcard $(BUILD)/bin/dnnlua)),,all)
+	@$(INSTALL) install $(BUILD)
+
+uninstall:
+	@$(INSTALL) uninstall
+
+# A rockspec whose source is this checkout's last commit, and a rock that holds that source.
+rock:
+	@mkdir -p $(BUILD)
+	@sed 's|git+file://[^"]*|git+file://$(CURDIR)|' rocks/dnnlua-scm-1.rockspec \
+		>$(BUILD)/dnnlua-scm-1.rockspec
+	@cd $(BUILD) && luarocks --lua-version 5.4 pack dnnlua-scm-1.rockspec
+
+test-install: setup
+	@$(PACKAGES) install
+	@tests/install/run.sh
 
 # Without oneDNN, which is larger than all the rest and of no use to a GPU.
 dist: setup

@@ -3,9 +3,11 @@
 #include <limits.h>
 #include <lualib.h>
 #include <signal.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static lua_State *state;
 
@@ -39,15 +41,11 @@ static void prepend_path(lua_State *L, const char *field, const char *patterns,
     lua_pop(L, 1);
 }
 
-// OpenMP's threads spin for milliseconds before they sleep, which wastes a core, and stalls
-// training tenfold if another process wants that core. The library reads the limit only as it
-// loads, so the core is loaded here instead of being linked.
-static void preload_core(lua_State *L, const char *prefix) {
-    if (!getenv("OMP_WAIT_POLICY")) setenv("GOMP_SPINCOUNT", "2000", 0);
+static void preload_core(lua_State *L, const char *path) {
     luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
     lua_getglobal(L, LUA_LOADLIBNAME);
     lua_getfield(L, -1, "loadlib");
-    lua_pushfstring(L, "%s/lib/libdnnlua.so", prefix);
+    lua_pushstring(L, path);
     lua_pushliteral(L, "luaopen_dnnlua_core");
     lua_call(L, 2, 2);
     if (lua_isnil(L, -2)) lua_error(L);
@@ -55,18 +53,35 @@ static void preload_core(lua_State *L, const char *prefix) {
     lua_setfield(L, -3, "dnnlua.core");
 }
 
-// The program is PREFIX/bin/dnnlua. PREFIX/lua is the library, or a link to it, and
-// PREFIX/lib/lua holds the modules that `make dist` bundles.
-static void find_modules(lua_State *L) {
-    char prefix[PATH_MAX], library[PATH_MAX];
-    if (!realpath("/proc/self/exe", prefix)) luaL_error(L, "cannot read /proc/self/exe");
-    for (char *slash, up = 0; up < 2 && (slash = strrchr(prefix, '/')); up++) *slash = '\0';
-    if (!realpath(lua_pushfstring(L, "%s/lua", prefix), library))
-        luaL_error(L, "%s/lua is missing; link to the program instead of copying it", prefix);
+// As `make` and `make dist` leave it: PREFIX/lua is the library, or a link to it, and
+// PREFIX/lib/lua holds any bundled modules.
+static bool find_built(lua_State *L, const char *prefix) {
+    char library[PATH_MAX];
+    const char *core = lua_pushfstring(L, "%s/lib/core.so", prefix);
+    if (access(core, F_OK) != 0 || !realpath(lua_pushfstring(L, "%s/lua", prefix), library))
+        return false;
     prepend_path(L, "cpath", "@/lib/lua/?.so;", prefix);
     prepend_path(L, "path", "@/lib/lua/?.lua;@/lib/lua/?/init.lua;", prefix);
     prepend_path(L, "path", "@/?.lua;@/?/init.lua;", library);
-    preload_core(L, prefix);
+    preload_core(L, core);
+    return true;
+}
+
+// As `make install` and LuaRocks leave it: in Lua's own folders under PREFIX.
+static bool find_installed(lua_State *L, const char *prefix) {
+    if (access(lua_pushfstring(L, "%s/share/lua/5.4/dnnlua", prefix), F_OK) != 0) return false;
+    prepend_path(L, "cpath", "@/lib/lua/5.4/?.so;@/lib64/lua/5.4/?.so;", prefix);
+    prepend_path(L, "path", "@/share/lua/5.4/?.lua;@/share/lua/5.4/?/init.lua;", prefix);
+    return true;
+}
+
+// The program is PREFIX/bin/dnnlua.
+static void find_modules(lua_State *L) {
+    char prefix[PATH_MAX];
+    if (!realpath("/proc/self/exe", prefix)) luaL_error(L, "cannot read /proc/self/exe");
+    for (char *slash, up = 0; up < 2 && (slash = strrchr(prefix, '/')); up++) *slash = '\0';
+    if (!find_built(L, prefix) && !find_installed(L, prefix))
+        luaL_error(L, "%s/lua is missing; link to the program instead of copying it", prefix);
 }
 
 // Calls require("dnnlua.cli").main(argv, catch_interrupt).

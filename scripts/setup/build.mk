@@ -1,40 +1,50 @@
 # Compiles the core. The Makefile runs this as a make of its own, so that it looks for the
 # optional libraries only after `make setup` has installed them.
 
+BUILD ?= build
 CFLAGS ?= -O3 -g
 ONEDNN ?= auto
 CUDA ?= auto
-CUDA_HOME ?= /usr/local/cuda
 
 # What is installed
 
-# $(call has,HEADERS,FLAGS) is "yes" if the compiler finds every header.
+# $(call has,HEADERS) is "yes" if the compiler finds every header.
 hash := \#
 has = $(shell printf '$(hash)if !__has_include(<%s>)\n$(hash)error\n$(hash)endif\n' $1 | \
-	$(CC) $(CPPFLAGS) $2 -E - >/dev/null 2>&1 && echo yes)
+	$(CC) $(CPPFLAGS) -E - >/dev/null 2>&1 && echo yes)
 
-PACKAGES := lua5.4 libpng libjpeg zlib lmdb libedit
+# Each distribution has its own name for Lua.
+LUA_PACKAGE := $(firstword $(foreach name,lua5.4 lua-5.4 lua54 lua, \
+	$(shell pkg-config --exists '$(name) >= 5.4' '$(name) < 5.5' && echo $(name))) lua5.4)
+PACKAGES := $(LUA_PACKAGE) libpng libjpeg zlib lmdb libedit
 ifneq ($(shell pkg-config --exists $(PACKAGES) && echo yes),yes)
 $(error the build needs pkg-config and the headers of $(PACKAGES); run `make setup`)
 endif
 
-# A toolkit that the system's packages installed needs no paths.
-CUDA_INCLUDE := $(addprefix -isystem ,$(wildcard $(CUDA_HOME)/include))
-CUDA_LIB := $(firstword $(wildcard $(CUDA_HOME)/lib64 $(CUDA_HOME)/lib))
-
 WITH_ONEDNN := $(if $(filter no,$(ONEDNN)),,$(call has,dnnl.h))
-WITH_CUDA := $(if $(filter no,$(CUDA)),,$(call has,cuda.h nvrtc.h cublasLt.h cudnn.h,$(CUDA_INCLUDE)))
+
+# This sets CUDA_FOUND, and then either CUDA_INCLUDE and CUDA_LINK, or CUDA_MISSING.
+ifeq ($(CUDA),no)
+CUDA_MISSING := CUDA=no
+else
+$(shell mkdir -p $(BUILD) && CC='$(CC) $(CPPFLAGS)' CUDA_HOME='$(CUDA_HOME)' \
+	CUDNN_HOME='$(CUDNN_HOME)' scripts/setup/cuda.sh >$(BUILD)/cuda.mk)
+include $(BUILD)/cuda.mk
+endif
+WITH_CUDA := $(CUDA_FOUND)
 
 # Sources and flags
 
 KERNELS := $(wildcard core/cpu/kernels/*.c)
-SOURCES := $(filter-out core/cuda/% $(if $(WITH_ONEDNN),,core/cpu/onednn.c),$(wildcard core/*/*.c))
+ENTRY := core/bind/entry.c
+SOURCES := $(filter-out $(ENTRY) core/cuda/% $(if $(WITH_ONEDNN),,core/cpu/onednn.c), \
+	$(wildcard core/*/*.c))
 CUDA_SOURCES := $(if $(WITH_CUDA),$(wildcard core/cuda/*.c))
 
 OBJECTS := $(patsubst %.c,$(BUILD)/%.o,$(SOURCES) $(KERNELS)) $(KERNELS:%.c=$(BUILD)/%.wide.o)
 CUDA_OBJECTS := $(CUDA_SOURCES:%.c=$(BUILD)/%.o)
 
-LANGUAGE := -std=c11 -D_GNU_SOURCE $(if $(WITH_ONEDNN),-DDNN_ONEDNN) -Icore $(CUDA_INCLUDE) \
+LANGUAGE := -std=c11 -D_GNU_SOURCE $(if $(WITH_ONEDNN),-DDNN_ONEDNN) -Icore \
 	$(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES))) $(CPPFLAGS)
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wno-unused-parameter
 # Without these two, compilers keep branches and calls in loops that they could vectorise.
@@ -45,12 +55,11 @@ LINK := $(CC) $(CFLAGS) $(LDFLAGS)
 SHARED := -shared -fopenmp -Wl,-z,nodelete
 
 # Like any Lua module, the core takes Lua's functions from the program that loads it.
-LUA_LIBS := $(shell pkg-config --libs lua5.4)
-LIBS := $(shell pkg-config --libs $(filter-out lua5.4,$(PACKAGES))) \
+LUA_LIBS := $(shell pkg-config --libs $(LUA_PACKAGE))
+LIBS := $(shell pkg-config --libs $(filter-out $(LUA_PACKAGE),$(PACKAGES))) \
 	$(if $(WITH_ONEDNN),-ldnnl) -lm -ldl
 # NVRTC opens its builtins by name. An RPATH of ours reaches that search; a RUNPATH would not.
-CUDA_LIBS := $(foreach lib,$(CUDA_LIB),-L$(lib) -Wl,-rpath,$(lib)) -Wl,--disable-new-dtags \
-	-lcudnn -lcublasLt -lnvrtc -lm
+CUDA_LIBS := $(CUDA_LINK) -Wl,--disable-new-dtags -lm
 
 # Rules
 
@@ -61,11 +70,10 @@ PLUGIN := $(BUILD)/lib/libdnnlua_cuda.so
 .DELETE_ON_ERROR:
 say = $(if $(V),,@echo '$1';)
 
-all: $(BUILD)/bin/dnnlua $(BUILD)/lua $(if $(CUDA_SOURCES),$(PLUGIN))
+all: $(BUILD)/bin/dnnlua $(BUILD)/lib/core.so $(BUILD)/lua $(if $(CUDA_SOURCES),$(PLUGIN))
 ifeq ($(WITH_CUDA),)
 	@rm -f $(PLUGIN)
-	@echo 'Built the CPU backend only: $(if $(filter no,$(CUDA)),CUDA=no,found no CUDA Toolkit \
-	with cuDNN in $(CUDA_HOME) or on the system (CUDA_HOME names another place)).'
+	@echo 'Built the CPU backend only: $(CUDA_MISSING).'
 endif
 ifeq ($(WITH_ONEDNN)$(filter no,$(ONEDNN)),)
 	@echo 'Built without oneDNN, which was not found: convolutions on the CPU will be slow.'
@@ -80,13 +88,21 @@ $(BUILD)/bin/dnnlua: $(BUILD)/core/main.o | $(CORE)
 	@mkdir -p $(@D)
 	$(call say,link $@) $(LINK) -o $@ $^ -Wl,-rpath,'$$ORIGIN/../lib' $(LUA_LIBS)
 
+$(BUILD)/lib/core.so: $(BUILD)/$(ENTRY:.c=.o) | $(CORE)
+	$(call say,link $@) $(LINK) -shared -o $@ $^ -ldl
+
 $(CORE): $(OBJECTS) $(BUILD)/link.settings
 	@mkdir -p $(@D)
 	$(call say,link $@) $(LINK) $(SHARED) -Wl,-soname,$(@F) -o $@ $(OBJECTS) $(LIBS)
 
 # The driver's functions stay undefined and bind lazily, so that the plug-in loads without one.
 $(PLUGIN): $(CUDA_OBJECTS) $(CORE)
-	$(call say,link $@) $(LINK) $(SHARED) -o $@ $^ -Wl,-z,lazy -Wl,-rpath,'$$ORIGIN' $(CUDA_LIBS)
+	$(call say,link $@ with $(CUDA_FOUND)) \
+		$(LINK) $(SHARED) -o $@ $^ -Wl,-z,lazy -Wl,-rpath,'$$ORIGIN' $(CUDA_LIBS)
+
+# Only the plug-in sees the toolkit's headers, since conda keeps other libraries' beside them.
+$(CUDA_OBJECTS) $(addprefix tidy/,$(CUDA_SOURCES)): private INCLUDE := $(CUDA_INCLUDE)
+$(CUDA_OBJECTS): $(BUILD)/cuda.settings
 
 # This one embeds the kernels' text with .incbin, which -MMD does not see.
 $(BUILD)/core/cuda/sources.o: $(wildcard core/cuda/kernels/*) core/tensor/scalar.h core/optim/rule.h \
@@ -94,7 +110,7 @@ $(BUILD)/core/cuda/sources.o: $(wildcard core/cuda/kernels/*) core/tensor/scalar
 
 $(BUILD)/%.o: %.c $(BUILD)/compile.settings
 	@mkdir -p $(@D)
-	$(call say,compile $<) $(COMPILE) -c -o $@ $<
+	$(call say,compile $<) $(COMPILE) $(INCLUDE) -c -o $@ $<
 
 $(BUILD)/%.wide.o: %.c $(BUILD)/compile.settings
 	@mkdir -p $(@D)
@@ -102,17 +118,18 @@ $(BUILD)/%.wide.o: %.c $(BUILD)/compile.settings
 
 # These files change only when their text does, so new flags or features trigger a rebuild.
 $(BUILD)/compile.settings: export SETTINGS := $(COMPILE)
+$(BUILD)/cuda.settings: export SETTINGS := $(CUDA_FOUND) $(CUDA_INCLUDE)
 $(BUILD)/link.settings: export SETTINGS := $(LINK) $(LUA_LIBS) $(LIBS) $(CUDA_LIBS) \
 	$(SOURCES) $(KERNELS) $(CUDA_SOURCES)
-$(BUILD)/compile.settings $(BUILD)/link.settings: always
+$(BUILD)/compile.settings $(BUILD)/cuda.settings $(BUILD)/link.settings: always
 	@mkdir -p $(@D)
 	@echo "$$SETTINGS" | cmp -s - $@ || echo "$$SETTINGS" >$@
 
 # clang-tidy reads each file as the compiler does.
-TIDY := $(addprefix tidy/,core/main.c $(SOURCES) $(KERNELS) $(CUDA_SOURCES))
+TIDY := $(addprefix tidy/,core/main.c $(ENTRY) $(SOURCES) $(KERNELS) $(CUDA_SOURCES))
 .PHONY: $(TIDY)
 tidy: $(TIDY)
 $(TIDY): tidy/%:
-	@clang-tidy --quiet $* -- $(LANGUAGE) -fopenmp -fno-caret-diagnostics
+	@clang-tidy --quiet $* -- $(LANGUAGE) $(INCLUDE) -fopenmp -fno-caret-diagnostics
 
 -include $(patsubst %.o,%.d,$(BUILD)/core/main.o $(OBJECTS) $(CUDA_OBJECTS))

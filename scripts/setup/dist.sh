@@ -1,5 +1,6 @@
 #!/bin/sh
-# dist.sh BUILD DIST: makes DIST a folder that runs anywhere, given glibc and NVIDIA's libraries.
+# dist.sh BUILD DIST: makes DIST a folder that runs anywhere, given glibc and NVIDIA's libraries,
+# and packs it in an archive beside it.
 set -eu
 
 build=$1
@@ -19,6 +20,8 @@ copy_project() {
         if [ -e "$path" ]; then cp -RL "$path" "$dist"; fi
     done
     cp scripts/setup/dist.mk "$dist/Makefile"
+    DESTDIR="" BINDIR="" LUADIR="" CMODDIR="" DOCDIR="" DATADIR="$dist/share" \
+        scripts/setup/install.sh usage "$build"
 }
 
 # A module is any of NAME.lua, NAME.so and a folder NAME, wherever Lua looks for them.
@@ -65,4 +68,8 @@ copy_project
 for module in $modules; do copy_module "$module"; done
 copy_shared_libraries
 binaries | while read -r binary; do relocate "$binary"; done
-echo "$dist is ready: $(du -sh "$dist" | cut -f1)."
+
+name=$("$dist/bin/dnnlua" --version | tr ' ' -)-linux-$(uname -m)
+archive=$(dirname "$dist")/$name.tar.gz
+tar -czf "$archive" -C "$dist" --owner 0 --group 0 --transform "s|^\.|$name|S" .
+echo "$dist is ready, and packed as $archive: $(du -h "$archive" | cut -f1)."

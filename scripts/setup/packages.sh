@@ -8,6 +8,9 @@ if [ "${1:-}" = lint ]; then
 elif [ "${1:-}" = peers ]; then
     required="python3-venv"
     optional=""
+elif [ "${1:-}" = install ]; then
+    required="git luarocks lua5.4 patchelf mandoc zsh fish"
+    optional=""
 else
     required="gcc make libc6-dev pkg-config liblua5.4-dev libpng-dev libjpeg-dev zlib1g-dev \
 liblmdb-dev libedit-dev lua-argparse lua-dkjson lua-filesystem lua-busted"

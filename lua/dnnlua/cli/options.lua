@@ -32,7 +32,7 @@ Device options, before a script's name or anywhere with a command:
   --cpu             use the CPU
   --precision NAME  compute in fp32, tf32, bf16 or fp16]]
 
-local PRECISIONS = { fp32 = true, tf32 = true, bf16 = true, fp16 = true }
+options.PRECISIONS = { "fp32", "tf32", "bf16", "fp16" }
 
 local function refuse(format, ...) error(format:format(...), 0) end
 
@@ -68,10 +68,12 @@ local OPTIONS = {
     value = "fp32, tf32, bf16 or fp16",
     anywhere = true,
     apply = function(request, name)
-      if not PRECISIONS[name] then
+      for _, known in ipairs(options.PRECISIONS) do
+        if name == known then request.precision = name end
+      end
+      if request.precision ~= name then
         refuse('--precision needs fp32, tf32, bf16 or fp16, not "%s"', name)
       end
-      request.precision = name
     end,
   },
 }

@@ -1,7 +1,9 @@
--- Where dnnlua's own files are.
-local root = debug.getinfo(1, "S").source:match "^@(.*)lua/dnnlua/cli/places%.lua$"
+-- Where dnnlua's own files are. The commands lie beside lua/ in a checkout, and are installed
+-- inside the library.
+local library = debug.getinfo(1, "S").source:match "^@(.*)cli/places%.lua$"
+local is_installed = require("lfs").attributes(library .. "scripts") ~= nil
 
 return {
-  library = root .. "lua/dnnlua/",
-  scripts = root .. "scripts/",
+  library = library,
+  scripts = (is_installed and library or library:gsub("lua/dnnlua/$", "")) .. "scripts/",
 }
