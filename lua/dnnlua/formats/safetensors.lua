@@ -65,6 +65,14 @@ local function read_metadata(path, given)
   return setmetatable(given or {}, nil)
 end
 
+---Reads no tensor.
+---@param path string
+---@return table<string, string>
+function safetensors.metadata(path)
+  local file <close> = files.open(path)
+  return read_metadata(path, read_header(path, file)[METADATA])
+end
+
 ---@param path string
 ---@param deliver fun(on_cpu: dnn.Tensor): dnn.Tensor
 ---@return table<string, dnn.Tensor> tensors

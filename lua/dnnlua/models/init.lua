@@ -4,6 +4,7 @@ local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
 local formats = require "dnnlua.formats"
 local hub = require "dnnlua.models.hub"
+local model_file = require "dnnlua.formats.model"
 local nn = require "dnnlua.nn"
 local options = require "dnnlua.util.options"
 local timm = require "dnnlua.models.timm"
@@ -22,8 +23,10 @@ local LOAD = "dnn.models.load"
 
 local WEIGHT_OPTIONS = { reinitialize = { "table" }, quiet = { "boolean", false } }
 local OPTIONS = options.merge(WEIGHT_OPTIONS, { classes = { "count" } })
+local STORED_OPTIONS = { classes = OPTIONS.classes, quiet = OPTIONS.quiet }
 
 models.list = zoo.list
+models.save = model_file.save
 
 ---@param path string
 ---@return boolean
@@ -72,6 +75,17 @@ local function from_hub(name, settings)
   return timm.load_from_hub(repository --[[@as dnn.hub.Repository]], settings)
 end
 
+---@param file string
+---@param path? string of other weights
+---@param settings { classes: integer? }
+---@return dnn.Model
+local function from_model_file(file, path, settings)
+  if path then errors.raise("%s: %s has its own weights; leave out %s", LOAD, file, path) end
+  local net = model_file.load(file)
+  local keeps_head = (settings.classes or net.class_count) == net.class_count
+  return keeps_head and net or net:replace_head(settings.classes)
+end
+
 ---A model on the default device.
 ---@param name string in the zoo or on the hub; or a file or folder
 ---@param path? string|table of weights, for a name in the zoo or a prototxt; it may be left out
@@ -84,6 +98,8 @@ function models.load(name, path, given)
   end
   if zoo.has(name) then return from_zoo(name, path, options.read(LOAD, given, OPTIONS)) end
   refuse_pickle(name)
+  local stored = model_file.find(name)
+  if stored then return from_model_file(stored, path, options.read(LOAD, given, STORED_OPTIONS)) end
   local file = is_safetensors(name) and name or name:gsub("/*$", "/" .. timm.WEIGHTS, 1)
   local is_file = is_safetensors(name) or files.kind(file) ~= nil
   if not is_file and caffe.recognises(name) then

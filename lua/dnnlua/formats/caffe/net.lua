@@ -17,8 +17,15 @@ local trace = require "dnnlua.compile.trace"
 ---@field returns_scores boolean its head has been replaced, and the result is [N, classes]
 local Net = {}
 
-local OWN_FIELDS =
-  { "graph", "returns_scores", "input_shape", "class_count", "classes", "preprocessing" }
+local OWN_FIELDS = {
+  "graph",
+  "returns_scores",
+  "input_shape",
+  "input_shapes",
+  "class_count",
+  "classes",
+  "preprocessing",
+}
 local HEADS = { Conv2d = true, Linear = true, TransposedLinear = true }
 
 ---@param definition dnn.caffe.Definition
@@ -39,6 +46,10 @@ function Net:init(definition, dialect, input_shapes)
     self[step.key]:average_like_nvcaffe()
   end
   self.input_shape = input and { table.unpack(input.shape, 2) }
+  self.input_shapes = self.graph.inputs[2] and {}
+  for i, blob in ipairs(self.input_shapes and self.graph.inputs or {}) do
+    self.input_shapes[i] = { table.unpack(blob.shape, 2) }
+  end
   self.class_count = head and head.tops[1] and head.tops[1].shape[2]
   self.classes, self.preprocessing = nil, nil
 end

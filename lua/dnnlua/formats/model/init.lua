@@ -1,0 +1,97 @@
+-- Model files: safetensors that also describe their net, so that it loads without its script.
+local build = require "dnnlua.formats.model.build"
+local data = require "dnnlua.formats.model.data"
+local describe = require("dnnlua.formats.model.describe").describe
+local errors = require "dnnlua.util.errors"
+local files = require "dnnlua.data.files"
+local nn = require "dnnlua.nn"
+local options = require "dnnlua.util.options"
+local safetensors = require "dnnlua.formats.safetensors"
+
+local model = {}
+
+---The key of the description in a file's metadata.
+model.KEY = "dnnlua"
+
+---@class dnn.SaveOptions Each is the net's own by default.
+---@field input_shapes? dnn.Shape[] one for each input, without the batch
+---@field batch_size? integer for a net that takes only one
+---@field classes? string[]
+---@field preprocessing? dnn.Preprocessing
+
+model.OPTIONS = {
+  input_shapes = { "table" },
+  batch_size = { "count" },
+  classes = { "table" },
+  preprocessing = { "table" },
+}
+
+---@param owner string
+---@param net any
+function model.expect_net(owner, net)
+  if not nn.is_module(net) then
+    errors.raise("%s expects a net and got %s", owner, errors.show(net))
+  end
+end
+
+---Computes nothing, and leaves the net and the random numbers as they are.
+---@param net dnn.Module
+---@param settings? dnn.SaveOptions
+---@return dnn.Description description
+---@return table<string, dnn.Tensor> tensors the net's own, by their paths
+function model.describe(net, settings)
+  model.expect_net("dnn.models.save", net)
+  return describe(net, options.read("dnn.models.save", settings, model.OPTIONS))
+end
+
+model.build = build
+
+---@type fun(description: dnn.Description): string
+model.to_json = data.to_json
+
+---Writes a net with all that `dnn.models.load` needs to make it again: whole, or not at all.
+---@param net dnn.Module
+---@param path string ends in .safetensors
+---@param settings? dnn.SaveOptions
+function model.save(net, path, settings)
+  if
+    not options.check("dnn.models.save", "the path", path, "string"):lower():find "%.safetensors$"
+  then
+    errors.raise("dnn.models.save: %s must end in .safetensors", path)
+  end
+  local description, tensors = model.describe(net, settings)
+  safetensors.save(path, tensors, { metadata = { [model.KEY] = data.to_json(description) } })
+end
+
+---The model file that a path stands for: itself, or a run's result, best test or last checkpoint.
+---@param path string
+---@return string? file nil if it is no model file and no run
+function model.find(path)
+  local candidates = { path }
+  if files.kind(path) == "directory" then
+    local folder, last = path .. "/checkpoints", nil
+    for _, name in ipairs(files.kind(folder) == "directory" and files.list(folder) or {}) do
+      if name:find "^step%-%d+%.safetensors$" then last = folder .. "/" .. name end
+    end
+    candidates = { path .. "/model.safetensors", path .. "/best.safetensors", last }
+  end
+  for _, file in ipairs(candidates) do
+    if files.kind(file) == "file" and file:lower():find "%.safetensors$" then
+      return safetensors.metadata(file)[model.KEY] and file or nil
+    end
+  end
+end
+
+---@param path string a model file
+---@return dnn.Model
+function model.load(path)
+  local tensors, metadata = safetensors.load(path, function(tensor) return tensor end)
+  local text = metadata[model.KEY]
+  local description = type(text) == "string" and data.from_json(text)
+  if not description then errors.raise("%s: its description of the net is damaged", path) end
+  local is_built, net = pcall(build, description, tensors)
+  if not is_built then error(("%s cannot be loaded: %s"):format(path, net), 0) end
+  return net
+end
+
+return model
