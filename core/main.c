@@ -10,8 +10,32 @@
 #include <unistd.h>
 
 static lua_State *state;
+static const char UNBROKEN = 0; // its address is a key in the registry
+
+// Whether the function that runs is in a file that must not be interrupted. One in C counts as part
+// of its caller.
+static bool is_in_unbroken_code(lua_State *L) {
+    lua_Debug frame;
+    int level = 0;
+    do {
+        if (!lua_getstack(L, level++, &frame)) return true;
+        lua_getinfo(L, "S", &frame);
+    } while (frame.what[0] == 'C');
+    bool is_listed = false;
+    lua_rawgetp(L, LUA_REGISTRYINDEX, &UNBROKEN);
+    for (int i = 1; !is_listed && i <= (int)lua_rawlen(L, -1); i++) {
+        size_t length;
+        lua_rawgeti(L, -1, i);
+        const char *start = lua_tolstring(L, -1, &length);
+        is_listed = strncmp(frame.source, start, length) == 0;
+        lua_pop(L, 1);
+    }
+    lua_pop(L, 1);
+    return is_listed;
+}
 
 static void raise_interrupt(lua_State *L, lua_Debug *event) {
+    if (is_in_unbroken_code(L)) return;
     lua_sethook(L, NULL, 0, 0);
     lua_pushliteral(L, "interrupted!");
     lua_error(L);
@@ -19,13 +43,18 @@ static void raise_interrupt(lua_State *L, lua_Debug *event) {
 
 // Setting a hook is all that a signal handler may do to a running state.
 static void on_interrupt(int number) {
-    lua_sethook(state, raise_interrupt, LUA_MASKCALL | LUA_MASKRET | LUA_MASKCOUNT, 1);
+    static const char ADVICE[] = "\ndnnlua: stopping after this step; Ctrl-\\ ends the process\n";
+    if (lua_gethook(state)) (void)!write(STDERR_FILENO, ADVICE, sizeof ADVICE - 1);
+    lua_sethook(state, raise_interrupt, LUA_MASKCALL | LUA_MASKLINE, 0);
 }
 
-// While this is on, Ctrl-C raises a Lua error. A second one ends the process, in case C is stuck.
+// lua/dnnlua/cli/init.lua describes it.
 static int catch_interrupt(lua_State *L) {
-    struct sigaction action = {.sa_handler = lua_toboolean(L, 1) ? on_interrupt : SIG_DFL,
-                               .sa_flags = SA_RESETHAND};
+    struct sigaction action = {.sa_handler = on_interrupt,
+                               .sa_flags = lua_toboolean(L, 2) ? 0 : SA_RESETHAND};
+    lua_settop(L, 1);
+    lua_rawsetp(L, LUA_REGISTRYINDEX, &UNBROKEN);
+    if (lua_gethook(L) == raise_interrupt) lua_sethook(L, NULL, 0, 0);
     sigaction(SIGINT, &action, NULL);
     return 0;
 }

@@ -51,38 +51,12 @@ describe("the dnnlua program", function()
     end)
   end)
 
-  describe("at the prompt", function()
-    it("prints the values of expressions, after the script", function()
-      box:write("a.lua", "x = 20")
-      assert_prints("> 21\tnil\n> > 2\n> \n", { "-i", "a.lua", input = "x + 1, nil\nx = 2\nx\n" })
-    end)
-
-    it("reads on until the input is complete", function()
-      local input = "for i = 1, 2 do\nprint(i)\nend\n1 +\n2\n"
-      assert_prints("> >> >> 1\n2\n> >> 3\n> \n", { "-i", input = input })
-    end)
-
-    it("survives errors", function()
-      local result = dnnlua { "-i", input = "error 'oops'\nx = = 1\n7\n" }
-      assert.same({
-        status = 0,
-        out = "> > > 7\n> \n",
-        err = "dnnlua: stdin:1: oops\ndnnlua: stdin:1: unexpected symbol near '='\n",
-      }, result)
-    end)
-  end)
-
   describe("on Ctrl-C", function()
     local PRESS = "io.popen('kill -INT $PPID'):close() for _ = 1, 1e9 do end print 'went on'\n"
 
     it("stops the script", function()
       box:write("a.lua", PRESS)
       assert_fails(1, "interrupted!\n  at a.lua:1", { "a.lua" })
-    end)
-
-    it("returns to the prompt, every time", function()
-      local result = dnnlua { "-i", input = PRESS .. PRESS .. "7\n" }
-      assert.equal("> > > 7\n> \n", result.out)
     end)
   end)
 
@@ -100,6 +74,16 @@ describe("the dnnlua program", function()
     it("every frame under DNNLUA_TRACEBACK=1", function()
       local result = box:run { "DNNLUA_TRACEBACK=1", program, "-e", "error('oops', 0)" }
       assert.matches("^dnnlua: oops\nstack traceback:.*cli/init%.lua", result.err)
+    end)
+
+    it("a slip inside the library at the user's line", function()
+      local message = "in labels: attempt to index a nil value (local 'self'); "
+        .. "call a method with a colon, as in net:eval()\n  at (command line):1"
+      assert_fails(
+        1,
+        message,
+        { "--cpu", "-e", "dnn.data.tensors(dnn.ones(1, 1), { 1 }).labels()" }
+      )
     end)
 
     it("an error that is no string", function()

@@ -58,6 +58,26 @@ local function user_frames(first)
   return lines
 end
 
+---Lua blames the line that tripped, which may be deep in the library. This names the library's
+---function that the user called instead, and the user's frames then say where.
+---@param message string
+---@param first integer the level to start from, as the caller counts
+---@return string
+local function without_library_place(message, first)
+  local file, rest = message:match "^([^\n:]+):%d+: (.*)"
+  local is_inside, called = false, nil
+  for level = first + 1, DEEPEST_LEVEL do
+    local frame = debug.getinfo(level, "Sn")
+    if not frame or is_users(frame) then break end
+    is_inside, called = is_inside or frame.short_src == file, frame.name
+  end
+  if not is_inside then return message end
+  if rest:find "local 'self'" then
+    rest = rest .. "; call a method with a colon, as in net:eval()"
+  end
+  return called and ("in %s: %s"):format(called, rest) or rest
+end
+
 ---A message handler for xpcall.
 ---@param problem any
 ---@return string
@@ -66,6 +86,7 @@ function errors.describe(problem)
   if os.getenv "DNNLUA_TRACEBACK" == "1" then return debug.traceback(message, 2) end
   if is_complete(problem, debug.getinfo(2, "f").func) then return message end
   local frames = user_frames(2)
+  if #frames > 0 then message = without_library_place(message, 2) end
   if #frames == 1 and message:match(PLACE) == frames[1]:match "at (.*)" then return message end
   return table.concat({ message, table.unpack(frames) }, "\n")
 end

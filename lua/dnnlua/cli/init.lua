@@ -3,11 +3,21 @@ local commands = require "dnnlua.cli.commands"
 local core = require "dnnlua.core"
 local errors = require "dnnlua.cli.errors"
 local options = require "dnnlua.cli.options"
-local repl = require "dnnlua.cli.repl"
+local places = require "dnnlua.cli.places"
 
 local cli = {}
 
 local DONE, FAILED, WRONG_USAGE = 0, 1, 2
+
+---Makes Ctrl-C raise an error, once the code that runs is in none of the files whose names start as
+---listed. A second Ctrl-C ends the process, unless `is_patient`. A call forgets any earlier one.
+---@alias dnn.cli.CatchInterrupt fun(unbroken: string[], is_patient: boolean)
+
+-- Ctrl-C waits for an op, a compiled step or an update to end, so that none is left half done.
+local UNBROKEN = { "cli/", "compile/", "device.lua", "ops/", "optim/", "tensor/", "util/" }
+for i, name in ipairs(UNBROKEN) do
+  UNBROKEN[i] = "@" .. places.library .. name
+end
 
 ---@param chunk function?
 ---@param problem string?
@@ -32,13 +42,26 @@ local function prepare(request)
   if request.precision then require("dnnlua.precision").force(request.precision) end
 end
 
+---Reads a script as `loadfile` does, which passes over a byte-order mark and a "#!" line.
+---@param path string
+---@return string code
+---@return string chunk_name
+local function read_script(path)
+  local is_piped = path == "-"
+  local code = is_piped and io.stdin:read "a" or require("dnnlua.data.files").head(path)
+  return code:gsub("^\239\187\191", ""):gsub("^#[^\n]*", ""), is_piped and "=stdin" or "@" .. path
+end
+
 ---@param request dnn.cli.Request
-local function run(request)
-  prepare(request)
+---@param repl? dnn.cli.Repl gets the chunks' locals
+local function run(request, repl)
+  local load_code = repl and function(...) return repl:load(...) end or load
   for _, code in ipairs(request.code) do
-    loaded(load(code, "=(command line)"))()
+    loaded(load_code(code, "=(command line)"))()
   end
-  if request.script then
+  if request.script and repl then
+    loaded(load_code(read_script(request.script)))(table.unpack(request.arguments))
+  elseif request.script then
     local path = request.script ~= "-" and request.script or nil
     loaded(loadfile(path))(table.unpack(request.arguments))
   end
@@ -59,31 +82,43 @@ local function print_help() print(options.help(commands.list())) end
 
 local function print_version() print("dnnlua " .. require("dnnlua").version) end
 
+---@param action function
+---@param ... any
+---@return integer status
+local function attempt(action, ...)
+  local ok, report = xpcall(action, errors.describe, ...)
+  if not ok then errors.print(report) end
+  return ok and DONE or FAILED
+end
+
+---A script that fails or is stopped leaves its state too, since that is when it is wanted most.
+---@param request dnn.cli.Request
+---@param catch_interrupt dnn.cli.CatchInterrupt
+local function converse(request, catch_interrupt)
+  require("dnnlua.solver.signals").is_interactive = true
+  local repl = require("dnnlua.cli.repl").new(function() catch_interrupt(UNBROKEN, true) end)
+  repl:attempt(run, request, repl)
+  repl:run()
+end
+
 ---@param argv string[] the program's name at 0, then its arguments
----@param catch_interrupt fun(on: boolean) makes Ctrl-C raise an error, or end the process again
+---@param catch_interrupt dnn.cli.CatchInterrupt
 ---@return integer status
 function cli.main(argv, catch_interrupt)
-  local function attempt(action, ...)
-    catch_interrupt(true)
-    local ok, report = xpcall(action, errors.describe, ...)
-    catch_interrupt(false)
-    if not ok then errors.print(report) end
-    return ok
-  end
-
   local request, problem = options.parse(argv)
   if not request then
     errors.print(problem .. "; see dnnlua --help")
     return WRONG_USAGE
   end
-  if request.help then return attempt(print_help) and DONE or FAILED end
-  if request.version then return attempt(print_version) and DONE or FAILED end
+  if request.help then return attempt(print_help) end
+  if request.version then return attempt(print_version) end
 
   default_to_input(request)
   _G.arg = script_arguments(argv, request)
-  if not attempt(run, request) then return FAILED end
-  if request.interactive then repl.run(attempt) end
-  return DONE
+  catch_interrupt(UNBROKEN, false)
+  if attempt(prepare, request) == FAILED then return FAILED end
+  if request.interactive then return attempt(converse, request, catch_interrupt) end
+  return attempt(run, request)
 end
 
 return cli
