@@ -46,6 +46,8 @@ local dnn = {
   optim = require "dnnlua.optim",
   data = require "dnnlua.data",
   image = require "dnnlua.image",
+  plot = require "dnnlua.view.plot",
+  show = require "dnnlua.view.show",
   schedule = require "dnnlua.optim.schedule",
   Solver = require "dnnlua.solver",
   evaluate = require "dnnlua.report.evaluate",
@@ -57,6 +59,19 @@ local dnn = {
 function dnn.synchronize()
   devices.default():synchronize()
   checks.verify()
+end
+
+---Calls a function and times it, from when the default device is idle until it is idle again.
+---@param f function
+---@param ... any
+---@return number seconds
+---@return any ... what `f` returned
+function dnn.time(f, ...)
+  dnn.synchronize()
+  local started = core.clock()
+  local results = table.pack(f(...))
+  dnn.synchronize()
+  return core.clock() - started, table.unpack(results, 1, results.n)
 end
 
 return dnn

@@ -40,7 +40,8 @@ describe("the prompt on a terminal", function()
     terminal:close()
     open()
     answers("  print(i * 7) end\n42\n49", UP .. UP) -- the entry's second line is seen too
-    answers("2", CTRL_R .. "1 +")
+    terminal:type(CTRL_R .. "1 +\r")
+    terminal:await "\n2\n"
   end)
 
   it("completes globals, locals, fields and methods", function()

@@ -32,7 +32,7 @@ local OPTIONS = {
 ---@field is_profiling? boolean internal
 ---@field latest? dnn.Variant the one that ran last; internal
 ---@overload fun(...: any): ...
-local Compiled = { __name = "dnn.Compiled" }
+local Compiled = {}
 Compiled.__index = Compiled
 
 ---@param argument any
