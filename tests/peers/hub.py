@@ -1,0 +1,158 @@
+"""Has dnnlua download from a hub on this machine, and share its cache with huggingface_hub."""
+
+import hashlib
+import json
+import os
+import subprocess
+import tempfile
+import threading
+import unittest
+from collections.abc import Callable
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download, scan_cache_dir
+
+REPOSITORY, COMMIT, TOKEN = "me/tiny", "c0ffee" * 6 + "c0de", "hf_madeUpForThisCheck"
+FILES = {
+    "config.json": json.dumps({"architecture": "resnet18"}).encode(),
+    "model.safetensors": bytes(range(256)) * 4096,
+}
+FETCH = """
+local hub = require "dnnlua.models.hub"
+for _, name in ipairs { "config.json", "model.safetensors" } do
+  print(hub.fetch(hub.repository(arg[1]), name))
+end
+"""
+
+
+class Server(ThreadingHTTPServer):
+    """The hub, which sends large files on to `storage`; or, without one, that storage."""
+
+    def __init__(self, storage: "Server | None" = None) -> None:
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.storage = storage
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.requests: list[tuple[str, str | None]] = []
+        self.alter: Callable[[bytes], bytes] = lambda body: body
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stop(self) -> None:
+        self.shutdown()
+        self.server_close()
+
+
+class Handler(BaseHTTPRequestHandler):
+    server: Server
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+    def reply(self, status: int, headers: dict[str, str], body: bytes = b"") -> None:
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": str(len(body))}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(self.server.alter(body))
+
+    def do_GET(self) -> None:
+        self.server.requests.append((self.command, self.headers["Authorization"]))
+        name, storage = self.path.rpartition("/")[2], self.server.storage
+        body, headers = FILES.get(name, b""), {"X-Repo-Commit": COMMIT}
+        if not storage:
+            self.reply(200, {}, body)
+        elif not body or not self.path.startswith((f"/{REPOSITORY}/", "/api/resolve-cache/")):
+            self.reply(404, {})
+        elif name.endswith(".safetensors"):
+            headers["X-Linked-Etag"] = f'"{hashlib.sha256(body).hexdigest()}"'
+            headers["X-Linked-Size"] = str(len(body))
+            self.reply(302, {**headers, "Location": f"{storage.url}/{name}"})
+        elif self.path.startswith("/api/"):
+            self.reply(200, {**headers, "ETag": f'W/"{hashlib.sha1(body).hexdigest()}"'}, body)
+        else:
+            self.reply(307, {**headers, "Location": f"/api/resolve-cache/{name}"})
+
+    do_HEAD = do_GET
+
+
+class HubCheck(unittest.TestCase):
+    def setUp(self) -> None:
+        folder = tempfile.TemporaryDirectory()
+        self.home, self.storage = Path(folder.name), Server()
+        self.cache, self.hub = self.home / "hub", Server(self.storage)
+        for cleanup in folder.cleanup, self.storage.stop, self.hub.stop:
+            self.addCleanup(cleanup)
+
+    def fetch(self, name: str = REPOSITORY, **more: str) -> subprocess.CompletedProcess[str]:
+        own = {"PATH": os.environ["PATH"], "HF_HOME": str(self.home), "HF_ENDPOINT": self.hub.url}
+        command = [os.environ["DNNLUA"], "--cpu", "-", name]
+        return subprocess.run(
+            command, input=FETCH, env=own | more, text=True, capture_output=True, check=False
+        )
+
+    def assert_fetches(self, name: str = REPOSITORY, **more: str) -> None:
+        run = self.fetch(name, **more)
+        self.assertEqual(run.returncode, 0, run.stderr)
+        self.assertEqual([Path(p).read_bytes() for p in run.stdout.split()], list(FILES.values()))
+
+    def peer_fetch(self, name: str, offline: bool) -> bytes:
+        path = hf_hub_download(
+            REPOSITORY,
+            name,
+            cache_dir=self.cache,
+            endpoint=self.hub.url,
+            token=False,
+            local_files_only=offline,
+        )
+        return Path(path).read_bytes()
+
+    def test_the_peer_finds_what_dnnlua_fetched(self) -> None:
+        self.assert_fetches()
+        self.assertEqual({name: self.peer_fetch(name, True) for name in FILES}, FILES)
+        scan = scan_cache_dir(self.cache)
+        self.assertEqual((scan.warnings, scan.size_on_disk), ([], sum(map(len, FILES.values()))))
+
+    def test_dnnlua_finds_what_the_peer_fetched(self) -> None:
+        for name in FILES:
+            self.peer_fetch(name, False)
+        self.hub.requests.clear()
+        self.assert_fetches(HF_HUB_OFFLINE="1")
+        self.assert_fetches(f"{REPOSITORY}@{COMMIT}")
+        self.assertEqual(self.hub.requests, [])
+        self.assert_fetches()
+        self.assertEqual({method for method, _ in self.hub.requests}, {"HEAD"})
+
+    def test_the_cache_serves_when_the_hub_fails(self) -> None:
+        self.assert_fetches()
+        self.assert_fetches(HF_ENDPOINT=f"file://{self.home}/nothing")
+
+    def test_only_the_hub_sees_the_token(self) -> None:
+        self.assert_fetches(HF_TOKEN=TOKEN)
+        self.assertEqual({token for _, token in self.hub.requests}, {f"Bearer {TOKEN}"})
+        self.assertEqual(self.storage.requests, [("GET", None)])
+
+    def test_a_saved_token_is_sent_unless_that_is_turned_off(self) -> None:
+        (self.home / "token").write_text(f"{TOKEN}\r\n")
+        self.assert_fetches()
+        self.assertEqual(self.hub.requests[-1][1], f"Bearer {TOKEN}")
+        self.assert_fetches(HF_HUB_DISABLE_IMPLICIT_TOKEN="1")
+        self.assertIsNone(self.hub.requests[-1][1])
+
+    def test_a_broken_download_leaves_nothing(self) -> None:
+        for complaint, alter in ("curl: (18)", lambda b: b[:1000]), ("checksum", lambda b: b[::-1]):
+            self.storage.alter = alter
+            run = self.fetch()
+            self.assertEqual(run.returncode, 1)
+            self.assertIn(complaint, run.stderr)
+            sizes = {path.stat().st_size for path in self.cache.rglob("*") if not path.is_dir()}
+            self.assertEqual(sizes, {len(FILES["config.json"]), len(COMMIT)})
+        self.storage.alter = lambda body: body
+        self.assert_fetches()
+
+    def test_a_wrong_name_is_explained(self) -> None:
+        self.assertIn("(HTTP status 404); check the name", self.fetch("me/other").stderr)
+
+
+if __name__ == "__main__":
+    unittest.main()
