@@ -3,9 +3,9 @@ local dnn = require "dnnlua"
 local arguments = require "dnnlua.cli.arguments"
 local commas = require "dnnlua.util.commas"
 local create_lmdb = require "dnnlua.data.create_lmdb"
-local delimited = require "dnnlua.data.delimited"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
+local flags = require "dnnlua.cli.flags"
 local messages = require "dnnlua.data.caffe_messages"
 local reader_for = require "dnnlua.data.readers"
 local report = require "dnnlua.data.report"
@@ -28,16 +28,6 @@ end
 local side = whole(1, 1 << 15)
 
 ---@param text string
----@return integer[]? size { height, width }
----@return string? problem
-local function size(text)
-  local across, down = text:match "^(.*)x(.*)$"
-  local width, height = side(across or text), side(down or text)
-  if width and height then return { height, width } end
-  return nil, ('"%s" is not a size such as 256 or 320x240'):format(text)
-end
-
----@param text string
 ---@return string|integer
 local function column(text) return side(text) or text end
 
@@ -48,7 +38,7 @@ local function add_source(command, name)
     :argument(name, "class folders, a list or CSV file, an LMDB, or IDX or CIFAR files")
     :target "source"
   command:mutex(
-    command:option("--size", "stretch images to SIDE or WIDTHxHEIGHT"):convert(size),
+    command:option("--size", "stretch images to SIDE or WIDTHxHEIGHT"):convert(flags.size),
     command:option("--short-side", "scale images to this, keeping their aspect"):convert(side)
   )
   command:option("--channels", "1 for grey, 3 for colour"):convert { ["1"] = 1, ["3"] = 3 }
@@ -94,7 +84,7 @@ end
 ---@param extra? table options for sets of image records, which other sets have no use for
 ---@return dnn.Dataset ...
 local function open(request, extra)
-  local settings = { classes = request.classes and delimited.names(files.head(request.classes)) }
+  local settings = { classes = request.classes and flags.read_classes(request.classes) }
   if reader_for(request.source).has_records then
     settings.resident = false
     for name, value in pairs(extra or {}) do
@@ -192,16 +182,6 @@ function commands.info(request, parser)
   end
 end
 
----Messages name the library's options, which are flags here.
----@param message any
----@return any
-local function in_flags(message)
-  if type(message) ~= "string" then return message end
-  local function flag(name) return "--" .. name:gsub("_", "-") end
-  return (message:gsub("{ ([%l_]+) = [.%l]+ }", flag):gsub(" %([^()]*dataset%.lua:%d+%)$", ""))
-end
-
 local request, parser = parse_arguments()
 dnn.use "cpu"
-local done, problem = pcall(commands[request.command], request, parser)
-if not done then error(in_flags(problem), 0) end
+flags.explaining(commands[request.command], request, parser)

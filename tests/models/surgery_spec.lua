@@ -35,8 +35,21 @@ local function in_folder(action)
   return action(box)
 end
 
-local function caffe_net()
-  return in_folder(function(box) return dnn.models.load(box:write("net.prototxt", PROTOTXT)) end)
+local function caffe_net(text)
+  return in_folder(
+    function(box) return dnn.models.load(box:write("net.prototxt", text or PROTOTXT)) end
+  )
+end
+
+local function plain_caffe_net() return caffe_net((PROTOTXT:gsub("use_global_stats: false", ""))) end
+
+local function stored(make)
+  return function()
+    return in_folder(function(box)
+      dnn.models.save(make(), box.folder .. "/net.safetensors")
+      return dnn.models.load(box.folder .. "/net.safetensors")
+    end)
+  end
 end
 
 local function train_step(net, x)
@@ -54,6 +67,8 @@ for _, case in ipairs {
   { "a zoo model", zoo_net },
   { "a user's net", users_net },
   { "a Caffe net", caffe_net },
+  { "a user's net that was stored", stored(users_net) },
+  { "a Caffe net that was stored", stored(plain_caffe_net) },
 } do
   local kind, make = table.unpack(case)
   describe("surgery on " .. kind, function()
@@ -112,7 +127,7 @@ for _, case in ipairs {
       } do
         local normed, convolved = dnn.no_grad(function() return run(x) end)
         expect.close(net.conv1(x), convolved, 1e-5)
-        expect.close(net.bn1(net.conv1(x)), normed, 1e-4)
+        expect.close(dnn.ops.batch_norm(net.conv1(x)), normed, 1e-4)
       end
     end)
   end)

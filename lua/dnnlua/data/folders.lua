@@ -45,6 +45,15 @@ local function collect(paths, folder, visited)
   end
 end
 
+---The images at any depth, each folder's own before those of its subfolders.
+---@param folder string
+---@return string[] paths
+function folders.images(folder)
+  local paths = {}
+  collect(paths, folder:gsub("(.)/+$", "%1"), {})
+  return paths
+end
+
 ---A "train" without subfolders is a class, beside "car" and "boat".
 ---@param path string
 ---@return boolean

@@ -10,6 +10,7 @@ local options = require "dnnlua.util.options"
 local reader_for = require "dnnlua.data.readers"
 local record_sets = require "dnnlua.data.record_sets"
 local shapes = require "dnnlua.compile.shape"
+local state = require "dnnlua.tensor.state"
 local survey = require "dnnlua.data.survey"
 
 local preprocessing = {}
@@ -27,6 +28,7 @@ local preprocessing = {}
 ---@field bgr boolean the order of the channels, and of `mean` and `std`
 ---@field size? integer[] { height, width }, to which an image is stretched as it is read
 ---@field short_side? integer or to which it is scaled
+---@field patch? integer[] the size that the training images had, for a sliding window to take
 ---@field steps dnn.PreprocessingStep[]
 ---@field antialias boolean resizing is Pillow's BILINEAR, or else OpenCV's
 ---@field fill number what `pad` adds
@@ -38,6 +40,7 @@ local FIELDS = {
   bgr = { "boolean", false },
   size = { "counts" },
   short_side = { "count" },
+  patch = { "counts" },
   steps = { "table" },
   antialias = { "boolean", true },
   fill = { "number", 0 },
@@ -73,6 +76,7 @@ end
 function preprocessing.new(given)
   local self = options.read("preprocessing", given, FIELDS)
   self.size, self.steps = self.size and options.pair(self.size), self.steps or {}
+  self.patch = self.patch and options.pair(self.patch)
   self.mean, self.std = per_channel(self.mean, self.channels), per_channel(self.std, self.channels)
   for _, step in ipairs(self.steps) do
     make_step(step)
@@ -139,22 +143,55 @@ function preprocessing.of(set)
   end
   local stream = source.stream
   local how = stream and stream.decoding or { height = 0, short_side = 0, antialias = true }
+  local size = has_one_size(source) and { source.shape[2], source.shape[3] } or nil
   local keeps_size = how.height > 0
     or levels:follows_pixels "mean"
     or levels:follows_pixels "std"
-    or how.short_side == 0 and (steps[1] or {}).name ~= "resize" and has_one_size(source)
+    or how.short_side == 0 and (steps[1] or {}).name ~= "resize"
   return preprocessing.new {
     channels = channels,
     -- Raw Datums that nothing describes are in Caffe's order.
     bgr = channels == 3 and (source.is_bgr or stream ~= nil and not stream.knows_colours),
-    size = keeps_size and { source.shape[2], source.shape[3] } or nil,
-    short_side = not keeps_size and how.short_side > 0 and how.short_side or nil,
+    size = keeps_size and size or nil,
+    patch = how.height == 0 and how.short_side == 0 and size or nil,
+    short_side = not (keeps_size and size) and how.short_side > 0 and how.short_side or nil,
     steps = steps,
     antialias = (recipe.resamples and recipe or how).antialias,
     fill = recipe.fill,
     mean = plain_levels(levels.mean),
     std = plain_levels(levels.std),
   }
+end
+
+---A mean image's mean pixel, or the levels as they are.
+---@param levels number[]|dnn.Tensor
+---@return number[]
+function preprocessing.by_channel(levels)
+  if not state.is_tensor(levels) then return levels end
+  return host.numbers(levels:mean { 2, 3 })
+end
+
+---A model's own, or else what is usual for its kind.
+---@param model dnn.Model
+---@param levels { mean: (number|number[])?, std: (number|number[])? } in place of either's
+---@return dnn.Preprocessing
+function preprocessing.for_model(model, levels)
+  local own, channels, height, width = model.preprocessing, table.unpack(model.input_shape or {})
+  if not width or channels ~= 1 and channels ~= 3 then
+    errors.raise(
+      "the model must take grey or colour images, but its input is %s",
+      shapes.format(model.input_shape or {})
+    )
+  end
+  local is_caffe = model.kind == "CaffeNet"
+  if not own and is_caffe and not levels.mean then
+    io.stderr:write "dnnlua: warning: the net does not tell its mean, so none is subtracted; see --mean\n"
+  end
+  local usual = { channels = channels, size = { height, width } }
+  if is_caffe then
+    usual.bgr, usual.antialias, usual.std = channels == 3, false, 1
+  end
+  return preprocessing.new(options.merge(own or usual, { mean = levels.mean, std = levels.std }))
 end
 
 ---The options with which `dnn.data.open` and `dnn.image.load` must read the images.
@@ -170,19 +207,27 @@ function preprocessing.reading(self)
   }
 end
 
----Gives a set the steps and the normalisation. It must have been opened as `reading` says.
+---Gives a set the steps and the normalisation. A set of files must have been opened as `reading`
+---says. Any other is resized here if need be, and a mean image then counts as its mean pixel.
 ---@param self dnn.Preprocessing
 ---@param set dnn.Dataset
 ---@return dnn.Dataset set
 function preprocessing.apply(self, set)
   local steps = { antialias = self.antialias, fill = self.fill }
-  for i, step in ipairs(self.steps) do
-    steps[i] = make_step(step)
+  local mean, std, stored = self.mean, self.std, { table.unpack(set.source.shape, 2) }
+  if
+    not set.source.stream and (self.short_side or not shapes.equal(self.size or stored, stored))
+  then
+    steps[1] = augment.resize { size = self.size, short_side = self.short_side }
+    mean, std = preprocessing.by_channel(mean), preprocessing.by_channel(std)
+  end
+  for _, step in ipairs(self.steps) do
+    steps[#steps + 1] = make_step(step)
   end
   if set.shape[1] ~= self.channels then
     errors.raise("the model takes %d channels, but the data has %d", self.channels, set.shape[1])
   end
-  return set:augment(steps):normalize { mean = self.mean, std = self.std }
+  return set:augment(steps):normalize { mean = mean, std = std }
 end
 
 ---Opens a data set as `dnn.data.open` does, but as the model wants it.

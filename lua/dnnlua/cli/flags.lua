@@ -1,0 +1,99 @@
+-- The values of flags, and the flags that name a model, for the commands that take images.
+local delimited = require "dnnlua.data.delimited"
+local files = require "dnnlua.data.files"
+
+local flags = {}
+
+---@alias dnn.cli.Converter fun(text: string): any, string?
+
+local LARGEST_SIDE = 1 << 15
+
+---@param wanted string
+---@param accept fun(number: number): number|false|nil
+---@return dnn.cli.Converter
+local function number(wanted, accept)
+  return function(text)
+    local value = tonumber(text)
+    value = value and math.abs(value) < math.huge and accept(value)
+    if value then return value end
+    return nil, ('"%s" is not %s'):format(text, wanted)
+  end
+end
+
+flags.whole = number("a whole number", function(n) return n >= 0 and math.tointeger(n) end)
+flags.count = number(
+  "a whole number of 1 or more",
+  function(n) return n >= 1 and math.tointeger(n) end
+)
+flags.amount = number("a number of 0 or more", function(n) return n >= 0 and n end)
+flags.positive = number("a number above 0", function(n) return n > 0 and n end)
+flags.fraction = number("a number from 0 to 1", function(n) return n >= 0 and n <= 1 and n end)
+
+---@param text string SIDE or WIDTHxHEIGHT
+---@return integer[]? size { height, width }
+---@return string? problem
+function flags.size(text)
+  local across, down = text:match "^(.*)x(.*)$"
+  local width, height = flags.count(across or text), flags.count(down or text)
+  if width and height and math.max(width, height) <= LARGEST_SIDE then return { height, width } end
+  return nil, ('"%s" is not a size such as 256 or 320x240'):format(text)
+end
+
+---@param text string
+---@return string[] words that commas join
+function flags.words(text)
+  local words = {}
+  for word in text:gmatch "[^,]+" do
+    words[#words + 1] = word:match "^%s*(.-)%s*$"
+  end
+  return words
+end
+
+---@param convert dnn.cli.Converter
+---@return dnn.cli.Converter convert_all for one number, or three
+local function levels(convert)
+  return function(text)
+    local list = flags.words(text)
+    if #list ~= 1 and #list ~= 3 then
+      return nil, ('"%s" is not one number or three'):format(text)
+    end
+    for i, word in ipairs(list) do
+      local level, problem = convert(word)
+      if not level then return nil, problem end
+      list[i] = level
+    end
+    return list[2] and list or list[1]
+  end
+end
+
+---@param parser any
+function flags.add_model(parser)
+  parser
+    :option("--model", "a run's folder, a name such as timm/resnet18.a1_in1k, a file or a prototxt")
+    :count(1)
+  parser:option("--weights", "a prototxt's caffemodel, or safetensors for a name in the zoo")
+  parser:option("--classes", "a file with a class's name on each line")
+  parser
+    :option("--mean", "in place of the model's: levels of 0 to 255, such as 104,117,123")
+    :convert(levels(flags.amount))
+  parser:option("--std", "likewise, what then divides them"):convert(levels(flags.positive))
+end
+
+---@param path string
+---@return string[] names
+function flags.read_classes(path) return delimited.names(files.head(path)) end
+
+---Calls a command's work. Its errors name the library's options, which are flags here.
+---@param action function
+---@param ... any
+---@return any result
+function flags.explaining(action, ...)
+  if os.getenv "DNNLUA_TRACEBACK" == "1" then return (action(...)) end
+  local is_done, result = pcall(action, ...)
+  if is_done then return result end
+  if type(result) ~= "string" then error(result, 0) end
+  local function flag(name) return "--" .. name:gsub("_", "-") end
+  error(result:gsub("{ ([%l_]+) = [.%l]+ }", flag):gsub(" %([^()]*%.lua:%d+%)$", ""), 0)
+end
+
+return flags

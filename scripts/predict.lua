@@ -1,0 +1,170 @@
+-- Tells the classes of images, or paints where a class is in a large one.
+local dnn = require "dnnlua"
+local Classifier = require "dnnlua.models.classifier"
+local arguments = require "dnnlua.cli.arguments"
+local errors = require "dnnlua.util.errors"
+local files = require "dnnlua.data.files"
+local flags = require "dnnlua.cli.flags"
+local folders = require "dnnlua.data.folders"
+local heat_map = require "dnnlua.models.heat_map"
+local json = require "dnnlua.report.json"
+local lfs = require "lfs"
+local report = require("dnnlua.cli.errors").print
+local zoo = require "dnnlua.models.zoo"
+
+---@param a string
+---@param b string
+---@return boolean
+local function is_same_file(a, b)
+  local first, second = lfs.attributes(a), lfs.attributes(b)
+  return first ~= nil and second ~= nil and first.dev == second.dev and first.ino == second.ino
+end
+
+---@return table request
+local function parse_arguments()
+  local parser = arguments.parser("predict", "Prints the likeliest classes of each image.")
+  parser:argument("images", "PNG and JPEG files, or folders that hold them at any depth"):args "+"
+  flags.add_model(parser)
+  parser:flag("--json", "print a line of JSON for each image")
+  parser:option("--top", "how many classes to print", "5"):convert(flags.count)
+  parser:option("--batch", "images to run at once", "32"):convert(flags.count)
+  parser:option("--heat-map", "slide a window over one large image, and save a picture as this PNG")
+  parser:option("--class", "the class to paint (default: the second of two, else the likeliest)")
+  parser
+    :option("--window", "SIDE or WIDTHxHEIGHT (default: that of the training images)")
+    :convert(flags.size)
+  parser:option("--stride", "likewise (default: half the window)"):convert(flags.size)
+  local request = parser:parse()
+  local out, image = request.heat_map, request.images[1]
+  if not out and (request.class or request.window or request.stride) then
+    parser:error "--class, --window and --stride go with --heat-map"
+  elseif out and (request.images[2] or files.kind(image) == "directory") then
+    parser:error "--heat-map takes one image"
+  elseif out and (not out:lower():find "%.png$" or is_same_file(out, image)) then
+    parser:error "--heat-map must name a .png other than the image"
+  end
+  return request
+end
+
+---@param places string[] files and folders
+---@return string[] paths
+local function find_images(places)
+  local paths = {}
+  for _, place in ipairs(places) do
+    local found = files.kind(place) == "directory" and folders.images(place) or { place }
+    if #found == 0 then errors.raise("%s holds no images", place) end
+    table.move(found, 1, #found, #paths + 1, paths)
+  end
+  return paths
+end
+
+---@param number number
+---@return number
+local function rounded(number) return tonumber(("%.6g"):format(number)) or number end
+
+---@param probabilities number[]
+---@param classes string[]
+---@param count integer
+---@return { class: string, probability: number }[]
+local function likeliest(probabilities, classes, count)
+  local labels, top = {}, {}
+  for label, probability in ipairs(probabilities) do
+    if probability ~= probability then
+      errors.raise "the model gives NaN; its weights are damaged"
+    end
+    labels[label] = label
+  end
+  table.sort(
+    labels,
+    function(a, b)
+      return probabilities[a] > probabilities[b] or probabilities[a] == probabilities[b] and a < b
+    end
+  )
+  for i = 1, math.min(count, #labels) do
+    top[i] = { class = classes[labels[i]], probability = rounded(probabilities[labels[i]]) }
+  end
+  return top
+end
+
+---@param classifier dnn.Classifier
+---@param paths string[]
+---@param request table
+local function print_classes(classifier, paths, request)
+  local failures = 0
+  classifier:each_file(paths, function(path, probabilities, problem)
+    if not probabilities then
+      failures = failures + 1
+      return report(problem --[[@as string]])
+    end
+    local top, words = likeliest(probabilities, classifier.classes, request.top), {}
+    for i, entry in ipairs(top) do
+      words[i] = ("%s %.3f"):format(entry.class, entry.probability)
+    end
+    print(
+      request.json and json.encode { file = path, top = top }
+        or path .. ": " .. table.concat(words, ", ")
+    )
+  end)
+  if failures > 0 then errors.raise("%d of %d images could not be read", failures, #paths) end
+end
+
+---@param classes string[]
+---@param name string
+---@return integer
+local function label_of(classes, name)
+  for label, class in ipairs(classes) do
+    if class == name then return label end
+  end
+  return errors.raise(
+    'the model has no class "%s"; did you mean "%s"?',
+    name,
+    errors.nearest(name, classes)
+  ) --[[@as integer]]
+end
+
+---@param classifier dnn.Classifier
+---@param path string
+---@param request table
+local function paint_class(classifier, path, request)
+  local classes = classifier.classes
+  local label = request.class and label_of(classes, request.class) or #classes == 2 and 2
+  local map = heat_map.scan(classifier, path, request.window, request.stride)
+  label = label or map.probabilities:max({ 1, 2 }):argmax():item() --[[@as integer]]
+  dnn.image.save(request.heat_map, heat_map.paint(map, label))
+  local grid = map.probabilities:select(3, label)
+  if request.json then
+    local facts = { file = path, class = classes[label], heat_map = request.heat_map }
+    facts.window, facts.tops, facts.lefts = map.window, map.tops, map.lefts
+    facts.probabilities = grid:totable()
+    return print(json.encode(facts))
+  end
+  local line = "%s: %s, up to %.3f in %d windows of %dx%d; see %s"
+  print(
+    line:format(
+      path,
+      classes[label],
+      grid:max():item(),
+      grid:numel(),
+      map.window[2],
+      map.window[1],
+      request.heat_map
+    )
+  )
+end
+
+---@param request table
+local function predict(request)
+  local paths = find_images(request.images)
+  request.classes = request.classes and flags.read_classes(request.classes)
+  if not request.weights and (zoo.has(request.model) or request.model:find "%.prototxt$") then
+    errors.raise(
+      "%s has no weights; give --weights, or a name such as timm/resnet18.a1_in1k",
+      request.model
+    )
+  end
+  local classifier = Classifier.new(dnn.models.load(request.model, request.weights), request)
+  if request.heat_map then return paint_class(classifier, paths[1], request) end
+  print_classes(classifier, paths, request)
+end
+
+flags.explaining(predict, parse_arguments())

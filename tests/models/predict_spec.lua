@@ -1,0 +1,201 @@
+local Sandbox = require "tests.runner.sandbox"
+local blobs = require "dnnlua.formats.caffe.blobs"
+local dnn = require "dnnlua"
+local expect = require "tests.support.expect"
+local fixtures = require "tests.data.fixtures"
+local json = require "dkjson"
+local preprocessing = require "dnnlua.models.preprocessing"
+local shell = require "tests.runner.shell"
+
+local nn = dnn.nn
+
+-- Its scores are its input's mean levels.
+local CAFFE_BODY = [[
+layer { name: "pool" type: "Pooling" bottom: "data" top: "mean"
+  pooling_param { pool: AVE global_pooling: true } }
+layer { name: "fc" type: "InnerProduct" bottom: "mean" top: "fc"
+  inner_product_param { num_output: 3 bias_term: false } }
+layer { name: "prob" type: "Softmax" bottom: "fc" top: "prob" }
+]]
+local DEPLOY = 'input: "data" input_shape { dim: [1, 3, 4, 4] }\n' .. CAFFE_BODY
+local TRAINING = [[
+layer { name: "data" type: "Data" top: "data" top: "label" data_param { source: "gone" batch_size: 2 }
+  transform_param { crop_size: 4 mean_value: [0, 100, 200] scale: 0.01 } }
+]] .. CAFFE_BODY
+
+local IDENTITY = { { 1, 0, 0 }, { 0, 1, 0 }, { 0, 0, 1 } }
+
+describe("dnnlua predict", function()
+  local box
+
+  setup(function()
+    dnn.use "cpu"
+    box = Sandbox.new()
+    local net =
+      nn.Sequential { nn.GlobalAvgPool(), nn.Flatten(), nn.Linear(3, 3, { bias = false }) }
+    net[3].weight:copy_(dnn.tensor(IDENTITY))
+    net.input_shape, net.classes = { 3, 4, 4 }, { "blue", "green", "red" }
+    net.preprocessing = preprocessing.new {
+      bgr = true,
+      patch = 8,
+      steps = preprocessing.centre({ 4, 4 }, 0.5),
+      mean = { 0, 0, 55 },
+      std = 50,
+    }
+    dnn.models.save(net, box:write("run/model.safetensors", ""))
+    box:write("red.png", fixtures.plain_png(9, 7, 255, 0, 0))
+    for i = 1, 5 do
+      box:write(
+        ("many/%s/%d.png"):format(i > 3 and "b" or "a", i),
+        fixtures.plain_png(3 + i, 8, 0, 50 * i, 0)
+      )
+    end
+    local fc = {
+      name = "fc",
+      type = "InnerProduct",
+      bottom = {},
+      top = {},
+      blobs = { dnn.tensor(IDENTITY) },
+    }
+    blobs.write_model(box:write("job/snapshot_iter_1.caffemodel", ""), "net", { fc })
+    box:write("job/deploy.prototxt", DEPLOY)
+    box:write("training.prototxt", TRAINING)
+  end)
+  teardown(function() box:remove() end)
+
+  local function predict(...) return box:run { shell.dnnlua, "predict", "--cpu", "--model", ... } end
+
+  local function lines_of(run)
+    local lines = {}
+    for line in run.out:gmatch "[^\n]+" do
+      lines[#lines + 1] = assert(json.decode(line))
+    end
+    return lines
+  end
+
+  local function has_scores(scores, line)
+    local found = {}
+    for i, entry in ipairs(line.top) do
+      found[i] = entry.probability
+    end
+    expect.close(dnn.tensor(scores):softmax(1), found, 1e-4)
+  end
+
+  it("needs only the run's folder for the order of colours, the levels and the names", function()
+    local run = predict("run", "--json", "red.png")
+    assert.same({ 0, "" }, { run.status, run.err })
+    assert.matches('^{"file":"red.png","top":%[{"class":"red","probability":0%.9', run.out)
+    has_scores({ 4, 0, 0 }, lines_of(run)[1])
+    assert.equal("red.png: red 0.965, blue 0.018\n", predict("run", "--top", "2", "red.png").out)
+  end)
+
+  it("crops the middle, as the run did", function()
+    local pixels = dnn.zeros(3, 8, 8, { dtype = "u8" })
+    pixels[2] = 255
+    pixels[{ {}, { 3, 6 }, { 3, 6 } }] = 0
+    dnn.image.save(box.folder .. "/frame.png", pixels)
+    has_scores({ 0, 0, -1.1 }, lines_of(predict("run", "--json", "frame.png"))[1])
+  end)
+
+  it("goes through folders in order, whatever the batch", function()
+    local lines = lines_of(predict("run", "--json", "--batch", "2", "many/"))
+    assert.same({ 5, "many/a/1.png", "many/b/5.png" }, { #lines, lines[1].file, lines[5].file })
+    for i, line in ipairs(lines) do
+      has_scores({ i, 0, -1.1 }, line)
+    end
+  end)
+
+  it("names the files that it cannot read, and does the rest", function()
+    box:write("cut.png", box:read("red.png"):sub(1, 50))
+    local run =
+      predict("run", "--json", "--batch", "4", "many/a", "gone.png", "cut.png", "many/b", "cut.png")
+    assert.same({ 1, 5 }, { run.status, #lines_of(run) })
+    assert.matches(
+      "^dnnlua: gone.png: .*\ndnnlua: cut.png: .*\ndnnlua: 3 of 8 images could not be read\n$",
+      run.err
+    )
+    has_scores({ 4, 0, -1.1 }, lines_of(run)[4])
+  end)
+
+  it("gives a Caffe net BGR, and no second softmax", function()
+    local weights = "job/snapshot_iter_1.caffemodel"
+    local line =
+      lines_of(predict("training.prototxt", "--weights", weights, "--json", "red.png"))[1]
+    assert.equal("2", line.top[1].class)
+    has_scores({ 0.55, 0, -1 }, line)
+    has_scores(
+      { 1, 0, -2 },
+      lines_of(
+        predict(
+          "job/deploy.prototxt",
+          "--weights",
+          weights,
+          "--mean",
+          "0,2,254",
+          "--json",
+          "red.png"
+        )
+      )[1]
+    )
+    assert.matches(
+      "does not tell its mean",
+      predict("job/deploy.prototxt", "--weights", weights, "red.png").err
+    )
+  end)
+
+  it("takes the classes' names from a file", function()
+    box:write("names.txt", '\u{FEFF}sky\r\ngrass\r\n"brick"\r\n')
+    assert.equal(
+      '"brick"',
+      lines_of(predict("run", "--classes", "names.txt", "--json", "red.png"))[1].top[1].class
+    )
+    box:write("names.txt", "sky\n")
+    assert.matches(
+      "has 3 classes, but there are 1 names",
+      predict("run", "--classes", "names.txt", "red.png").err
+    )
+  end)
+
+  it("paints where a class is", function()
+    local pixels = dnn.zeros(3, 16, 22, { dtype = "u8" })
+    pixels[{ 1, { 1, 8 }, { 15, 22 } }] = 255
+    dnn.image.save(box.folder .. "/slide.png", pixels)
+    local facts = lines_of(predict("run", "slide.png", "--heat-map", "map.png", "--json"))[1]
+    assert.same(
+      { "red", { 0, 4, 8 }, { 0, 4, 8, 12, 14 } },
+      { facts.class, facts.tops, facts.lefts }
+    )
+    local hot, cold = dnn.tensor { 4, 0, 0 }, dnn.tensor { -1.1, 0, 0 }
+    expect.close(
+      { hot:softmax(1)[1], cold:softmax(1)[1] },
+      { facts.probabilities[1][5], facts.probabilities[3][1] },
+      1e-4
+    )
+    local map = dnn.image.load(box.folder .. "/map.png")
+    assert.same({ 3, 16, 22 }, map.shape)
+    expect.holds({ 183, 183, 167 }, map[{ {}, 1, 22 }])
+    expect.holds({ 65, 0, 0 }, map[{ {}, 16, 1 }])
+  end)
+
+  it("says what is wrong", function()
+    for _, case in ipairs {
+      { 1, "resnet18 has no weights", "resnet18", "red.png" },
+      { 1, "job holds no images", "run", "job" },
+      {
+        1,
+        "smaller than a window of 8x8; pass %-%-window",
+        "run",
+        "red.png",
+        "--heat-map",
+        "m.png",
+      },
+      { 1, 'did you mean "red"', "run", "red.png", "--heat-map", "m.png", "--class", "rad" },
+      { 2, "other than the image", "run", "red.png", "--heat-map", "./red.png" },
+      { 2, "go with %-%-heat%-map", "run", "red.png", "--stride", "2" },
+    } do
+      local run = predict(table.unpack(case, 3))
+      assert.equal(case[1], run.status)
+      assert.matches(case[2], run.err)
+    end
+  end)
+end)
