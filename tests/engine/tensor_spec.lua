@@ -175,7 +175,51 @@ describe("extreme numbers", function()
   end)
 end)
 
+describe("rounding", function()
+  everywhere("takes halves to the even number, in any dtype", function()
+    for _, dtype in ipairs { "f32", "f16", "bf16" } do
+      local x = of(dtype, { -2.5, -1.5, -0.5, -0.001, 0.498, 0.5, 1.5, 2.5, 256, INF })
+      holds({ -2, -2, 0, 0, 0, 0, 2, 2, 256, INF }, x:round())
+      assert.equal(dtype, x:round().dtype)
+    end
+  end)
+
+  everywhere("in // and % is Lua's, and keeps integers", function()
+    local x = of("i32", { 7, -7, 2147483647 })
+    holds({ 7 // 2, -7 // 2, 2147483647 // 2 }, x // 2)
+    holds({ 7 % -3, -7 % -3, 2147483647 % -3 }, x % -3)
+    assert.same({ "i32", "i32", "f32" }, { (x // 2).dtype, (x % 2).dtype, (x % 2.5).dtype })
+  end)
+end)
+
+describe("sorting", function()
+  everywhere("is stable, counts NaN as the largest, and says where each was", function()
+    local x = tensor { 2, NAN, -INF, 2, INF, NAN, 0 }
+    holds({ 3, 7, 1, 4, 5, 2, 6 }, select(2, x:sort()))
+    holds({ 2, 6, 5, 1, 4 }, select(2, x:topk(5)))
+    holds({ -INF, 0 }, (x:topk(2, 1, { smallest = true })))
+  end)
+
+  on_cpu("agrees with table.sort at every size", function()
+    for size = 1, 33 do
+      local x = dnn.randn(size)
+      local wanted = x:totable()
+      table.sort(wanted)
+      holds(wanted, (x:sort()))
+    end
+  end)
+end)
+
 describe("slices", function()
+  on_cpu("come from split, the last one smaller", function()
+    local parts = dnn.range(1, 5):split(2)
+    assert.same(
+      { { 1, 2 }, { 3, 4 }, { 5 } },
+      { parts[1]:totable(), parts[2]:totable(), parts[3]:totable() }
+    )
+    assert.equal(3, #parts)
+  end)
+
   on_cpu("take indices and ranges, from either end", function()
     local x = dnn.range(1, 12):reshape(3, 4)
     holds({ 9, 10, 11, 12 }, x[-1])
@@ -249,6 +293,12 @@ describe("a tensor's errors", function()
     fails("a dimension must be a whole number, not a tensor", x.sum, x, x)
     fails("index 0 is outside dimension 1 of [2, 3]; indices count from 1", x.select, x, 1, 0)
     fails("index_select got index 4, outside 1 to 3", x.index_select, x, 2, tensor { 1, 4 })
+    fails("index_select got an index between 1 and 2", x.index_select, x, 2, tensor { 1.5 })
+    fails("gather got index 0, outside 1 to 3", x.gather, x, 2, dnn.zeros(2, 1))
+    fails("gather expects indices like [2, 3] but for dimension 2", x.gather, x, 2, dnn.ones(2))
+    fails("topk cannot take 4 along dimension 2 of [2, 3]", x.topk, x, 4)
+    local plain_norm = dnn.nn.LayerNorm(2, { affine = false })
+    fails("LayerNorm expects [2] features and got [2, 3]", plain_norm, x)
     fails("item needs a tensor of one element, not [2, 3]", x.item, x)
     fails("call methods as x:name()", x.totable)
     fails("copy_ cannot broadcast [2, 3] to [3]", x.copy_, x[1], x)

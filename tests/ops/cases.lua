@@ -4,6 +4,7 @@ local cases = {}
 for _, group in ipairs {
   "pointwise",
   "rearrange",
+  "order",
   "reduce",
   "products",
   "windows",

@@ -78,6 +78,12 @@ layers.LayerNorm = define("LayerNorm", {
   end,
   forward = function(self, x)
     local dims = self.options.dims or shapes.dims(-#self.sizes, -1)
+    local shape = options.check("LayerNorm", "its input", x, "tensor").shape
+    local sizes = shapes.permute(shape, arguments.dims("LayerNorm", dims, #shape))
+    if not shapes.equal(sizes, self.sizes) then
+      local wanted, got = shapes.format(self.sizes), shapes.format(shape)
+      errors.reject("LayerNorm", "expects %s features and got %s", wanted, got)
+    end
     return norm.layer_norm(x, self.weight, self.bias, { dims = dims, eps = self.options.eps })
   end,
   describe = function(self) return describe({ self.sizes }, self.options, LAYER) end,

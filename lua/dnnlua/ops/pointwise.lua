@@ -61,6 +61,26 @@ ops.pow = binary("pow", Value.__pow, function(dy, a, b, y)
   local lowered = a ^ (b.number and b.number - 1 or b - 1)
   return b:eq(0):where(0, dy * b * lowered), a:eq(0):where(0, dy * y * a:log())
 end)
+
+---In f64, where the quotient of two f32 or i32 numbers is not rounded up to a whole one.
+---@param a dnn.Operand
+---@param b dnn.Operand
+---@return dnn.Value
+local function quotient(a, b) return (Value.of(a):cast "f64" / b):floor() end
+
+---`x // y`: the quotient, rounded down.
+ops.floor_divide = binary(
+  "floor_divide",
+  function(a, b) return quotient(a, b):cast((a + b).dtype) end
+)
+
+---`x % y`: what `x // y` leaves over, with the sign of `y`.
+ops.remainder = binary(
+  "remainder",
+  function(a, b) return (a - quotient(a, b) * b):cast((a + b).dtype) end,
+  function(dy, a, b) return dy, -dy * quotient(a, b):cast(dy.dtype) end
+)
+
 ops.maximum = binary("maximum", Value.maximum, function(dy, a, b)
   local is_first = a:ge(b)
   return is_first:where(dy, 0), is_first:where(0, dy)

@@ -1,7 +1,6 @@
 -- Ops that move elements without changing them. All give new tensors, in row-major meaning.
 local Value = require "dnnlua.compile.views"
 local arguments = require "dnnlua.ops.arguments"
-local checks = require "dnnlua.tensor.checks"
 local define = require "dnnlua.ops.define"
 local errors = require "dnnlua.util.errors"
 local options = require "dnnlua.util.options"
@@ -191,50 +190,6 @@ ops.pad = define("pad", { "tensor" }, function(x, dim, before, after, fill)
   y = y:assign(options.check("pad", "the fill", fill or 0, "number"))
   return y:narrow(dim, before + 1, size):assign(x),
     function(dy) return dy:narrow(dim, before + 1, size) end
-end)
-
----A dense tensor's memory as [outer, size of `dim`, inner].
----@param shape dnn.Shape
----@param dim integer
----@return dnn.Shape
-local function around(shape, dim)
-  local inner = shapes.strides(shape)[dim]
-  return { shapes.count(shape) // (shape[dim] * inner), shape[dim], inner }
-end
-
----@param kind "gather"|"scatter"
----@param x dnn.Value
----@param dim integer
----@param indices dnn.Value
----@param size integer of the result along `dim`
----@return dnn.Value
-local function move_slices(kind, x, dim, indices, size)
-  local from, shape = around(x.shape, dim), shapes.with(x.shape, dim, size)
-  local source = x:dense():view(from, shapes.row_major(from), 0)
-  local result = { shape = shape, dtype = x.dtype, seen_as = around(shape, dim) }
-  return Value.call({ kind = kind }, { source, indices:dense() }, { result })[1]
-end
-
----The entries of `dim` that a vector of indices names, in its order. With the option
----`checked = false`, indices out of range are clamped.
----@type fun(x: dnn.Tensor, dim: integer, indices: dnn.Tensor, options?: table): dnn.Tensor
-ops.index_select = define("index_select", { "tensor" }, function(x, dim, indices, settings)
-  settings = options.read("index_select", settings, { checked = { "boolean", true } })
-  dim = arguments.dim("index_select", dim, #x.shape)
-  if getmetatable(indices) ~= Value or #indices.shape ~= 1 then
-    errors.reject("index_select", "expects its indices as a tensor with one dimension")
-  end
-  local size = x.shape[dim]
-  indices = indices:cast "i32"
-  if settings.checked then
-    checks.reject(
-      indices:widened(),
-      indices:clamp(1, size):ne(indices),
-      function(index) return ("index_select got index %d, outside 1 to %d"):format(index, size) end
-    )
-  end
-  return move_slices("gather", x, dim, indices, indices.shape[1]),
-    function(dy) return move_slices("scatter", dy:widened(), dim, indices, size) end
 end)
 
 return public.all(ops)

@@ -2,6 +2,7 @@
 local autograd = require "dnnlua.ops.autograd"
 local arguments = require "dnnlua.ops.arguments"
 local core = require "dnnlua.core"
+local derived = require "dnnlua.ops.derived"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
 local format = require "dnnlua.tensor.format"
@@ -9,6 +10,7 @@ local grads = require "dnnlua.tensor.grads"
 local host = require "dnnlua.tensor.host"
 local matmul = require "dnnlua.ops.matmul"
 local options = require "dnnlua.util.options"
+local pick = require "dnnlua.ops.pick"
 local pointwise = require "dnnlua.ops.pointwise"
 local rearrange = require "dnnlua.ops.rearrange"
 local reduce = require "dnnlua.ops.reduce"
@@ -18,7 +20,7 @@ local state = require "dnnlua.tensor.state"
 local trace = require "dnnlua.compile.trace"
 local write = require "dnnlua.ops.write"
 
----Its methods are those below, and the ops of pointwise, reduce, rearrange, slice and write.
+---Its operators are `+ - * / // % ^`, `#` for the first size, and `[]` for slices.
 ---@class dnn.Tensor: userdata
 ---@field shape dnn.Shape
 ---@field dtype dnn.Dtype
@@ -33,6 +35,8 @@ local write = require "dnnlua.ops.write"
 ---@operator sub(dnn.Tensor|number): dnn.Tensor
 ---@operator mul(dnn.Tensor|number): dnn.Tensor
 ---@operator div(dnn.Tensor|number): dnn.Tensor
+---@operator idiv(dnn.Tensor|number): dnn.Tensor
+---@operator mod(dnn.Tensor|number): dnn.Tensor
 ---@operator pow(dnn.Tensor|number): dnn.Tensor
 ---@operator unm: dnn.Tensor
 ---@operator len: integer
@@ -44,7 +48,7 @@ local Tensor = {
 }
 
 local NOT_METHODS = { cast = true, cat = true, stack = true, index = true }
-for _, ops in ipairs { pointwise, reduce, rearrange, slice, write } do
+for _, ops in ipairs { pointwise, reduce, rearrange, pick, slice, write, derived } do
   for name, op in pairs(ops) do
     if not NOT_METHODS[name] then Tensor[name] = op end
   end
@@ -166,5 +170,6 @@ end
 metatable.__le, metatable.__tostring = metatable.__lt, format
 metatable.__add, metatable.__sub = pointwise.add, pointwise.sub
 metatable.__mul, metatable.__div, metatable.__pow = pointwise.mul, pointwise.div, pointwise.pow
+metatable.__idiv, metatable.__mod = pointwise.floor_divide, pointwise.remainder
 
 return Tensor

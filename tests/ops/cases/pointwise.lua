@@ -20,7 +20,7 @@ end
 for name in ("log log1p sqrt"):gmatch "%S+" do
   unary(name, positive { 5, 12 })
 end
-for name in ("sign floor ceil isfinite"):gmatch "%S+" do
+for name in ("sign floor ceil round trunc isfinite"):gmatch "%S+" do
   unary(name, constant { 37, low = -3, high = 3 })
 end
 unary("leaky_relu", { 3, 20 }, 0.2)
@@ -32,6 +32,21 @@ add("clamp from above", { { 3, 20 } }, function(x) return x:clamp(nil, 0.3) end)
 for name in ("add sub mul div pow maximum minimum"):gmatch "%S+" do
   add(name, { positive { 3, 5, 7 }, positive { 5, 1 } }, function(a, b) return a[name](a, b) end)
 end
+add(
+  "// and % of floats",
+  { constant { 5, 12, low = -9, high = 9 }, constant(case.away_from_zero({ 12 }, 0.5)) },
+  function(a, b) return a // b, a % b, a % 2, 7 // b end
+)
+add(
+  "// and % of large integers",
+  { integers({ 40 }, -(1 << 30), 1 << 30), integers({ 40 }, 1, 9) },
+  function(a, b) return a // b, a % b, a % -7 end
+)
+add(
+  "the gradient of %",
+  { { 3, 8, low = -5, high = 5 }, positive { 8 } },
+  function(a, b) return a % b end
+)
 for name in ("lt le gt ge eq ne"):gmatch "%S+" do
   add(
     name,

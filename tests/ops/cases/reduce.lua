@@ -41,6 +41,10 @@ for _, name in ipairs { "mean", "max", "min", "var", "std", "norm", "argmax", "a
   reduction(name, kind { 5, 12 }, { -1 })
   reduction(name, kind { 3, 8, 5, 3 }, { 3, 4 }, { keep_dims = true })
 end
+reduction("any", integers({ 40, 2 }, 0, 1), { 2 })
+reduction("all", integers({ 40, 2 }, 0, 1), { 2 }, { keep_dims = true })
+reduction("logsumexp", { 5, 12, low = -4, high = 4 }, { 2 }, nil, { depth = 2 })
+reduction("logsumexp", { 3, 4, 5 }, { 1, 3 }, { keep_dims = true }, { depth = 2 })
 reduction("mean", { 3, 5, 7 })
 reduction("max", { 3, 5, 7 })
 reduction("max", { 3, 20, 5, 3 }, { 2 })

@@ -25,7 +25,7 @@ function Symbol.__unm(self) return recorder "neg"(self) end
 function Symbol.__index(self, key)
   return type(key) == "string" and recorder(key) or recorder "index"(self, key)
 end
-for _, op in ipairs { "add", "sub", "mul", "div", "pow" } do
+for _, op in ipairs { "add", "sub", "mul", "div", "idiv", "mod", "pow" } do
   Symbol["__" .. op] = recorder(op)
 end
 

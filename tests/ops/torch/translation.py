@@ -62,6 +62,10 @@ def pad(x, dim, before, after, fill=0):
     return F.pad(x, [0, 0] * (x.dim() - dim) + [before, after], value=fill)
 
 
+def sort(x, dim=-1, options=None):
+    return x.sort(dim=axis(dim), stable=True, **renamed(options))
+
+
 def batch_norm(x, weight=None, bias=None, options=None):
     defaults = {"training": True, "running_mean": None, "running_var": None}
     return F.batch_norm(x, weight=weight, bias=bias, **(defaults | renamed(options)))
@@ -93,6 +97,8 @@ OPS = {
     "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.truediv,
+    "idiv": operator.floordiv,
+    "mod": operator.mod,
     "pow": operator.pow,
     "where": lambda condition, yes, no: torch.where(condition != 0, yes, no),
     "to": lambda x, dtype: x.trunc(),
@@ -106,6 +112,12 @@ OPS = {
     "select": lambda x, dim, at: x.select(axis(dim), axis(at)),
     "index": index,
     "index_select": lambda x, dim, indices: x.index_select(axis(dim), indices - 1),
+    "gather": lambda x, dim, indices: x.gather(axis(dim), indices - 1),
+    "flip": lambda x, dim: x.flip(axis(dim)),
+    "cumsum": lambda x, dim: x.cumsum(axis(dim)),
+    "argsort": lambda *given: sort(*given).indices + 1,
+    "sort": lambda *given: sort(*given).values,
+    "topk": lambda x, k, dim=-1, smallest=None: x.topk(k, axis(dim), largest=not smallest).values,
     "pad": pad,
     "cat": lambda parts, dim=1: torch.cat(parts, axis(dim)),
     "stack": lambda parts, dim=1: torch.stack(parts, axis(dim)),
@@ -116,6 +128,9 @@ OPS = {
     "var": reduction(torch.var),
     "std": reduction(torch.std),
     "norm": reduction(lambda x, dims, **rest: torch.linalg.vector_norm(x, dim=dims, **rest)),
+    "any": reduction(torch.any),
+    "all": reduction(torch.all),
+    "logsumexp": reduction(torch.logsumexp),
     "argmax": place_of(torch.argmax),
     "argmin": place_of(torch.argmin),
     "softmax": over_classes(F.softmax),
