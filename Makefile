@@ -16,7 +16,7 @@ PACKAGES := $(if $(filter no,$(SETUP)),:,scripts/setup/packages.sh)
 TEST := tests/run.lua $(if $(JOBS),--jobs $(JOBS)) $(if $(WRAP),--wrap '$(WRAP)') $(TESTS)
 
 .PHONY: all setup ready run test test-sanitize test-gpu test-peers
-.PHONY: install uninstall dist rock test-install lint format lint-tools clean
+.PHONY: install uninstall dist rock test-install lint format lint-tools api clean
 
 all:
 	@$(MAKE) $(RULES) BUILD=$(BUILD)
@@ -87,12 +87,16 @@ dist: setup
 	@$(MAKE) $(RULES) BUILD=$(BUILD)/portable ONEDNN=no
 	@scripts/setup/dist.sh $(BUILD)/portable $(BUILD)/dist
 
+lint: ready
 lint format: lint-tools
 	@$(MAKE) -f scripts/setup/lint.mk --keep-going BUILD=$(BUILD) $@
 
 lint-tools: setup
 	@$(PACKAGES) lint
 	@$(if $(filter no,$(SETUP)),:,$(MAKE) -f scripts/setup/lint.mk tools)
+
+api: ready
+	@$(BUILD)/bin/dnnlua scripts/setup/api.lua write doc/api.md
 
 clean:
 	rm -rf $(BUILD)

@@ -13,7 +13,7 @@ LUA := $(call files,lua scripts examples tests,*.lua)
 PYTHON := $(call files,scripts examples tests,*.py)
 PYTHON_SOURCE := $(filter-out tests/%,$(PYTHON))
 
-CHECKS := clang-format clang-tidy stylua luacheck lua-language-server \
+CHECKS := clang-format clang-tidy stylua luacheck lua-language-server api-reference \
 	$(if $(PYTHON),ruff) $(if $(PYTHON_SOURCE),mypy)
 
 .PHONY: lint format tools conda-tools python-tools $(CHECKS)
@@ -41,6 +41,9 @@ lua-language-server:
 	@report=$$(lua-language-server --check . --checklevel Warning --logpath $(BUILD)/lint/log \
 		--metapath $(abspath $(BUILD))/lint/meta 2>&1) || \
 		{ tr '\r' '\n' <<<"$$report" | grep -Ev '^(Initializing|[>=]+ [0-9]+/[0-9]+| *$$)'; exit 1; }
+
+api-reference:
+	@$(BUILD)/bin/dnnlua scripts/setup/api.lua check doc/api.md
 
 ruff:
 	@ruff check --quiet --no-cache $(PYTHON)

@@ -138,6 +138,7 @@ function Custom:unpack(raw, recipe) -- luacheck: ignore self
   return raw.views and recipe:resample(raw.pixels, raw) or raw.pixels, raw.labels
 end
 
+---A set whose examples a function gives, one at a time.
 ---@param settings dnn.CustomOptions
 ---@return dnn.Dataset
 return function(settings)

@@ -55,6 +55,7 @@ local function default_folder()
   return cache .. "/fashion-mnist"
 end
 
+---Fashion-MNIST, standardised. It is downloaded once, unless the system has it.
 ---@param settings? { folder: string?, mirror: string? } where the files are kept, and come from
 ---@return dnn.Dataset train
 ---@return dnn.Dataset test

@@ -57,7 +57,7 @@ local function add_all(self, list)
   end
 end
 
----Runs layers one after another.
+---Runs layers one after another. `:add(layer, name)` appends one.
 ---@type fun(layers?: (dnn.Module|function)[]): dnn.Module
 layers.Sequential = module.define("Sequential", {
   init = add_all,

@@ -27,18 +27,24 @@ end
 
 ---He's initialisation, for layers that a ReLU follows: a variance of 2 / fan-in.
 init.kaiming_normal = scaled("kaiming_normal", math.sqrt(2), "in", "normal")
+
+---He's initialisation, with uniform numbers.
 init.kaiming_uniform = scaled("kaiming_uniform", math.sqrt(2), "in", "uniform")
 
 ---Glorot's initialisation: a variance of 1 / the average fan.
 init.xavier_normal = scaled("xavier_normal", 1, "average", "normal")
+
+---Glorot's initialisation, with uniform numbers.
 init.xavier_uniform = scaled("xavier_uniform", 1, "average", "uniform")
 
+---By default with a mean of 0 and a deviation of 1.
 ---@param weight dnn.Tensor
 ---@param mean? number
 ---@param std? number
 ---@return dnn.Tensor
 function init.normal(weight, mean, std) return weight:normal_(mean, std) end
 
+---By default from 0 to 1.
 ---@param weight dnn.Tensor
 ---@param low? number
 ---@param high? number

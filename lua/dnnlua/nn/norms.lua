@@ -38,7 +38,7 @@ end
 ---@field momentum? number BatchNorm only
 ---@field dims? integer|integer[] LayerNorm only
 
----For [N, C] and [N, C, H, W] alike.
+---Normalises each channel over the batch, for [N, C] and [N, C, H, W] alike.
 ---@type fun(channels: integer, options?: dnn.NormOptions): dnn.Module
 layers.BatchNorm = define("BatchNorm", {
   init = function(self, channels, given)
@@ -89,6 +89,7 @@ layers.LayerNorm = define("LayerNorm", {
   describe = function(self) return describe({ self.sizes }, self.options, LAYER) end,
 })
 
+---Normalises each sample within each group of channels.
 ---@type fun(groups: integer, channels: integer, options?: dnn.NormOptions): dnn.Module
 layers.GroupNorm = define("GroupNorm", {
   init = function(self, groups, channels, given)

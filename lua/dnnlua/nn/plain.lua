@@ -26,7 +26,7 @@ end
 ---@param name string
 ---@param argument dnn.OptionSpec
 ---@param spec? table<string, dnn.OptionSpec>
----@return fun(argument?: any, options?: table): dnn.Module
+---@return function
 local function configured(kind, op, name, argument, spec)
   return define(kind, {
     init = function(self, value, given)
@@ -49,17 +49,44 @@ layers.Tanh = bare("Tanh", pointwise.tanh)
 layers.Softplus = bare("Softplus", pointwise.softplus)
 layers.Hardsigmoid = bare("Hardsigmoid", pointwise.hardsigmoid)
 layers.Hardswish = bare("Hardswish", pointwise.hardswish)
+
+---`slope` is 0.01 by default.
+---@type fun(slope?: number): dnn.Module
 layers.LeakyReLU = configured("LeakyReLU", pointwise.leaky_relu, "slope", { "number", 0.01 })
+
+---`alpha` is 1 by default.
+---@type fun(alpha?: number): dnn.Module
 layers.ELU = configured("ELU", pointwise.elu, "alpha", { "number", 1 })
+
+---Along `dim`, by default 2. A net that trains with `cross_entropy` must not end in one.
+---@type fun(dim?: integer): dnn.Module
 layers.Softmax = configured("Softmax", reduce.softmax, "dim", { "integer", 2 })
+
+---Along `dim`, by default 2.
+---@type fun(dim?: integer): dnn.Module
 layers.LogSoftmax = configured("LogSoftmax", reduce.log_softmax, "dim", { "integer", 2 })
+
+---Joins the dimensions from `first`, by default 2, on.
+---@type fun(first?: integer): dnn.Module
 layers.Flatten = configured("Flatten", rearrange.flatten, "first", { "integer", 2 })
 
+---The largest of each window.
+---@type fun(size: dnn.Pair, options?: dnn.PoolOptions): dnn.Module
 layers.MaxPool2d = configured("MaxPool2d", pool.max_pool2d, "size", { "counts" }, pool.MAX_OPTIONS)
+
+---The mean of each window.
+---@type fun(size: dnn.Pair, options?: dnn.PoolOptions): dnn.Module
 layers.AvgPool2d =
   configured("AvgPool2d", pool.avg_pool2d, "size", { "counts" }, pool.AVERAGE_OPTIONS)
+
+---Each channel's mean, as [N, C, 1, 1].
 layers.GlobalAvgPool = bare("GlobalAvgPool", pool.global_avg_pool)
+
+---Each channel's maximum, as [N, C, 1, 1].
 layers.GlobalMaxPool = bare("GlobalMaxPool", pool.global_max_pool)
+
+---Local response normalisation over `size` neighbouring channels, by default 5.
+---@type fun(size?: integer, options?: dnn.LRNOptions): dnn.Module
 layers.LRN = configured("LRN", norm.lrn, "size", { "count", 5 }, norm.LRN_OPTIONS)
 
 ---A leaky ReLU that learns its slope: one in all, or one for each channel.
@@ -76,6 +103,7 @@ layers.PReLU = define("PReLU", {
   describe = function(self) return describe { self.channels } end,
 })
 
+---In training, zeroes a share `p` of the elements, by default half, and scales the others up.
 ---@type fun(p?: number): dnn.Module
 layers.Dropout = define("Dropout", {
   init = function(self, p) self.p = options.check("Dropout", "p", p or 0.5, "fraction") end,

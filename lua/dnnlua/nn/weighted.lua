@@ -72,10 +72,14 @@ local function convolution(kind, op, spec, is_transposed)
   })
 end
 
+---Convolves images [N, inputs, H, W] with `outputs` filters.
 layers.Conv2d = convolution("Conv2d", conv.conv2d, conv.OPTIONS, false)
+
+---The transpose of Conv2d, which a stride makes enlarge its input.
 layers.ConvTranspose2d =
   convolution("ConvTranspose2d", conv.conv_transpose2d, conv.TRANSPOSED_OPTIONS, true)
 
+---A fully connected layer, along the last dimension.
 ---@type fun(inputs: integer, outputs: integer, options?: { bias: boolean }): dnn.Module
 layers.Linear = define("Linear", {
   init = function(self, inputs, outputs, given)

@@ -68,6 +68,7 @@ end
 ---@field dims? integer|integer[] by default the last, as many as the weight has
 ---@field eps? number
 
+---Normalises each sample over its last dimensions.
 ---@param x dnn.Tensor
 ---@param weight? dnn.Tensor
 ---@param bias? dnn.Tensor
@@ -82,6 +83,7 @@ function ops.layer_norm(x, weight, bias, settings)
   return affine("layer_norm", standardise_dims(x, dims, settings.eps), dims, weight, bias)
 end
 
+---Normalises each sample within each group of channels.
 ---@param x dnn.Tensor
 ---@param groups integer
 ---@param weight? dnn.Tensor

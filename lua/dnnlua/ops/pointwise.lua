@@ -11,7 +11,7 @@ local ops = {}
 ---@param forward fun(x: dnn.Value, ...: any): dnn.Value
 ---@param gradient? fun(dy: dnn.Value, x: dnn.Value, y: dnn.Value, ...: any): dnn.Value
 ---@param default? number of its one setting, if it has one
----@return fun(x: dnn.Tensor, setting?: number): dnn.Tensor
+---@return fun(x: dnn.Tensor): dnn.Tensor
 local function unary(name, forward, gradient, default)
   return define(name, { "tensor" }, function(x, setting)
     setting = default and options.check(name, "its setting", setting or default, "number")
@@ -23,7 +23,7 @@ end
 ---@param name string
 ---@param forward fun(a: dnn.Operand, b: dnn.Operand): dnn.Value
 ---@param gradients? fun(dy: dnn.Value, a: dnn.Value, b: dnn.Value, y: dnn.Value): dnn.Value, ...
----@return fun(a: dnn.Tensor|number, b: dnn.Tensor|number): dnn.Tensor
+---@return fun(x: dnn.Tensor|number, y: dnn.Tensor|number): dnn.Tensor
 local function binary(name, forward, gradients)
   return define(name, { "operand", "operand" }, function(a, b)
     local y = forward(a, b)
@@ -48,15 +48,26 @@ local function normal_cdf(x) return 0.5 * (1 + (x * math.sqrt(0.5)):erf()) end
 local function hardsigmoid(x) return (x * (1 / 6) + 0.5):clamp(0, 1) end
 
 -- Sums keep nothing for backward, so their closures must not mention their operands.
+
+---`x + y`
+---@type fun(x: dnn.Tensor|number, y: dnn.Tensor|number): dnn.Tensor
 ops.add = define("add", { "operand", "operand" }, function(a, b)
   return a + b, function(dy) return dy, dy end
 end)
+
+---`x - y`
+---@type fun(x: dnn.Tensor|number, y: dnn.Tensor|number): dnn.Tensor
 ops.sub = define("sub", { "operand", "operand" }, function(a, b)
   return a - b, function(dy) return dy, -dy end
 end)
 
+---`x * y`
 ops.mul = binary("mul", Value.__mul, function(dy, a, b) return dy * b, dy * a end)
+
+---`x / y`
 ops.div = binary("div", Value.__div, function(dy, _, b, y) return dy / b, -dy * y / b end)
+
+---`x ^ y`
 ops.pow = binary("pow", Value.__pow, function(dy, a, b, y)
   local lowered = a ^ (b.number and b.number - 1 or b - 1)
   return b:eq(0):where(0, dy * b * lowered), a:eq(0):where(0, dy * y * a:log())
@@ -81,17 +92,25 @@ ops.remainder = binary(
   function(dy, a, b) return dy, -dy * quotient(a, b):cast(dy.dtype) end
 )
 
+---The larger of each pair. NaN is passed on.
 ops.maximum = binary("maximum", Value.maximum, function(dy, a, b)
   local is_first = a:ge(b)
   return is_first:where(dy, 0), is_first:where(0, dy)
 end)
+
+---The smaller of each pair. NaN is passed on.
 ops.minimum = binary("minimum", Value.minimum, function(dy, a, b)
   local is_first = a:le(b)
   return is_first:where(dy, 0), is_first:where(0, dy)
 end)
 
+---Compares elements, and gives u8: 1 where it holds, and 0 elsewhere.
 ops.lt, ops.le, ops.eq = binary("lt", Value.lt), binary("le", Value.le), binary("eq", Value.eq)
+
+---Compares elements, and gives u8: 1 where it holds, and 0 elsewhere.
 ops.gt, ops.ge, ops.ne = binary("gt", Value.gt), binary("ge", Value.ge), binary("ne", Value.ne)
+
+---1 where an element is neither infinite nor NaN, as u8.
 ops.isfinite = unary("isfinite", Value.isfinite)
 
 ---`yes` where the condition is not 0, and `no` elsewhere.
@@ -101,6 +120,7 @@ ops.where = define("where", { "tensor", "operand", "operand" }, function(conditi
     function(dy) return nil, condition:where(dy, 0), condition:where(0, dy) end
 end)
 
+---Keeps elements between the bounds that are given.
 ---@type fun(x: dnn.Tensor, low?: number, high?: number): dnn.Tensor
 ops.clamp = define("clamp", { "tensor" }, function(x, low, high)
   local y = x
@@ -131,6 +151,7 @@ ops.erf = unary(
   function(dy, x) return dy * (-x * x):exp() * (2 / math.sqrt(math.pi)) end
 )
 
+---max(x, 0)
 ops.relu = maxima.increasing(
   unary(
     "relu",
@@ -138,6 +159,8 @@ ops.relu = maxima.increasing(
     function(dy, x) return x:gt(0):where(dy, 0) end
   )
 )
+
+---min(max(x, 0), 6)
 ops.relu6 = maxima.increasing(
   unary(
     "relu6",
@@ -145,6 +168,9 @@ ops.relu6 = maxima.increasing(
     function(dy, x) return x:lt(6):where(x, 0):gt(0):where(dy, 0) end
   )
 )
+
+---x where it is positive, and elsewhere x times `slope`, by default 0.01.
+---@type fun(x: dnn.Tensor, slope?: number): dnn.Tensor
 ops.leaky_relu = maxima.increasing(
   unary(
     "leaky_relu",
@@ -153,31 +179,44 @@ ops.leaky_relu = maxima.increasing(
     0.01
   )
 )
+
+---x where it is positive, and elsewhere exp(x) - 1 times `alpha`, by default 1.
+---@type fun(x: dnn.Tensor, alpha?: number): dnn.Tensor
 ops.elu = unary(
   "elu",
   function(x, alpha) return x:gt(0):where(x, x:expm1() * alpha) end,
   function(dy, x, _, alpha) return x:gt(0):where(dy, dy * x:exp() * alpha) end,
   1
 )
+
+---x / 6 + 1 / 2, kept between 0 and 1.
 ops.hardsigmoid = unary(
   "hardsigmoid",
   hardsigmoid,
   function(dy, x) return x:abs():lt(3):where(dy * (1 / 6), 0) end
 )
+
+---x * hardsigmoid(x)
 ops.hardswish = unary(
   "hardswish",
   function(x) return x * hardsigmoid(x) end,
   function(dy, x) return dy * (hardsigmoid(x) + x:abs():lt(3):where(x * (1 / 6), 0)) end
 )
+
+---x times the standard normal distribution function of x, without approximation.
 ops.gelu = unary(
   "gelu",
   function(x) return x * normal_cdf(x) end,
   function(dy, x) return dy * (normal_cdf(x) + x * (-0.5 * x * x):exp() / math.sqrt(2 * math.pi)) end
 )
+
+---x * sigmoid(x), also called swish.
 ops.silu = unary("silu", function(x) return x * x:sigmoid() end, function(dy, x)
   local gate = x:sigmoid()
   return dy * gate * (1 + x * (1 - gate))
 end)
+
+---x * tanh(softplus(x))
 ops.mish = unary("mish", function(x) return x * softplus(x):tanh() end, function(dy, x)
   local gate = softplus(x):tanh()
   return dy * (gate + x * x:sigmoid() * (1 - gate * gate))

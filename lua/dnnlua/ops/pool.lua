@@ -50,6 +50,7 @@ function ops.max_pool2d(x, size, settings)
   return max_pool(x, size, settings)
 end
 
+---The mean of each window of images [N, C, H, W].
 ---@type fun(x: dnn.Tensor, size: integer|integer[], options?: dnn.PoolOptions): dnn.Tensor
 ops.avg_pool2d = define("avg_pool2d", { "tensor" }, function(x, size, settings)
   local window, shape =

@@ -13,6 +13,7 @@ local ops = {}
 ---@return dnn.Value
 local function unchanged(dy) return dy end
 
+---A copy, through which the gradient flows.
 ---@type fun(x: dnn.Tensor): dnn.Tensor
 ops.clone = define("clone", { "tensor" }, function(x)
   local y = x:copy()
@@ -42,7 +43,7 @@ local function reshaping(name, choose)
   end)
 end
 
----One size may be -1, for whatever is left.
+---Keeps the elements in row-major order. One size may be -1, for whatever is left.
 ops.reshape = reshaping("reshape", function(shape, ...)
   local asked = arguments.list("reshape", "integer", ...)
   local wanted, count = shapes.copy(asked), shapes.count(shape)
@@ -57,12 +58,14 @@ ops.reshape = reshaping("reshape", function(shape, ...)
 end)
 
 ---Joins the dimensions from `first` (by default 1) on.
+---@type fun(x: dnn.Tensor, first?: integer): dnn.Tensor
 ops.flatten = reshaping("flatten", function(shape, first)
   first = arguments.dim("flatten", first or 1, math.max(#shape, 1))
   return shapes.with({ table.unpack(shape, 1, first - 1) }, first, shapes.count(shape, first))
 end)
 
 ---Drops dimension `dim`, or every dimension of size 1.
+---@type fun(x: dnn.Tensor, dim?: integer): dnn.Tensor
 ops.squeeze = reshaping("squeeze", function(shape, dim)
   dim = dim and arguments.dim("squeeze", dim, #shape)
   if dim and shape[dim] ~= 1 then
@@ -76,12 +79,14 @@ ops.squeeze = reshaping("squeeze", function(shape, dim)
 end)
 
 ---Inserts a dimension of size 1.
+---@type fun(x: dnn.Tensor, dim: integer): dnn.Tensor
 ops.unsqueeze = reshaping("unsqueeze", function(shape, dim)
   local wanted = shapes.copy(shape)
   table.insert(wanted, arguments.dim("unsqueeze", dim, #shape + 1), 1)
   return arguments.list("unsqueeze", "count", wanted)
 end)
 
+---Puts the dimensions in the order given.
 ---@type fun(x: dnn.Tensor, ...: integer|integer[]): dnn.Tensor
 ops.permute = define("permute", { "tensor" }, function(x, ...)
   local order = arguments.dims("permute", arguments.list("permute", "integer", ...), #x.shape)

@@ -46,10 +46,12 @@ local function reduction(name, lower, spec)
   end)
 end
 
+---The sum over `dims`, or over all. That of 16-bit floats is f32, and that of integers i32.
 ops.sum = reduction("sum", function(x, dims)
   return x:sum(dims), function(dy) return dy end
 end)
 
+---The mean over `dims`, or over all.
 ops.mean = reduction("mean", function(x, dims)
   local y = x:widened():mean(dims)
   local share = y:count() / x:count()
@@ -70,6 +72,7 @@ local function extreme(sign)
   end
 end
 
+---The extreme over `dims`, or over all, without its place. Equal ones share the gradient.
 ops.max, ops.min = reduction("max", extreme(1)), reduction("min", extreme(-1))
 
 ---The first place of the extreme. Over several dimensions, places count in row-major order.
@@ -88,7 +91,10 @@ local function place_of_extreme(sign)
   end
 end
 
+---The first place of the maximum. Over several dimensions, places count in row-major order.
 ops.argmax = reduction("argmax", place_of_extreme(1))
+
+---Like `argmax`, for the minimum.
 ops.argmin = reduction("argmin", place_of_extreme(-1))
 
 ---@param x dnn.Value
@@ -102,8 +108,10 @@ local function variance(x, dims, settings)
     function(dy) return dy * centred * (2 / freedom) end
 end
 
+---The variance over `dims`, or over all.
 ops.var = reduction("var", variance, SPREAD_OPTIONS)
 
+---The standard deviation over `dims`, or over all.
 ops.std = reduction("std", function(x, dims, settings)
   local squared, backward = variance(x, dims, settings)
   local y = squared:sqrt()
@@ -118,7 +126,7 @@ end)
 
 ---@param name string
 ---@param lower fun(log_p: dnn.Value, dims: integer[]): dnn.Value, dnn.Backward
----@return fun(x: dnn.Tensor, dim?: integer): dnn.Tensor dim is 2 by default, or 1 for a vector
+---@return fun(x: dnn.Tensor, dim?: integer): dnn.Tensor
 local function over_classes(name, lower)
   return define(name, { "tensor" }, function(x, dim)
     arguments.expect_float(name, x)
@@ -129,11 +137,13 @@ local function over_classes(name, lower)
   end)
 end
 
+---Probabilities along `dim`, which is 2 by default, or 1 of a vector.
 ops.softmax = over_classes("softmax", function(log_p, dims)
   local p = log_p:exp()
   return p, function(dy) return p * (dy - (dy * p):sum(dims)) end
 end)
 
+---The logarithm of `softmax`, without overflow.
 ops.log_softmax = over_classes("log_softmax", function(log_p, dims)
   return log_p, function(dy) return dy - log_p:exp() * dy:sum(dims) end
 end)

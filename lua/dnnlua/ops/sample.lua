@@ -78,6 +78,7 @@ ops.UPSAMPLE_OPTIONS = {
   align_corners = { "boolean", false },
 }
 
+---Resizes images [N, C, H, W] by a `scale` or to a `size`.
 ---@param x dnn.Tensor
 ---@param settings dnn.UpsampleOptions
 ---@return dnn.Tensor

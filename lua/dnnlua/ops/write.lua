@@ -55,14 +55,22 @@ end
 
 ---Broadcasts and converts. The source may be on another device.
 ops.copy_ = combining("copy_", function(_, other) return other end)
+
+---Sets every element.
 ops.fill_ = combining("fill_", function(_, other) return other end)
+
+---Arithmetic in place. Returns the tensor.
 ops.add_, ops.sub_ = combining("add_", Value.__add), combining("sub_", Value.__sub)
+
+---Arithmetic in place. Returns the tensor.
 ops.mul_, ops.div_ = combining("mul_", Value.__mul), combining("div_", Value.__div)
 
+---Sets every element to 0.
 ---@param x dnn.Tensor
 ---@return dnn.Tensor x
 function ops.zero_(x) return ops.fill_(x, 0) end
 
+---`clamp` in place.
 ---@param x dnn.Tensor
 ---@param low? number
 ---@param high? number
@@ -73,6 +81,7 @@ function ops.clamp_(x, low, high)
   return write("clamp_", x, function(old) return old:clamp(low, high) end)
 end
 
+---Fills with uniform random numbers.
 ---@param x dnn.Tensor
 ---@param low? number 0 by default
 ---@param high? number 1 by default
@@ -87,6 +96,7 @@ function ops.uniform_(x, low, high)
   )
 end
 
+---Fills with normal random numbers.
 ---@param x dnn.Tensor
 ---@param mean? number 0 by default
 ---@param std? number 1 by default

@@ -69,7 +69,10 @@ end
 
 local NO_MOMENTUM = { momentum = { "fraction|function", 0 } }
 
+---Gradient descent, by default without momentum.
 optim.SGD = rule("SGD", { method = "sgd" }, MOMENTUM, NO_MOMENTUM)
+
+---SGD with Nesterov's momentum, by default 0.9.
 optim.Nesterov = rule("Nesterov", { method = "sgd", nesterov = true }, MOMENTUM)
 
 ---SGD with each parameter's step scaled by trust * |w| / (|g| + weight_decay * |w|).
@@ -78,19 +81,25 @@ optim.LARS = rule("LARS", { method = "sgd", trust_kind = "lars" }, MOMENTUM, TRU
 ---Like LARS, but that ratio is an upper limit on the rate, not a factor.
 optim.LARC = rule("LARC", { method = "sgd", trust_kind = "larc" }, MOMENTUM, TRUST)
 
+---Steps by the running mean of the gradient over the root of that of its square.
 optim.Adam = rule("Adam", { method = "adam" }, ADAM)
+
+---Adam with decoupled weight decay, by default 0.01.
 optim.AdamW = rule("AdamW", { method = "adam" }, ADAM, {
   weight_decay = { COMMON.weight_decay[1], 0.01 },
   decay_kind = { COMMON.decay_kind[1], "decoupled" },
 })
 
+---Divides the gradient by the root of the running mean of its square.
 optim.RMSProp = rule("RMSProp", { method = "rmsprop" }, NO_MOMENTUM, {
   rho = { "fraction", 0.99 },
   eps = { "amount", 1e-8 },
 })
 
+---Divides the gradient by the root of the sum of its squares so far.
 optim.AdaGrad = rule("AdaGrad", { method = "adagrad" }, { eps = { "amount", 1e-10 } })
 
+---Like RMSProp, times the root of the running mean of the squared updates. `lr` is 1 by default.
 optim.AdaDelta = rule("AdaDelta", { method = "adadelta" }, {
   lr = { COMMON.lr[1], 1 },
   rho = { "fraction", 0.9 },

@@ -55,7 +55,7 @@ end
 
 ---Adds the tables of options that some annotations name, and those that these extend.
 ---@param parts string[]
----@param items dnn.reference.Item[]
+---@param items { type: string }[]
 local function add_options(parts, items)
   for _, named in ipairs(reference.types_in(items)) do
     if #named.entries == 0 and (named.is_alias or #named.fields > 0) then

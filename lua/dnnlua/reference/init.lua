@@ -1,7 +1,8 @@
 -- The public API with its annotations, for `?name` at the prompt and for doc/api.md.
 --
 -- Public are the members of `dnn` and of its tables, and every type that their annotations lead to.
--- A method or field is not if it is @package, or if its description ends in "internal".
+-- A method or field is not if it is @package, or if its description ends in "internal". A type
+-- whose description ends so is listed without its members.
 local annotations = require "dnnlua.reference.annotations"
 local options = require "dnnlua.util.options"
 local sources = require "dnnlua.reference.sources"
@@ -19,6 +20,7 @@ local reference = {}
 ---@field text string
 ---@field definition? string what an alias stands for, or what a class extends
 ---@field is_alias? boolean
+---@field is_opaque? boolean users only pass it along
 ---@field fields dnn.reference.Item[]
 ---@field entries dnn.reference.Entry[]
 ---@field visibility table<string, boolean> whether each member that is annotated is public
@@ -70,15 +72,37 @@ local function add_types(types, source)
       local section = types[name] or new_section(name, "")
       if section.text == "" then section.text = block.text end
       if (section.definition or "") == "" then section.definition = block.parents or block.type end
-      section.is_alias = block.alias ~= nil
+      section.is_alias, section.is_opaque =
+        block.alias ~= nil, section.is_opaque or block.is_internal
       types[name], by_variable[block.code:match "^local ([%w_]+)" or ""] = section, section
       for _, field in ipairs(block.fields) do
         add_field(section, field)
       end
     elseif by_variable[owner] then
-      add_method(by_variable[owner], member, separator == ":" and block or { is_internal = true })
+      local has_self = (block.parameters[1] or {}).name == "self"
+      local is_method = separator == ":" or has_self
+      add_method(
+        by_variable[owner],
+        member,
+        is_method and block or { is_internal = true },
+        has_self
+      )
     end
   end
+end
+
+---@param section dnn.reference.Section
+---@param parent? dnn.reference.Section
+local function finish(section, parent)
+  if section.is_opaque then
+    section.fields, section.entries, section.definition = {}, {}, nil
+  elseif parent and #parent.fields == 0 and #parent.entries > 0 then -- only more of its methods
+    for _, entry in ipairs(parent.entries) do
+      add_method(section, entry.name:match "[%w_]*$", entry.block)
+    end
+    section.definition = nil
+  end
+  table.sort(section.entries, function(a, b) return a.name < b.name end)
 end
 
 ---@type table<string, dnn.reference.Section>?
@@ -97,7 +121,7 @@ function reference.types()
     add_method(types["dnn.Tensor"], name, sources.block_of(methods[name]) or UNDOCUMENTED, true)
   end
   for _, section in pairs(types) do
-    table.sort(section.entries, function(a, b) return a.name < b.name end)
+    finish(section, types[section.definition])
   end
   all_types = types
   return types
@@ -131,7 +155,7 @@ local function add_namespace(sections, name, namespace)
 end
 
 ---The types that some annotations name.
----@param items dnn.reference.Item[]
+---@param items { type: string }[]
 ---@return dnn.reference.Section[]
 function reference.types_in(items)
   local found = {}

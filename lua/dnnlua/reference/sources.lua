@@ -53,6 +53,10 @@ end
 ---@return dnn.reference.Block
 local function with_signature(source, block)
   if block.is_function then return block end
+  for _, other in ipairs(source.blocks) do
+    if block.type and other.alias == block.type then annotations.adopt(block, other.type) end
+  end
+  if block.is_function then return block end
   local statement =
     table.concat(source.lines, " ", block.line, math.min(block.line + 1, #source.lines))
   for name in statement:gmatch "([%w_]+)%(" do

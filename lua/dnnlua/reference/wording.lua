@@ -1,12 +1,14 @@
 -- The phrases that the prompt's help and the reference page share.
 local wording = {}
 
--- Where `options` names a module, the source calls that parameter something else.
-local PUBLIC_NAMES = { settings = "options", given = "options" }
-
+---Where `options` names a module, the source has other names for a table of them.
 ---@param item dnn.reference.Item
 ---@return string
-function wording.name(item) return (item.name:gsub("^[%w_]+", PUBLIC_NAMES)) end
+function wording.name(item)
+  local is_options = not item.type:find "Tensor|"
+  return is_options and item.name:gsub("^settings", "options"):gsub("^given", "options")
+    or item.name
+end
 
 ---@param item dnn.reference.Item
 ---@return string

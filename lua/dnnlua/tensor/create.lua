@@ -104,7 +104,10 @@ local function filled(name, fill)
   end
 end
 
+---Sizes come as arguments or as one list, and options come last.
 create.zeros = filled("dnn.zeros", function() return 0 end)
+
+---Like `zeros`.
 create.ones = filled("dnn.ones", function() return 1 end)
 
 ---Uniform in [0, 1).
@@ -113,6 +116,7 @@ create.rand = filled("dnn.rand", random.uniform)
 ---Standard normal.
 create.randn = filled("dnn.randn", random.normal)
 
+---A tensor with the same number everywhere.
 ---@param shape dnn.Shape
 ---@param number number
 ---@param settings? dnn.CreateOptions

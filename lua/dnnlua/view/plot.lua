@@ -12,7 +12,7 @@ local text_chart = require "dnnlua.view.text_chart"
 ---A vector, or a list of numbers or of tensors with one element, such as losses.
 ---@alias dnn.Numbers dnn.Tensor|(number|dnn.Tensor)[]
 
----@alias dnn.Curve dnn.Numbers|{ x: dnn.Numbers, y: dnn.Numbers }
+---@alias dnn.PlotCurve dnn.Numbers|{ x: dnn.Numbers, y: dnn.Numbers }
 
 ---@class dnn.PlotOptions
 ---@field x? dnn.Numbers for the curves that have none of their own; by default 1, 2, 3...
@@ -63,7 +63,7 @@ end
 local function has_own_x(given) return type(given) == "table" and given.x ~= nil and given.y ~= nil end
 
 ---@param name string
----@param given dnn.Curve
+---@param given any
 ---@param shared_x? dnn.Numbers
 ---@return dnn.view.Curve
 local function read_curve(name, given, shared_x)
@@ -81,7 +81,7 @@ local function read_curve(name, given, shared_x)
 end
 
 ---@param given any
----@return table<any, dnn.Curve> curves by name
+---@return table<any, dnn.PlotCurve> curves by name
 local function by_name(given)
   if state.is_tensor(options.check("dnn.plot", "its first argument", given, "table|tensor")) then
     local has_rows = given:dim() == 2 and given:size(2) > 1 and #given > 1
@@ -90,8 +90,9 @@ local function by_name(given)
   return (is_scalar(given[1]) or has_own_x(given)) and { [""] = given } or given
 end
 
----Draws curves in the terminal or to a PNG. A number that is not finite leaves a gap.
----@param curves dnn.Curve|table<string|integer, dnn.Curve> one, several by name, or a matrix's rows
+---Draws curves in the terminal or to a PNG. A number that is not finite leaves a gap. A matrix
+---has a curve in each row.
+---@param curves dnn.PlotCurve|table<string|integer, dnn.PlotCurve> one, or several by name
 ---@param settings? dnn.PlotOptions
 return function(curves, settings)
   settings = options.read("dnn.plot", settings, OPTIONS)

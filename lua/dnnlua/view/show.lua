@@ -75,8 +75,8 @@ end
 return function(images, settings)
   settings = options.read("dnn.show", settings, OPTIONS)
   options.check("dnn.show", "its first argument", images, "tensor|string")
-  local x = type(images) == "string" and image.load(images) or images:detach():to "cpu"
-  local stack, columns = as_images(x)
+  if type(images) == "string" then images = image.load(images) end
+  local stack, columns = as_images(images:detach():to "cpu")
   local picture = as_grid(as_levels(stack, settings.range), settings.columns or columns)
   local pixels = sample.upsample(picture, { scale = settings.scale })[1]:to "u8"
   if settings.out then return image.save(settings.out, pixels) end

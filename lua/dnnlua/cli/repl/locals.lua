@@ -56,7 +56,9 @@ local function with_last_statement(code, statement)
   for at in code:gmatch "()%f[%w_]return%f[^%w_]" do
     local before = code:sub(1, at - 1)
     local is_in_comment = load(before .. ")")
-    if load(before) and not is_in_comment then return before .. statement .. code:sub(at) end
+    if load(before) and not is_in_comment then
+      return before .. statement .. code:sub(#before + 1)
+    end
   end
   return code
 end
