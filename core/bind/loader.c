@@ -9,7 +9,10 @@
 
 static const char LOADER[] = "dnn.Loader", PLANNER[] = "dnn.Planner";
 
-enum { VIEW_WORDS = sizeof(dnn_view) / sizeof(int32_t) };
+enum {
+    VIEW_WORDS = sizeof(dnn_view) / sizeof(int32_t),
+    FRAMING_WORDS = sizeof(dnn_framing) / sizeof(float),
+};
 
 // Pushes the list that is a field, and returns its length.
 static int push_list(lua_State *L, int table, const char *name, int most) {
@@ -19,9 +22,10 @@ static int push_list(lua_State *L, int table, const char *name, int most) {
 }
 
 static dnn_move read_move(lua_State *L, int table) {
-    static const char *const KINDS[] = {
-        "stretch", "scale",  "centre_crop", "random_crop", "resized_crop", "pad", "shift",
-        "flip_x",  "flip_y", "rotate",      "elongate",    "distort",      "cap", NULL};
+    static const char *const KINDS[] = {"stretch",      "scale",   "centre_crop", "random_crop",
+                                        "resized_crop", "pad",     "shift",       "flip_x",
+                                        "flip_y",       "rotate",  "jitter",      "letterbox",
+                                        "elongate",     "distort", "cap",         NULL};
     return (dnn_move){
         .kind = bind_choice_field(L, table, "kind", KINDS),
         .height = bind_int_field(L, table, "height"),
@@ -34,6 +38,8 @@ static dnn_move read_move(lua_State *L, int table) {
 static void read_recipe(lua_State *L, int table, dnn_recipe *recipe) {
     int top = lua_gettop(L);
     recipe->antialias = bind_flag_field(L, table, "antialias");
+    recipe->aligns_corners = bind_flag_field(L, table, "align_corners");
+    recipe->repeats_edges = bind_flag_field(L, table, "repeats_edges");
     recipe->move_count = push_list(L, table, "moves", DNN_MOST_MOVES);
     recipe->draw_count = push_list(L, table, "draws", DNN_MOST_DRAWS);
     for (int i = 0; i < recipe->move_count; i++, lua_pop(L, 1)) {
@@ -58,14 +64,16 @@ static int read_run(lua_State *L, int run, int64_t example_count, dnn_pick *pick
     if (first < 0 || count < 0 || count > room || first + count > length)
         luaL_error(L, "a run does not fit");
     for (int i = 0; i < count; i++) {
-        picks[i] = (dnn_pick){order[first + i] - 1, dnn_random_fork(key, first + i)};
+        picks[i] =
+            (dnn_pick){.index = order[first + i] - 1, .key = dnn_random_fork(key, first + i)};
         if (picks[i].index < 0 || picks[i].index >= example_count)
             luaL_error(L, "there is no such example");
     }
     return count;
 }
 
-// Pushes the picks of a list of runs, which has their total as its `count`.
+// Pushes the picks of a list of runs, which has their total as its `count`, and a pick's `height`
+// and `width`.
 static dnn_pick *push_picks(lua_State *L, int runs, int64_t example_count, int *count) {
     *count = bind_int_field(L, runs, "count");
     luaL_argcheck(L, *count > 0, runs, "a batch cannot be empty");
@@ -75,6 +83,8 @@ static dnn_pick *push_picks(lua_State *L, int runs, int64_t example_count, int *
         luaL_argcheck(L, lua_rawgeti(L, runs, i) == LUA_TTABLE, runs, "runs are missing");
         done += read_run(L, top + 1, example_count, picks + done, *count - done);
     }
+    int height = bind_int_field(L, runs, "height"), width = bind_int_field(L, runs, "width");
+    for (int i = 0; i < *count; i++) picks[i].height = height, picks[i].width = width;
     return picks;
 }
 
@@ -138,6 +148,7 @@ static void set_part(lua_State *L, const char *name, dnn_storage *block, size_t 
 static void push_batch(lua_State *L, dnn_storage *block, const dnn_batch_layout *at, int count) {
     lua_createtable(L, 0, 4);
     set_part(L, "views", block, 0, DNN_I32, count, VIEW_WORDS);
+    set_part(L, "framings", block, at->framings, DNN_F32, count, FRAMING_WORDS);
     if (at->draw_count) set_part(L, "draws", block, at->draws, DNN_F32, count, at->draw_count);
 }
 

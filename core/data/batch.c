@@ -9,7 +9,8 @@ enum { ALIGNMENT = 256 };
 dnn_batch_layout dnn_batch_lay_out(int64_t size, const dnn_recipe *recipe, size_t bytes) {
     int64_t word = sizeof(int32_t);
     dnn_batch_layout at = {.draw_count = recipe->draw_count};
-    at.draws = dnn_round_up(size * (int64_t)sizeof(dnn_view), ALIGNMENT);
+    at.framings = dnn_round_up(size * (int64_t)sizeof(dnn_view), ALIGNMENT);
+    at.draws = at.framings + dnn_round_up(size * (int64_t)sizeof(dnn_framing), ALIGNMENT);
     at.indices = at.draws + dnn_round_up(size * at.draw_count * word, ALIGNMENT);
     at.labels = at.indices + dnn_round_up(size * word, ALIGNMENT);
     at.pixels = at.labels + dnn_round_up(size * word, ALIGNMENT);
@@ -20,6 +21,7 @@ dnn_batch_layout dnn_batch_lay_out(int64_t size, const dnn_recipe *recipe, size_
 dnn_sample dnn_batch_sample(uint8_t *block, const dnn_batch_layout *layout, int place) {
     return (dnn_sample){
         .view = (dnn_view *)block + place,
+        .framing = (dnn_framing *)(block + layout->framings) + place,
         .draws = (float *)(block + layout->draws) + place * layout->draw_count,
         .index = (int32_t *)(block + layout->indices) + place,
         .label = (int32_t *)(block + layout->labels) + place,
@@ -101,8 +103,7 @@ static dnn_status fill(dnn_batch *batch, const dnn_feeding *feeding, int place,
     DNN_TRY(dnn_example_open(example, feeding->records, pick.index, &feeding->decoding));
     DNN_TRY(check_label(feeding, example->datum.label));
     DNN_TRY(check_shape(feeding, shape));
-    DNN_TRY(dnn_recipe_plan(&feeding->recipe, pick.key, shape->height, shape->width, view,
-                            sample.draws));
+    DNN_TRY(dnn_recipe_plan(&feeding->recipe, pick, shape->height, shape->width, sample));
     DNN_TRY(decode(example, feeding, view));
 
     size_t start =

@@ -1,6 +1,6 @@
-// A raw batch, as the host makes it for the device: for each sample a view, its random draws, its
-// index and label, and the part of its image that the view reads. All lie in one block, so one
-// copy moves them.
+// A raw batch, as the host makes it for the device: for each sample a view, its framing, its
+// random draws, its index and label, and the part of its image that the view reads. All lie in one
+// block, so one copy moves them.
 #pragma once
 
 #include <stdatomic.h>
@@ -9,19 +9,12 @@
 #include "data/recipe.h"
 
 typedef struct {
-    size_t draws, indices, labels, pixels, end; // where the parts start, in bytes; views are first
+    size_t framings, draws, indices, labels, pixels, end; // starts, in bytes; views are first
     int draw_count;
 } dnn_batch_layout;
 
 // For `size` samples that have up to `bytes` of pixels each.
 dnn_batch_layout dnn_batch_lay_out(int64_t size, const dnn_recipe *recipe, size_t bytes);
-
-// One sample's places in a block.
-typedef struct {
-    dnn_view *view;
-    float *draws;
-    int32_t *index, *label; // the first counts from 1
-} dnn_sample;
 
 dnn_sample dnn_batch_sample(uint8_t *block, const dnn_batch_layout *layout, int place);
 
@@ -40,11 +33,6 @@ typedef struct {
     int64_t ignored;     // a label that is let through
     dnn_batch_layout layout;
 } dnn_feeding;
-
-typedef struct {
-    int32_t index; // from 0
-    uint64_t key;  // of its random choices
-} dnn_pick;
 
 typedef struct {
     uint8_t *block;

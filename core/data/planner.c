@@ -31,8 +31,7 @@ void dnn_planner_close(dnn_planner *planner) {
 dnn_status dnn_planner_fill(dnn_planner *planner, dnn_pick pick, int place) {
     dnn_placement image = planner->images[pick.index];
     dnn_sample sample = dnn_batch_sample(planner->block, &planner->layout, place);
-    DNN_TRY(dnn_recipe_plan(&planner->recipe, pick.key, image.height, image.width, sample.view,
-                            sample.draws));
+    DNN_TRY(dnn_recipe_plan(&planner->recipe, pick, image.height, image.width, sample));
     dnn_view_whole(sample.view, image.width, planner->channels);
     sample.view->offset += image.start;
     *sample.index = pick.index + 1;

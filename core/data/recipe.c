@@ -1,5 +1,7 @@
 #include "data/recipe.h"
 
+#include <float.h>
+
 #include "base/numbers.h"
 #include "data/random.h"
 
@@ -13,20 +15,26 @@ typedef struct {
 // The image as the moves so far have left it.
 typedef struct {
     int height, width;
-    double map[2][3]; // from its coordinates to the source's
-    extent shown;     // what has not been cropped away
-    extent blended;   // what was shown at the last resize, whose filter reaches past later crops
-    bool is_resized, is_turned;
+    double map[2][3];     // from its coordinates to the source's
+    double outline[2][3]; // the same for boxes, which aligning corners does not move
+    extent shown;         // what has not been cropped away
+    extent blended; // what was shown at the last resize, whose filter reaches past later crops
+    bool is_resized, is_turned, aligns_corners;
 } frame;
 
-// The next frame's (x, y) is this one's `step` times (x, y, 1).
-static void compose(frame *f, const double step[2][3]) {
+static void multiply(double map[2][3], const double step[2][3]) {
     for (int axis = X; axis <= Y; axis++) {
-        double *row = f->map[axis], a = row[0], b = row[1];
+        double *row = map[axis], a = row[0], b = row[1];
         row[0] = a * step[X][0] + b * step[Y][0];
         row[1] = a * step[X][1] + b * step[Y][1];
         row[2] += a * step[X][2] + b * step[Y][2];
     }
+}
+
+// The next frame's (x, y) is this one's `step` times (x, y, 1).
+static void compose(frame *f, const double step[2][3]) {
+    multiply(f->map, step);
+    multiply(f->outline, step);
 }
 
 // Where the frame lies in the source, less `inset` pixels on each side.
@@ -57,8 +65,12 @@ static void cut(frame *f, int left, int top, int height, int width) {
 }
 
 static void stretch(frame *f, int height, int width) {
-    compose(f, (const double[2][3]){{(double)f->width / width, 0, 0},
-                                    {0, (double)f->height / height, 0}});
+    const double by_edges[2][3] = {{(double)f->width / width, 0, 0},
+                                   {0, (double)f->height / height, 0}};
+    double x = (f->width - 1) / fmax(width - 1, 1), y = (f->height - 1) / fmax(height - 1, 1);
+    const double by_centres[2][3] = {{x, 0, (1 - x) / 2}, {0, y, (1 - y) / 2}};
+    multiply(f->map, f->aligns_corners ? by_centres : by_edges);
+    multiply(f->outline, by_edges);
     f->height = height;
     f->width = width;
     f->blended = f->shown;
@@ -137,6 +149,31 @@ static void shift(frame *f, const dnn_move *move, uint64_t *random) {
     cut(f, dnn_random_whole(random, -move->width, move->width), top, f->height, f->width);
 }
 
+// Opposite edges move on their own. The scale moves the left with the top, and the right with the
+// bottom. Edges that would cross stay where they are.
+static void jitter(frame *f, const dnn_move *move, uint64_t *random) {
+    const int sides[2] = {[X] = f->width, [Y] = f->height};
+    int insets[2][2];
+    for (int end = 0; end < 2; end++) {
+        double shared = (1 - dnn_random_real(random, move->ratio[0], move->ratio[1])) / 2;
+        for (int axis = X; axis <= Y; axis++) {
+            double own = dnn_random_real(random, move->range[0], move->range[1]);
+            insets[axis][end] = (int)((shared + own) * sides[axis]);
+        }
+    }
+    int width = sides[X] - insets[X][0] - insets[X][1];
+    int height = sides[Y] - insets[Y][0] - insets[Y][1];
+    if (width > 0 && height > 0) cut(f, insets[X][0], insets[Y][0], height, width);
+}
+
+static void letterbox(frame *f, int height, int width) {
+    int64_t tall = (int64_t)f->height * width / f->width;
+    if (tall < height) stretch(f, (int)dnn_max(tall, 1), width);
+    else stretch(f, height, (int)dnn_max((int64_t)f->width * height / f->height, 1));
+    cut(f, 0, 0, f->height, f->width); // with aligned corners, the source reaches past the frame
+    cut_centre(f, height, width);
+}
+
 static void flip(frame *f, const dnn_move *move, uint64_t *random) {
     if (dnn_random_real(random, 0, 1) >= move->range[0]) return;
     if (move->kind == DNN_FLIP_X) compose(f, (const double[2][3]){{-1, 0, f->width}, {0, 1, 0}});
@@ -159,6 +196,8 @@ static dnn_status apply(frame *f, const dnn_move *move, uint64_t *random) {
     case DNN_SHIFT: shift(f, move, random); break;
     case DNN_FLIP_X:
     case DNN_FLIP_Y: flip(f, move, random); break;
+    case DNN_JITTER: jitter(f, move, random); break;
+    case DNN_LETTERBOX: letterbox(f, height, width); break;
     case DNN_ELONGATE: elongate(f, move, random); break;
     case DNN_DISTORT: distort(f, move, random); break;
     case DNN_CAP: cap(f); break;
@@ -177,16 +216,33 @@ static void find_span(const frame *f, int axis, double radius, int size, int *fi
     *end = (int)dnn_clamp((int64_t)ceil(high - slack), *first + 1, size);
 }
 
-static void make_view(const frame *f, bool antialias, int height, int width, dnn_view *view) {
+static void make_view(const frame *f, const dnn_recipe *recipe, int height, int width,
+                      dnn_view *view) {
     for (int axis = X; axis <= Y; axis++) {
         const double *row = f->map[axis];
         for (int i = 0; i < 3; i++) view->map[axis][i] = (float)row[i];
-        view->radius[axis] = antialias ? (float)fmax(hypot(row[0], row[1]), 1) : 1;
-        view->shown[axis] = (float)f->shown.low[axis];
-        view->shown[2 + axis] = (float)f->shown.high[axis];
+        view->radius[axis] = recipe->antialias ? (float)fmax(hypot(row[0], row[1]), 1) : 1;
+        view->shown[axis] = recipe->repeats_edges ? -FLT_MAX : (float)f->shown.low[axis];
+        view->shown[2 + axis] = recipe->repeats_edges ? FLT_MAX : (float)f->shown.high[axis];
     }
     find_span(f, X, view->radius[X], width, &view->box.left, &view->box.right);
     find_span(f, Y, view->radius[Y], height, &view->box.top, &view->box.bottom);
+}
+
+// Inverts the outline.
+static void make_framing(const frame *f, int height, int width, dnn_framing *framing) {
+    const double(*m)[3] = f->outline;
+    const double source[2] = {width, height}, result[2] = {f->width, f->height};
+    const double adjugate[2][2] = {{m[Y][1], -m[X][1]}, {-m[Y][0], m[X][0]}};
+    for (int axis = X; axis <= Y; axis++) {
+        const double *row = adjugate[axis];
+        double divisor = (m[X][0] * m[Y][1] - m[X][1] * m[Y][0]) * result[axis];
+        framing->map[axis][X] = (float)(row[X] * width / divisor);
+        framing->map[axis][Y] = (float)(row[Y] * height / divisor);
+        framing->map[axis][2] = (float)(-(row[X] * m[X][2] + row[Y] * m[Y][2]) / divisor);
+        framing->shown[axis] = (float)(f->shown.low[axis] / source[axis]);
+        framing->shown[2 + axis] = (float)(f->shown.high[axis] / source[axis]);
+    }
 }
 
 // Beta(alpha, alpha), by Ulrich's method or, below 1, by Joehnk's in logarithms.
@@ -200,13 +256,21 @@ static double draw_beta(uint64_t *random, double alpha) {
     }
 }
 
-dnn_status dnn_recipe_plan(const dnn_recipe *recipe, uint64_t key, int height, int width,
-                           dnn_view *view, float *draws) {
-    frame f = {height, width, {{1, 0, 0}, {0, 1, 0}}, .shown = {{0, 0}, {width, height}}};
+dnn_status dnn_recipe_plan(const dnn_recipe *recipe, dnn_pick pick, int height, int width,
+                           dnn_sample sample) {
+    frame f = {height,
+               width,
+               .map = {{1, 0, 0}, {0, 1, 0}},
+               .outline = {{1, 0, 0}, {0, 1, 0}},
+               .shown = {{0, 0}, {width, height}},
+               .aligns_corners = recipe->aligns_corners};
+    uint64_t key = pick.key;
     for (int i = 0; i < recipe->draw_count; i++)
-        draws[i] = fminf((float)draw_beta(&key, recipe->draws[i]), 1 - 0x1p-24f);
+        sample.draws[i] = fminf((float)draw_beta(&key, recipe->draws[i]), 1 - 0x1p-24f);
     for (int i = 0; i < recipe->move_count; i++) DNN_TRY(apply(&f, &recipe->moves[i], &key));
-    make_view(&f, recipe->antialias, height, width, view);
+    if (pick.height) stretch(&f, pick.height, pick.width);
+    make_view(&f, recipe, height, width, sample.view);
+    make_framing(&f, height, width, sample.framing);
     return DNN_OK;
 }
 

@@ -30,6 +30,7 @@ local augment = {}
 ---@field stage? dnn.AugmentStage
 ---@field draws? number[]
 ---@field apply? dnn.Effect
+---@field mixes? boolean it joins samples, and so their targets
 ---@field lacks? fun(source: dnn.Source): string? what it needs and the set lacks
 local Step = { __name = "dnn.AugmentStep" }
 
@@ -127,6 +128,30 @@ function augment.random_resized_crop(settings)
   return moving("random_resized_crop", move, settings.size)
 end
 
+---Scales the image to fit into `size`, and pads it on both sides.
+---@param settings { size: integer|integer[] }
+---@return dnn.AugmentStep
+function augment.letterbox(settings)
+  return moving("letterbox", { kind = "letterbox" }, options.read("letterbox", settings, SIZE).size)
+end
+
+local EDGE_OPTIONS = { share = { "fraction", required = true }, scale = { "number|table", 1 } }
+
+local LARGEST_SCALE = 16
+
+---Moves each edge in or out by up to `share` of the side, after scaling the window by `scale`.
+---@param settings { share: number, scale: (number|number[])? }
+---@return dnn.AugmentStep
+function augment.jitter(settings)
+  settings = options.read("jitter", settings, EDGE_OPTIONS)
+  local move = { kind = "jitter", low = -settings.share, high = settings.share }
+  move.narrowest, move.widest = read_range("jitter", "scale", settings.scale, "positive")
+  if move.widest > LARGEST_SCALE then
+    errors.raise("jitter takes no scale above %d", LARGEST_SCALE)
+  end
+  return moving("jitter", move)
+end
+
 local PIXELS = { pixels = { "wholes", required = true } }
 
 ---Adds a border on every side.
@@ -166,6 +191,13 @@ function augment.rotate(settings)
   return moving("rotate", { kind = "rotate", low = low, high = high })
 end
 
+---@param source dnn.Source
+---@return string?
+local function lacks_colours(source)
+  local channels = source.shape[1]
+  if source.dtype ~= "u8" or channels ~= 1 and channels ~= 3 then return "grey or colour bytes" end
+end
+
 local STRENGTH = { "fraction", 0 }
 local JITTER_OPTIONS =
   { brightness = STRENGTH, contrast = STRENGTH, saturation = STRENGTH, hue = STRENGTH }
@@ -182,12 +214,26 @@ function augment.color_jitter(settings)
     apply = function(x, labels, draw, recipe)
       return effects.jitter(x, draw, settings, recipe.is_bgr), labels
     end,
-    lacks = function(source)
-      local channels = source.shape[1]
-      if source.dtype ~= "u8" or channels ~= 1 and channels ~= 3 then
-        return "grey or colour bytes"
-      end
+    lacks = lacks_colours,
+  }, Step)
+end
+
+local FACTOR = { "positive", 1 }
+local HSV_OPTIONS = { hue = STRENGTH, saturation = FACTOR, exposure = FACTOR }
+
+---Turns hues by up to ± `hue` of a circle, and multiplies or divides S and V by up to the others.
+---@param settings dnn.HsvOptions
+---@return dnn.AugmentStep
+function augment.hsv(settings)
+  settings = options.read("hsv", settings, HSV_OPTIONS)
+  return setmetatable({
+    name = "hsv",
+    stage = "stored",
+    draws = { 1, 1, 1 },
+    apply = function(x, labels, draw, recipe)
+      return effects.hsv(x, draw, settings, recipe.is_bgr), labels
     end,
+    lacks = lacks_colours,
   }, Step)
 end
 
@@ -222,6 +268,7 @@ local function mixing(name, settings, alpha)
   return setmetatable({
     name = name,
     stage = "normalized",
+    mixes = true,
     draws = { 1, math.min(settings.alpha, 1e9), 1, 1 },
     apply = function(x, labels, draw, recipe)
       local share = draw(1):lt(settings.probability):where(draw(2), 0)

@@ -11,6 +11,7 @@ local core = require "dnnlua.core"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
 local host = require "dnnlua.tensor.host"
+local multiscale = require "dnnlua.data.multiscale"
 local options = require "dnnlua.util.options"
 local sampling = require "dnnlua.data.sampling"
 local shapes = require "dnnlua.compile.shape"
@@ -22,6 +23,8 @@ local trace = require "dnnlua.compile.trace"
 
 ---@class dnn.RawImages
 ---@field views dnn.Tensor how each sample is cut from the pixels
+---@field framings dnn.Tensor where each sample's image went: core/data/recipe.h's dnn_framing
+---@field size? dnn.BatchSize in place of the recipe's
 ---@field draws? dnn.Tensor f32 [N, K]: each sample's random numbers
 ---@field pixels? dnn.Tensor unless the source keeps them on the device
 ---@field indices? dnn.Tensor
@@ -33,6 +36,7 @@ local trace = require "dnnlua.compile.trace"
 ---@field shape dnn.Shape of the first input
 ---@field dtype dnn.Dtype of the inputs
 ---@field is_bgr? boolean
+---@field has_boxes? boolean its targets are dnn.Boxes
 ---@field stream? dnn.Stream the records that it reads, or was read from
 ---@field feed fun(self, pass: dnn.Pass, recipe: dnn.Recipe): fun(): dnn.RawBatch?
 ---@field unpack fun(self, raw: dnn.RawBatch, recipe: dnn.Recipe): dnn.Tensor, dnn.Tensor
@@ -45,6 +49,7 @@ local trace = require "dnnlua.compile.trace"
 ---@field normalization dnn.Normalization
 ---@field source dnn.Source internal
 ---@field recipe dnn.Recipe internal
+---@field sizes? dnn.SizeSchedule internal
 ---@field package members? dnn.Tensor the source's examples that it has, unless it has all
 ---@field package balanced_groups? integer[][]
 ---@field package has_checked_order? boolean
@@ -117,6 +122,7 @@ function Dataset:__tostring()
   if not classes then return text .. ", with numbers as targets" end
   local names = table.concat(classes, ", ", 1, math.min(#classes, CLASSES_SHOWN))
   if #classes > CLASSES_SHOWN then names = names .. ", ..." end
+  if self.source.has_boxes then text = text .. ", with boxes" end
   return ("%s in %s class%s (%s)"):format(text, commas(#classes), classes[2] and "es" or "", names)
 end
 
@@ -172,6 +178,7 @@ function Dataset:feed(settings)
   local pass, levels = self:pass(settings), self.normalization
   pass.is_exact = levels:follows_pixels "mean" or levels:follows_pixels "std"
   levels:on(pass.device)
+  if self.sizes and settings.shuffle then return multiscale.feed(self, pass, settings) end
   return self.source:feed(pass, self.recipe)
 end
 
@@ -220,6 +227,14 @@ end
 function Dataset:augment(steps)
   self.recipe = Recipe.new(steps, self.source, self.classes)
   self.shape = shapes.copy(self.recipe.shape)
+  return self
+end
+
+---From now on, shuffled batches take turns at several sizes, in place of the augmentation's own.
+---@param settings dnn.MultiscaleOptions
+---@return dnn.Dataset self
+function Dataset:multiscale(settings)
+  self.sizes = multiscale.schedule(settings)
   return self
 end
 

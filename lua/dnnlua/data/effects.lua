@@ -80,6 +80,41 @@ function effects.jitter(x, draw, settings, is_bgr)
   return turn_hue(x, between(draw(4), -most, most), is_bgr):clamp(0, 255)
 end
 
+---@class dnn.HsvOptions
+---@field hue? number
+---@field saturation? number
+---@field exposure? number
+
+---A factor between 1 and `most`, or its inverse.
+---@param unit dnn.Tensor
+---@param most number
+---@return dnn.Tensor
+local function factor(unit, most)
+  local size = between((2 * unit - 1):abs(), 1, most)
+  return unit:lt(0.5):where(1 / size, size)
+end
+
+---@param x dnn.Tensor from 0 to 255
+---@param draw dnn.Draw
+---@param settings dnn.HsvOptions
+---@param is_bgr? boolean
+---@return dnn.Tensor
+function effects.hsv(x, draw, settings, is_bgr)
+  local exposure = factor(draw(3), settings.exposure)
+  if x.shape[2] == 1 then return (x * exposure):minimum(255) end
+  local red, green, blue = colours(x, is_bgr)
+  local value = red:maximum(green):maximum(blue)
+  local chroma = value - red:minimum(green):minimum(blue)
+  -- Hues are in sixths of a circle, with red at 0, green at 2 and blue at 4.
+  local from_others = green:eq(value):where(blue - red + 2 * chroma, red - green + 4 * chroma)
+  local hue = red:eq(value):where(green - blue, from_others) / chroma:maximum(1e-6)
+  local own_hue = is_bgr and 4 - 2 * places(x, 2) or 2 * places(x, 2)
+  local turn = hue + between(draw(1), -6 * settings.hue, 6 * settings.hue) - own_hue
+  local distance = (turn - 6 * (turn / 6 + 0.5):floor()):abs()
+  local lack = chroma * factor(draw(2), settings.saturation) * (distance - 1):clamp(0, 1)
+  return ((value - lack) * exposure):clamp(0, 255)
+end
+
 ---1 for the places from `first` to before `last` along a dimension, and 0 for the others.
 ---@param x dnn.Tensor
 ---@param dim integer

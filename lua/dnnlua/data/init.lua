@@ -5,6 +5,7 @@ local reader_for = require "dnnlua.data.readers"
 local data = {
   tensors = require "dnnlua.data.tensors",
   custom = require "dnnlua.data.custom",
+  boxes = require("dnnlua.data.box_sets").open,
   augment = require "dnnlua.data.augment",
   fashion_mnist = require "dnnlua.data.fashion_mnist",
 }

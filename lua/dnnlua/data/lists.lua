@@ -33,7 +33,7 @@ end
 ---@param list string
 ---@param root? string a folder, or else any prefix
 ---@return fun(name: string): string?
-local function locator(list, root)
+function lists.locator(list, root)
   local prefixes =
     { root and (files.kind(root) == "directory" and root:gsub("/*$", "/", 1) or root) }
   if not root then prefixes = { list:match "^.*/" or "", "" } end
@@ -74,7 +74,8 @@ end
 ---@param reject fun(line: integer, format: string, ...: any)
 ---@return dnn.ListEntry[]
 local function read_entries(path, settings, reject)
-  local lines, locate, entries = delimited.lines(files.head(path)), locator(path, settings.root), {}
+  local lines, locate, entries =
+    delimited.lines(files.head(path)), lists.locator(path, settings.root), {}
   local layout = find_layout(path, lines, locate, settings)
   for line = layout.first, #lines do
     local fields = layout.split(lines[line])

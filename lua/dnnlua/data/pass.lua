@@ -12,12 +12,15 @@ local random = require "dnnlua.ops.random"
 ---A batch. It has several runs only if it wraps.
 ---@class dnn.Runs: { [integer]: dnn.Run }
 ---@field count integer
+---@field height integer with `width`, the size that its images are stretched to last; or 0
+---@field width integer
 
 ---@class dnn.Pass
 ---@field size integer of a full batch
 ---@field device dnn.Device
 ---@field threads? integer
 ---@field is_exact? boolean samples must be read at the stored size, and all have the same
+---@field next_size? fun(): integer, integer gives each batch its `height` and `width`
 ---@field package settings dnn.FeedOptions
 ---@field package arrange fun(key?: integer): dnn.Tensor
 ---@field package count integer
@@ -75,7 +78,10 @@ end
 function Pass:next()
   local left = math.min(self.size, self.last - self.position) --[[@as integer]]
   if left == 0 then return nil end
-  local runs = { count = left }
+  local runs = { count = left, height = 0, width = 0 }
+  if self.next_size then
+    runs.height, runs.width = self.next_size()
+  end
   while left > 0 do
     self:enter((self.settings.epoch or 1) + self.position // self.count)
     local done, current = self.position % self.count, assert(self.current)

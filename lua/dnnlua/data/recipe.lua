@@ -2,6 +2,7 @@
 --
 -- Steps that move pixels go to C as `moves`, where they become one view for each sample. The others
 -- are tensor ops, which read their random numbers from the columns of a raw batch's `draws`.
+local boxes = require "dnnlua.data.boxes"
 local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
 local options = require "dnnlua.util.options"
@@ -9,15 +10,19 @@ local resample = require "dnnlua.ops.resample"
 local shapes = require "dnnlua.compile.shape"
 
 ---@class dnn.AugmentList: { [integer]: dnn.AugmentStep }
----@field fill? number for what padding, shifts and turns bring in; 0 by default
+---@field fill? number|"edge" for what padding, shifts and turns bring in; 0 by default
 ---@field antialias? boolean false resizes by plain bilinear interpolation
+---@field align_corners? boolean a resize keeps the centres of the corner pixels
 
 ---@class dnn.Recipe
 ---@field shape dnn.Shape of one result
 ---@field moves dnn.Move[]
 ---@field draws number[] each is drawn from Beta(this, this), so 1 is uniform
 ---@field fill number
+---@field repeats_edges boolean in place of the fill
 ---@field antialias boolean
+---@field align_corners boolean
+---@field has_boxes? boolean the targets are boxes, which follow the moves
 ---@field is_empty boolean
 ---@field needs_one_size boolean the result's size depends on the image's
 ---@field resamples boolean a result's pixels are not just some of the image's
@@ -27,28 +32,40 @@ local shapes = require "dnnlua.compile.shape"
 local Recipe = {}
 Recipe.__index = Recipe
 
-local OPTIONS = { fill = { "number", 0 }, antialias = { "boolean", true } }
+local OPTIONS =
+  { fill = { "any", 0 }, antialias = { "boolean", true }, align_corners = { "boolean", false } }
 
-local SETS_SIZE = { stretch = true, centre_crop = true, random_crop = true, resized_crop = true }
-local RESAMPLES =
-  { stretch = true, scale = true, resized_crop = true, rotate = true, distort = true }
+local SETS_SIZE =
+  { stretch = true, centre_crop = true, random_crop = true, resized_crop = true, letterbox = true }
+local RESAMPLES = {
+  stretch = true,
+  scale = true,
+  resized_crop = true,
+  rotate = true,
+  distort = true,
+  letterbox = true,
+}
 
 ---@package
 function Recipe:find_shape()
-  local height, width, is_random = self.shape[2], self.shape[3], false
+  local height, width, random_step = self.shape[2], self.shape[3], nil
   for _, move in ipairs(self.moves) do
     if SETS_SIZE[move.kind] then
-      height, width, is_random, self.needs_one_size = move.height, move.width, false, false
+      height, width, random_step, self.needs_one_size = move.height, move.width, nil, false
     elseif move.kind == "pad" then
       height, width = height + 2 * move.height, width + 2 * move.width
     elseif move.kind == "scale" then
       local side = math.min(height, width)
       height, width = height * move.low // side, width * move.low // side
-      is_random = is_random or move.low < move.high
+      if move.low < move.high then
+        random_step = "a resize to a random size needs a crop after it"
+      end
+    elseif move.kind == "jitter" then
+      random_step = "jitter needs a resize or a letterbox after it"
     end
     self.resamples = self.resamples or RESAMPLES[move.kind] == true
   end
-  if is_random then errors.raise "augment: a resize to a random size needs a crop after it" end
+  if random_step then errors.raise("augment: %s", random_step) end
   self.shape = { self.shape[1], height, width }
 end
 
@@ -59,6 +76,9 @@ function Recipe:add(step, source)
   local kind = source.dtype .. " " .. shapes.format(source.shape)
   if #source.shape ~= 3 or source.dtype ~= "u8" and source.dtype ~= "f32" then
     errors.raise("%s needs u8 or f32 images [C, H, W], and the set has %s", step.name, kind)
+  end
+  if step.mixes and source.has_boxes then
+    errors.raise("%s cannot mix images that have boxes", step.name)
   end
   local lack = step.lacks and step.lacks(source)
   if lack then errors.raise("%s needs %s, and the set has %s", step.name, lack, kind) end
@@ -83,6 +103,9 @@ function Recipe.new(list, source, classes)
   if getmetatable(list) then errors.raise "augment takes a list of steps: set:augment { step }" end
   local self = setmetatable(options.read("augment", named, OPTIONS), Recipe)
   self.shape, self.classes, self.is_bgr = source.shape, classes, source.is_bgr
+  self.has_boxes, self.repeats_edges = source.has_boxes, self.fill == "edge"
+  self.fill = self.repeats_edges and 0
+    or options.check("augment", 'fill, unless it is "edge",', self.fill, "number")
   self.moves, self.draws, self.effects = {}, {}, {}
   self.is_empty, self.needs_one_size, self.resamples = count == 0, true, false
   for i = 1, count do
@@ -114,7 +137,8 @@ end
 ---@param raw dnn.RawImages
 ---@return dnn.Tensor images f32, in stored units
 function Recipe:resample(pixels, raw)
-  return resample(pixels, raw.views, self.shape, { fill = self.fill })
+  local shape = raw.size and { self.shape[1], raw.size.height, raw.size.width } or self.shape
+  return resample(pixels, raw.views, shape, { fill = self.fill })
 end
 
 ---Runs the steps that work on stored values, or those that work on normalised ones.
@@ -125,6 +149,9 @@ end
 ---@return dnn.Tensor x
 ---@return dnn.Tensor labels
 function Recipe:apply(stage, raw, x, labels)
+  if stage == "stored" and self.has_boxes and #self.moves > 0 then
+    labels = boxes.follow(labels, raw.framings, x.shape)
+  end
   for _, effect in ipairs(self.effects) do
     if effect.step.stage == stage then
       local function draw(i) return raw.draws:select(2, effect.before + i):reshape(#x, 1, 1, 1) end

@@ -17,7 +17,7 @@ local preprocessing = {}
 
 ---One of dnn.data.augment's steps, with its options.
 ---@class dnn.PreprocessingStep
----@field name "resize"|"center_crop"|"pad"
+---@field name "resize"|"center_crop"|"pad"|"letterbox"
 ---@field size? integer[] { height, width }
 ---@field short_side? integer
 ---@field pixels? integer[]
@@ -31,7 +31,8 @@ local preprocessing = {}
 ---@field patch? integer[] the size that the training images had, for a sliding window to take
 ---@field steps dnn.PreprocessingStep[]
 ---@field antialias boolean resizing is Pillow's BILINEAR, or else OpenCV's
----@field fill number what `pad` adds
+---@field align_corners? boolean the steps' resizing keeps the centres of the corner pixels
+---@field fill number what `pad` and `letterbox` add
 ---@field mean number[]|dnn.Tensor one for each channel, in levels of 0 to 255, or an image
 ---@field std number[]|dnn.Tensor likewise; the input is (pixels - mean) / std
 
@@ -43,12 +44,14 @@ local FIELDS = {
   patch = { "counts" },
   steps = { "table" },
   antialias = { "boolean", true },
+  align_corners = { "boolean" },
   fill = { "number", 0 },
   mean = { "number|table|tensor", 0 },
   std = { "number|table|tensor", 255 },
 }
 
-local STEPS = { "resize", "center_crop", "pad" }
+local STEPS = { "resize", "center_crop", "pad", "letterbox" }
+local RESIZES = { resize = true, letterbox = true }
 local SIZES_SAMPLED = 64
 
 -- The part of an image's short side that a net sees in a test, after training on random patches.
@@ -102,6 +105,7 @@ local function fixed_steps(move)
   local size = { move.height, move.width }
   if move.kind == "stretch" then return { { name = "resize", size = size } } end
   if move.kind == "scale" then return { { name = "resize", short_side = move.low } } end
+  if move.kind == "letterbox" then return { { name = "letterbox", size = size } } end
   if move.kind == "pad" then return { { name = "pad", pixels = size } } end
   if move.kind == "resized_crop" then
     return preprocessing.centre(size, preprocessing.USUAL_CROP)
@@ -147,7 +151,7 @@ function preprocessing.of(set)
   local keeps_size = how.height > 0
     or levels:follows_pixels "mean"
     or levels:follows_pixels "std"
-    or how.short_side == 0 and (steps[1] or {}).name ~= "resize"
+    or how.short_side == 0 and not RESIZES[(steps[1] or {}).name]
   return preprocessing.new {
     channels = channels,
     -- Raw Datums that nothing describes are in Caffe's order.
@@ -157,6 +161,7 @@ function preprocessing.of(set)
     short_side = not (keeps_size and size) and how.short_side > 0 and how.short_side or nil,
     steps = steps,
     antialias = (recipe.resamples and recipe or how).antialias,
+    align_corners = recipe.align_corners or nil,
     fill = recipe.fill,
     mean = plain_levels(levels.mean),
     std = plain_levels(levels.std),
@@ -213,7 +218,7 @@ end
 ---@param set dnn.Dataset
 ---@return dnn.Dataset set
 function preprocessing.apply(self, set)
-  local steps = { antialias = self.antialias, fill = self.fill }
+  local steps = { antialias = self.antialias, align_corners = self.align_corners, fill = self.fill }
   local mean, std, stored = self.mean, self.std, { table.unpack(set.source.shape, 2) }
   if
     not set.source.stream and (self.short_side or not shapes.equal(self.size or stored, stored))

@@ -1,0 +1,106 @@
+-- YOLO's label files: one for each image, with "class x y w h" on each line.
+local delimited = require "dnnlua.data.delimited"
+local files = require "dnnlua.data.files"
+
+local box_files = {}
+
+-- Folders of images, and those that hold their labels in Pascal VOC and COCO.
+local FOLDERS = { "JPEGImages", "images" }
+
+-- Tools round, so a box that fills its image may be a hair larger.
+local SLACK = 1e-3
+
+local FIELDS = { "class", "x", "y", "w", "h" }
+
+---Where an image's labels are: beside it, or in a folder `labels` in place of the images' own.
+---@param image string
+---@return string? path nil for a background image
+function box_files.find(image)
+  local beside = image:gsub("%.[^./]*$", "") .. ".txt"
+  local candidates = { beside }
+  for _, folder in ipairs(FOLDERS) do
+    local before, after = ("/" .. beside):match("^(.*/)" .. folder .. "(/.*)$")
+    if before then
+      table.insert(
+        candidates,
+        folder == "images" and #candidates + 1 or 1,
+        before:sub(2) .. "labels" .. after
+      )
+    end
+  end
+  for _, path in ipairs(candidates) do
+    if files.kind(path) == "file" then return path end
+  end
+  return nil
+end
+
+---Blanks or semicolons part the numbers, and then commas are decimal ones. Otherwise commas do.
+---@param line string
+---@return string[]
+local function split(line)
+  local words = {}
+  for _, pattern in ipairs { "[^%s;]+", "[^%s;,]+" } do
+    words = {}
+    for word in line:gmatch(pattern) do
+      words[#words + 1] = delimited.unquote(word:gsub(",$", ""):gsub(",", "."))
+    end
+    if #words == #FIELDS then break end
+  end
+  return words
+end
+
+---@param words string[]
+---@param classes integer
+---@return number[]? box with its class from 1
+---@return string? fault
+local function read_box(words, classes)
+  if #words ~= #FIELDS then
+    return nil, ('expected "class x y w h", not %d fields'):format(#words)
+  end
+  local box = {}
+  for i, word in ipairs(words) do
+    box[i] = tonumber(word)
+    if not box[i] then return nil, ('%s is "%s", which is not a number'):format(FIELDS[i], word) end
+    if i > 1 and (box[i] < -SLACK or box[i] > 1 + SLACK) then
+      return nil,
+        ("%s is %s, but a box is given in shares of the image, from 0 to 1"):format(FIELDS[i], word)
+    end
+  end
+  if box[1] < 0 or not math.tointeger(box[1]) then
+    return nil, ("class %s, but classes are whole numbers from 0"):format(words[1])
+  elseif box[1] >= classes then
+    return nil,
+      ("class %s, but there are %d classes (0 to %d)"):format(words[1], classes, classes - 1)
+  end
+  box[1] = math.tointeger(box[1]) + 1
+  return box
+end
+
+---What was wrong in the files so far, each with its file and line.
+---@class dnn.BoxFindings
+---@field faults string[]
+---@field empty string[] boxes without an area, which are left out
+
+---@param path string
+---@param classes integer
+---@param findings dnn.BoxFindings
+---@return number[][] boxes
+function box_files.read(path, classes, findings)
+  local boxes = {}
+  for number, line in ipairs(delimited.lines(files.head(path))) do
+    local words = split(delimited.to_utf8(line):gsub("#.*", ""):gsub("\u{a0}", " "))
+    if #words > 0 then
+      local box, fault = read_box(words, classes)
+      if not box then
+        table.insert(findings.faults, ("%s:%d: %s"):format(path, number, fault))
+      elseif box[4] <= 0 or box[5] <= 0 then
+        table.insert(findings.empty, ("%s:%d"):format(path, number))
+      else
+        boxes[#boxes + 1] = box
+      end
+    end
+  end
+  return boxes
+end
+
+return box_files

@@ -1,0 +1,104 @@
+-- dnn.data.boxes: images whose targets are boxes, from YOLO's label files.
+local box_files = require "dnnlua.data.box_files"
+local commas = require "dnnlua.util.commas"
+local core = require "dnnlua.core"
+local delimited = require "dnnlua.data.delimited"
+local errors = require "dnnlua.util.errors"
+local files = require "dnnlua.data.files"
+local labels = require "dnnlua.data.labels"
+local list_images = require "dnnlua.data.image_lists"
+local options = require "dnnlua.util.options"
+local record_sets = require "dnnlua.data.record_sets"
+
+local box_sets = {}
+
+local NAME = "dnn.data.boxes"
+
+---@class dnn.BoxSetOptions: dnn.RecordOptions
+---@field classes string|string[]|integer a file of names, the names, or their number
+---@field most? integer the boxes that are kept of one image; all by default
+
+local OPTIONS = options.merge(record_sets.OPTIONS, {
+  classes = { "string|table|count", required = true },
+  most = { "count" },
+})
+
+local FAULTS_SHOWN = 10
+
+---@param places string[]
+---@param format string takes their number and the first
+local function warn(places, format)
+  if places[1] then io.stderr:write("dnnlua: ", format:format(commas(#places), places[1]), "\n") end
+end
+
+---@param faults string[]
+local function stop_at(faults)
+  if not faults[1] then return end
+  local shown = table.concat(faults, "\n", 1, math.min(#faults, FAULTS_SHOWN))
+  local rest = #faults > FAULTS_SHOWN and ("\nand %s more"):format(commas(#faults - FAULTS_SHOWN))
+  errors.raise("%s%s", shown, rest or "")
+end
+
+---@param packed string[] each image's rows
+---@return dnn.Boxes
+local function stack(packed)
+  local row, longest = ("f"):packsize() * 5, 0
+  for _, rows in ipairs(packed) do
+    longest = math.max(longest, #rows, row)
+  end
+  for i, rows in ipairs(packed) do
+    packed[i] = rows .. ("\0"):rep(longest - #rows)
+  end
+  return core.from_bytes("f32", { #packed, longest // row, 5 }, table.concat(packed))
+end
+
+---@param paths string[] of images
+---@param classes integer
+---@param settings dnn.BoxSetOptions
+---@return dnn.Boxes
+local function read_boxes(paths, classes, settings)
+  local findings, packed, unlabelled, crowded = { faults = {}, empty = {} }, {}, {}, {}
+  for i, image in ipairs(paths) do
+    local path = box_files.find(image)
+    local rows = path and box_files.read(path, classes, findings) or {}
+    if not path then table.insert(unlabelled, image) end
+    if #rows > (settings.most or #rows) then table.insert(crowded, path) end
+    for j, box in ipairs(rows) do
+      rows[j] = ("<fffff"):pack(table.unpack(box))
+    end
+    packed[i] = table.concat(rows, "", 1, math.min(#rows, settings.most or #rows))
+  end
+  if #unlabelled == #paths then
+    errors.raise("no image has a label file; that of %s has its name, but ends in .txt", paths[1])
+  end
+  if not settings.skip_bad then stop_at(findings.faults) end
+  warn(findings.faults, "bad labels are left out (%s); the first: %s")
+  warn(findings.empty, "boxes without an area are left out (%s); the first: %s")
+  warn(unlabelled, "images without a label file count as background (%s); the first: %s")
+  warn(
+    crowded,
+    ("images with over %d boxes lose the rest (%%s); the first: %%s"):format(settings.most or 0)
+  )
+  return stack(packed)
+end
+
+---@param source string a list of images, or a folder of them
+---@param settings dnn.BoxSetOptions
+---@return dnn.Dataset
+function box_sets.open(source, settings)
+  options.check(NAME, "the path", source, "string")
+  settings = options.read(NAME, settings, OPTIONS)
+  local classes, paths = settings.classes, list_images(source)
+  classes = labels.names(
+    NAME,
+    type(classes) == "string" and delimited.names(files.head(classes)) or classes --[[@as table]],
+    0
+  )
+  local boxes = read_boxes(paths, #classes, settings)
+  local part = { name = source, records = files.records(paths), labels = boxes, classes = classes }
+  local set = record_sets.open({ part }, settings)
+  set.source.has_boxes = true
+  return set
+end
+
+return box_sets

@@ -1,0 +1,48 @@
+-- Boxes as targets, and how they follow their images through augmentation. It is all tensor ops, so
+-- it is part of the step.
+local rearrange = require "dnnlua.ops.rearrange"
+
+local boxes = {}
+
+---f32 [N, most, 5]: the class, from 1, then the centre's x and y, the width and the height as
+---shares of the image. Rows of zeros, which may come anywhere, are no boxes.
+---@alias dnn.Boxes dnn.Tensor
+
+---The entries of the last dimension, each of which keeps that dimension.
+---@param x dnn.Tensor
+---@return dnn.Tensor ...
+function boxes.columns(x)
+  local columns = {}
+  for i = 1, x:size(-1) do
+    columns[i] = x:slice(-1, i, i)
+  end
+  return table.unpack(columns)
+end
+
+---@param centre dnn.Tensor
+---@param size dnn.Tensor
+---@param low dnn.Tensor|number
+---@param high dnn.Tensor|number
+---@return dnn.Tensor centre, dnn.Tensor size 0 if nothing is left
+local function clip(centre, size, low, high)
+  local first, last = (centre - size / 2):maximum(low), (centre + size / 2):minimum(high)
+  return (first + last) / 2, (last - first):maximum(0)
+end
+
+---Each box becomes the least upright one around what is left of it, unless that is under a pixel.
+---@param stored dnn.Boxes
+---@param framings dnn.Tensor
+---@param shape dnn.Shape of the batch of images
+---@return dnn.Boxes
+function boxes.follow(stored, framings, shape)
+  local class, x, y, w, h = boxes.columns(stored)
+  local xx, xy, x0, yx, yy, y0, left, top, right, bottom = boxes.columns(framings:unsqueeze(2))
+  x, w = clip(x, w, left, right)
+  y, h = clip(y, h, top, bottom)
+  local new_x, new_w = clip(xx * x + xy * y + x0, xx:abs() * w + xy:abs() * h, 0, 1)
+  local new_y, new_h = clip(yx * x + yy * y + y0, yx:abs() * w + yy:abs() * h, 0, 1)
+  local is_kept = (w * h):gt(0) * new_w:ge(1 / shape[4]) * new_h:ge(1 / shape[3])
+  return is_kept:where(rearrange.cat({ class, new_x, new_y, new_w, new_h }, 3), 0)
+end
+
+return boxes
