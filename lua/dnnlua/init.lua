@@ -51,6 +51,7 @@ local dnn = {
   schedule = require "dnnlua.optim.schedule",
   Solver = require "dnnlua.solver",
   evaluate = require "dnnlua.report.evaluate",
+  detection = require "dnnlua.detection",
   models = require "dnnlua.models",
   caffe = require "dnnlua.formats.caffe",
 }

@@ -3,6 +3,7 @@ local Tally = require "dnnlua.report.tally"
 local autograd = require "dnnlua.ops.autograd"
 local compile = require "dnnlua.compile"
 local create = require "dnnlua.tensor.create"
+local eval_mode = require "dnnlua.nn.eval_mode"
 local objective = require "dnnlua.solver.objective"
 local sampling = require "dnnlua.data.sampling"
 
@@ -56,24 +57,6 @@ function Tester.new(settings, device)
   local self = { settings = settings, device = device, sums = sums, add_batch = add_batch }
   self.size, self.most_mistakes = settings.test_batch_size or settings.batch_size, MOST_MISTAKES
   return setmetatable(self, Tester)
-end
-
----Puts a net in eval mode until the result is closed. Each layer then gets its own mode back, since
----a user may be training with batch norm frozen.
----@param net dnn.Module
----@return table
-local function eval_mode(net)
-  local layers, modes = net:modules(), {}
-  for i, layer in ipairs(layers) do
-    modes[i], layer.training = layer.training, false
-  end
-  return setmetatable({}, {
-    __close = function()
-      for i, layer in ipairs(layers) do
-        layer.training = modes[i]
-      end
-    end,
-  })
 end
 
 ---@param batches? integer
