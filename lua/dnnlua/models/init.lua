@@ -1,5 +1,6 @@
 -- dnn.models: the zoo, pretrained weights, and the nets of other tools.
 local caffe = require "dnnlua.formats.caffe.model"
+local darknet = require "dnnlua.formats.darknet.model"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
 local formats = require "dnnlua.formats"
@@ -81,14 +82,14 @@ end
 ---@return dnn.Model
 local function from_model_file(file, path, settings)
   if path then errors.raise("%s: %s has its own weights; leave out %s", LOAD, file, path) end
-  local net = model_file.load(file)
+  local net = darknet.revive(model_file.load(file))
   local keeps_head = (settings.classes or net.class_count) == net.class_count
   return keeps_head and net or net:replace_head(settings.classes)
 end
 
 ---A model on the default device.
 ---@param name string in the zoo or on the hub; or a file or folder
----@param path? string|table of weights, for a name in the zoo or a prototxt; it may be left out
+---@param path? string|table of weights, for the zoo, a prototxt or a cfg; it may be left out
 ---@param given? dnn.timm.Options
 ---@return dnn.Model
 function models.load(name, path, given)
@@ -98,6 +99,9 @@ function models.load(name, path, given)
   end
   if zoo.has(name) then return from_zoo(name, path, options.read(LOAD, given, OPTIONS)) end
   refuse_pickle(name)
+  if darknet.recognises(name) then
+    return darknet.load(name, path, options.read(LOAD, given, darknet.OPTIONS))
+  end
   local stored = model_file.find(name)
   if stored then return from_model_file(stored, path, options.read(LOAD, given, STORED_OPTIONS)) end
   local file = is_safetensors(name) and name or name:gsub("/*$", "/" .. timm.WEIGHTS, 1)

@@ -1,0 +1,189 @@
+-- A training job. The Solver makes the steps; between them, this keeps Darknet's timetable of
+-- progress lines, scores and backups.
+local Progress = require "dnnlua.formats.darknet.progress"
+local Solver = require "dnnlua.solver"
+local errors = require "dnnlua.util.errors"
+local folder = require "dnnlua.solver.folder"
+local objective = require "dnnlua.formats.darknet.objective"
+local optim = require "dnnlua.optim"
+local options = require "dnnlua.util.options"
+local rates = require "dnnlua.formats.darknet.rates"
+local sizes = require "dnnlua.formats.darknet.sizes"
+
+---@class dnn.darknet.JobOptions
+---@field show fun(line: dnn.darknet.Line, job: dnn.darknet.Job)
+---@field score? fun(valid: dnn.Dataset): number the higher the better
+---@field epochs? integer between two scores
+---@field save_every integer iterations between two numbered backups
+
+---@class dnn.darknet.Job
+---@field net dnn.darknet.Net
+---@field train dnn.Dataset
+---@field batch integer the images in an iteration
+---@field optimizer dnn.Optimizer
+---@field package data dnn.darknet.Data
+---@field package options dnn.darknet.JobOptions
+---@field package settings dnn.darknet.Settings
+---@field package loss dnn.Loss
+---@field package progress dnn.darknet.Progress
+---@field package valid? dnn.Dataset
+---@field package next_score? integer
+---@field package best? number
+---@field package saved integer the iteration of the last backup
+local Job = {}
+Job.__index = Job
+
+local LEAST_BETWEEN_SCORES = 100
+
+---@param net dnn.darknet.Net
+local function check_trainable(net)
+  local settings = net.definition.settings
+  local section, obstacle = settings.section, settings.section.obstacle or net.definition.obstacle
+  if obstacle then errors.raise("%s", obstacle) end
+  if settings.max_batches == 0 then
+    section:reject("max_batches", "training needs max_batches=, the number of iterations")
+  elseif settings.subdivisions > settings.batch then
+    section:reject(
+      "subdivisions",
+      "a batch of %d cannot have %d subdivisions",
+      settings.batch,
+      settings.subdivisions
+    )
+  elseif settings.batch == 1 then
+    io.stderr:write(
+      "dnnlua: ",
+      section:place "batch",
+      ": batch=1 is meant for testing; 64 trains well\n"
+    )
+  end
+end
+
+---@param net dnn.darknet.Net
+---@param done integer iterations
+---@return dnn.Optimizer
+local function new_optimizer(net, done)
+  local settings = net.definition.settings
+  if done >= settings.max_batches then
+    local message =
+      "the weights have had %d iterations, and max_batches is %d; raise it, or pass -clear to count from 0"
+    settings.section:reject("max_batches", message, done, settings.max_batches)
+  end
+  local optimizer = optim.SGD(net, {
+    lr = rates(settings),
+    momentum = settings.momentum,
+    weight_decay = settings.decay,
+    accumulate = settings.subdivisions,
+  })
+  optimizer:resume(done, {})
+  return optimizer
+end
+
+---@param net dnn.darknet.Net whose `seen` says where to start
+---@param data dnn.darknet.Data
+---@param given dnn.darknet.JobOptions
+---@return dnn.darknet.Job
+function Job.new(net, data, given)
+  check_trainable(net)
+  local settings, heads = net.definition.settings, net.definition.heads
+  local self = setmetatable(
+    { net = net, data = data, options = given, settings = settings, loss = objective(net) },
+    Job
+  )
+  self.batch = settings.batch // settings.subdivisions * settings.subdivisions
+  self.saved = net.seen // self.batch
+  self.optimizer = new_optimizer(net, self.saved)
+  self.train, self.valid = data:train_set(net), given.score and data:valid_set(net)
+  if heads[1] and heads[#heads].keys.random > 0 then
+    local size_after = sizes(settings, heads[#heads].keys.random, self.saved)
+    self.train:multiscale {
+      sizes = function(passes) return size_after(passes // settings.subdivisions) end,
+    }
+  end
+  self.progress = Progress.new(self.optimizer, function(line) given.show(line, self) end)
+  return self
+end
+
+---@param suffix string|integer
+---@package
+function Job:save(suffix)
+  local name = self.net.definition.path:match "[^/]*$":gsub("%..*", "")
+  local path = ("%s/%s_%s.weights"):format(self.data.backup, name, suffix)
+  self.progress:flush()
+  self.net:save_weights(path)
+  self.saved = suffix == "last" and self.optimizer.iteration or self.saved
+  io.stderr:write("Saving weights to ", path, "\n")
+  self.progress:restart_clock()
+end
+
+---@package
+function Job:plan_score()
+  local between = math.max(self.options.epochs * #self.train // self.batch, LEAST_BETWEEN_SCORES)
+  self.next_score = math.min(
+    math.max(self.optimizer.iteration + between, self.settings.burn_in),
+    self.settings.max_batches
+  )
+end
+
+---@package
+function Job:score()
+  self.progress:flush()
+  local score = self.options.score(self.valid --[[@as dnn.Dataset]])
+  if score >= (self.best or 0) then
+    self.best = score
+    self:save "best"
+  end
+  self:plan_score()
+  self.progress:restart_clock()
+end
+
+---@package
+function Job:after_step()
+  local done = self.optimizer.iteration
+  self.net.seen = done * self.batch
+  self.progress:update()
+  if done == self.next_score then self:score() end
+  if done % self.options.save_every == 0 then self:save(done) end
+  if done % self.data.savelast == 0 then self:save "last" end
+end
+
+---Darknet has no epochs, and a set may be smaller than a batch.
+---@param set dnn.Dataset
+---@return table
+local function endless(set)
+  return {
+    sizes = set.sizes,
+    feed = function(_, given) return set:feed(options.merge(given, { wrap = true })) end,
+    prepare = function(_, raw) return set:prepare(raw) end,
+  }
+end
+
+---@return dnn.Solver
+function Job:solver()
+  return Solver {
+    net = self.net,
+    train = endless(self.train),
+    optimizer = self.optimizer,
+    batch_size = self.batch // self.settings.subdivisions,
+    steps = self.settings.max_batches,
+    loss = function(outputs, targets)
+      local loss = self.loss(outputs, targets)
+      self.progress:add(loss * (#targets / self.batch))
+      return loss
+    end,
+    callbacks = { step = function() self:after_step() end },
+    quiet = true,
+  }
+end
+
+function Job:run()
+  folder.prepare(self.data.backup, "backup")
+  if self.valid then self:plan_score() end
+  local solver = self:solver()
+  io.stderr:write(
+    ("dnnlua: training in %s on %s\n"):format(solver.precision, solver.device:description())
+  )
+  solver:run()
+  self:save "final"
+end
+
+return Job

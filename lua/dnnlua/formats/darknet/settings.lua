@@ -1,0 +1,64 @@
+-- The [net] section: the input's size, the solver and the augmentation.
+local POLICIES = { "constant", "steps", "step", "poly", "exp", "sigmoid", "sgdr", "random" }
+
+---@type dnn.darknet.Schema
+local SCHEMA = {
+  keys = {
+    width = { "count", required = true },
+    height = { "count", required = true },
+    channels = { "count", required = true },
+    letter_box = { "boolean", false },
+
+    batch = { "count", 1 },
+    subdivisions = { "count", 1 },
+    max_batches = { "whole", 0 },
+    momentum = { "fraction", 0.9 },
+    decay = { "amount", 0.0001 },
+
+    learning_rate = { "amount", 0.001 },
+    policy = { POLICIES, "constant" },
+    burn_in = { "whole", 0 },
+    power = { "number", 4 },
+    steps = { "integer", is_list = true },
+    scales = { "amount", is_list = true },
+    step = { "count", 1 },
+    scale = { "amount", 1 },
+    gamma = { "number", 1 },
+    learning_rate_min = { "amount", 0.00001 },
+    sgdr_cycle = { "count" },
+    sgdr_mult = { "count", 2 },
+
+    flip = { "boolean", true },
+    hue = { "fraction", 0 },
+    saturation = { "positive", 1 },
+    exposure = { "positive", 1 },
+    resize_step = { "count", 32 },
+    angle = { "amount", 0 },
+    aspect = { "positive", 1 },
+    min_crop = { "count" },
+    max_crop = { "count" },
+    label_smooth_eps = { "fraction", 0 },
+  },
+  idle = [[inputs loss_scale use_cuda_graph optimized_memory workspace_size_limit_MB try_fix_nan
+    max_chart_loss show_receptive_field B1 B2 eps mosaic_bound augment_speed seq_scales
+    sequential_subdivisions contrastive_jit_flip contrastive_color]],
+  fixed = { time_steps = 1 },
+  -- stylua: ignore
+  fixed_in_training = {
+    adam = 0, mosaic = 0, mixup = 0, cutmix = 0, blur = 0, gaussian_noise = 0, ema_alpha = 0,
+    dynamic_minibatch = 0, adversarial_lr = 0, attention = 0, track = 0, contrastive = 0,
+    unsupervised = 0, weights_reject_freq = 0, equidistant_point = 0,
+    badlabels_rejection_percentage = 0, num_sigmas_reject_badlabels = 0,
+  },
+}
+
+---@class dnn.darknet.Settings: { [string]: any } The values of SCHEMA's keys.
+---@field section dnn.darknet.Section
+
+---@param section dnn.darknet.Section
+---@return dnn.darknet.Settings
+return function(section)
+  local settings = section:read(SCHEMA)
+  settings.section = section
+  return settings
+end

@@ -1,0 +1,193 @@
+-- Trains, scores and runs a Darknet detector.
+local Data = require "dnnlua.formats.darknet.data"
+local Job = require "dnnlua.formats.darknet.job"
+local box_sets = require "dnnlua.data.box_sets"
+local command = require "dnnlua.formats.darknet.command"
+local dnn = require "dnnlua"
+local files = require "dnnlua.data.files"
+local json = require "dkjson"
+local values = require "dnnlua.cli.flags"
+
+local PICTURE, ANCHORS = "predictions.jpg", "anchors.txt"
+
+local parser = command.parser(
+  "detector",
+  "Works as `darknet detector` does.",
+  { "train", "map", "test", "calc_anchors" }
+)
+parser:flag("--map", "train: score now and then, and keep the best weights")
+parser:option("--mAP_epochs", "train: the epochs between two scores", "4"):convert(values.count)
+parser:option("--thresh", "the score above which a box counts", "0.25"):convert(values.fraction)
+parser
+  :option("--iou_thresh", "map: the overlap above which a box is right", "0.5")
+  :convert(values.fraction)
+parser:option("--points", "map: steps of recall, such as 11 or 101", "0"):convert(values.whole)
+parser:flag("--ext_output", "test: print where each box is")
+parser:option("--out", "test: a JSON file for the boxes")
+parser:flag("--letter_box", "test: keep the image's aspect")
+parser:option("--num_of_clusters", "calc_anchors: how many", "5"):convert(values.count)
+parser:option("--width", "calc_anchors: the net's"):convert(values.count)
+parser:option("--height", "calc_anchors: the net's"):convert(values.count)
+
+---@param format string
+---@param ... any
+local function say(format, ...) print(format:format(...)) end
+
+---@param net dnn.darknet.Net
+---@param valid dnn.Dataset
+---@param flags table
+---@return number map
+local function print_map(net, valid, flags)
+  local threshold, iou, detections = flags.thresh, flags.iou_thresh, 0
+  local score =
+    dnn.detection.evaluate(net, valid, { threshold = threshold, iou = iou, points = flags.points })
+  local precision, recall, right = score.precision, score.recall, score.true_positives
+  for _, class in ipairs(score.classes) do
+    detections = detections + class.detections
+  end
+  say("\n detections_count = %d, unique_truth_count = %d  ", detections, score.truths)
+  for i, class in ipairs(score.classes) do
+    local line = "class_id = %d, name = %s, ap = %2.2f%%   \t (TP = %d, FP = %d) "
+    say(line, i - 1, class.name, 100 * class.ap, class.true_positives, class.false_positives)
+  end
+  local f1 = right > 0 and 2 * precision * recall / (precision + recall) or 0
+  say(
+    "\n for conf_thresh = %1.2f, precision = %1.2f, recall = %1.2f, F1-score = %1.2f ",
+    threshold,
+    precision,
+    recall,
+    f1
+  )
+  local counts = " for conf_thresh = %0.2f, TP = %d, FP = %d, FN = %d, average IoU = %2.2f %% "
+  say(counts, threshold, right, score.false_positives, score.truths - right, 100 * score.iou)
+  local method = flags.points > 0 and flags.points .. " Recall-points"
+    or "Area-Under-Curve for each unique Recall"
+  say("\n IoU threshold = %2.0f %%, used %s ", 100 * iou, method)
+  say(" mean average precision (mAP@%0.2f) = %f, or %2.2f %% ", iou, score.map, 100 * score.map)
+  return score.map
+end
+
+local actions = {}
+
+function actions.train(flags)
+  local net, data = command.load(flags, true)
+  local function score(valid)
+    local map = print_map(net, valid, flags)
+    say("\n mean_average_precision (mAP@%0.2f) = %f ", flags.iou_thresh, map)
+    return map
+  end
+  local function show(line, job)
+    local text = " %d: %f, %f avg loss, %f rate, %f seconds, %d images, %f hours left"
+    say(
+      text,
+      line.iteration,
+      line.loss,
+      line.average,
+      line.rate,
+      line.seconds,
+      line.iteration * job.batch,
+      line.hours_left
+    )
+  end
+  local every = data.saveweights or net.definition.settings.max_batches < 10000 and 1000 or 10000
+  Job.new(net, data, {
+    show = show,
+    score = flags.map and score or nil,
+    epochs = flags.mAP_epochs,
+    save_every = every,
+  }):run()
+end
+
+function actions.map(flags)
+  local net, data = command.load(flags, true)
+  print_map(net, data:valid_set(net), flags)
+end
+
+---From left to right, as Darknet lists them.
+---@param found dnn.Detection[]
+---@param shape? dnn.Shape of the image, to print places in
+local function print_boxes(found, shape)
+  local sorted = table.move(found, 1, #found, 1, {})
+  table.sort(sorted, function(a, b)
+    local left, other = a.x - a.w / 2, b.x - b.w / 2
+    return left < other or left == other and a.score > b.score
+  end)
+  for _, box in ipairs(sorted) do
+    local place = shape
+      and ("\t(left_x: %4.0f   top_y: %4.0f   width: %4.0f   height: %4.0f)"):format(
+        (box.x - box.w / 2) * shape[3],
+        (box.y - box.h / 2) * shape[2],
+        box.w * shape[3],
+        box.h * shape[2]
+      )
+    say("%s: %.0f%%%s", box.name, 100 * box.score, place or "")
+  end
+end
+
+---@param number integer
+---@param path string
+---@param found dnn.Detection[]
+---@return string json
+local function frame(number, path, found)
+  local objects = {}
+  local object = '\n  {"class_id":%d, "name":%s, "relative_coordinates":{"center_x":%f, '
+    .. '"center_y":%f, "width":%f, "height":%f}, "confidence":%f}'
+  for i, box in ipairs(found) do
+    objects[i] =
+      object:format(box.class - 1, json.encode(box.name), box.x, box.y, box.w, box.h, box.score)
+  end
+  local text = '{\n "frame_id":%d,\n "filename":%s,\n "objects": [%s\n ]\n}'
+  return text:format(number, json.encode(path), table.concat(objects, ","))
+end
+
+function actions.test(flags)
+  local net, frames = command.load(flags, true), {}
+  if flags.letter_box then net.preprocessing.steps[1].name = "letterbox" end
+  -- The boxes of the images before a bad one are not lost.
+  local _ <close> = setmetatable({}, {
+    __close = function()
+      if not flags.out then return end
+      files.write(
+        flags.out,
+        function(write) write("[\n" .. table.concat(frames, ",\n") .. "\n]\n") end
+      )
+    end,
+  })
+  for path in command.images(flags) do
+    local found = command.timed(
+      path,
+      function() return net:detect(path, { threshold = flags.thresh }) end
+    )
+    local pixels = dnn.image.load(path)
+    for _, box in ipairs(found) do
+      box.name = box.name or tostring(box.class - 1)
+    end
+    print_boxes(found, flags.ext_output and pixels.shape)
+    dnn.image.save(PICTURE, dnn.detection.draw(pixels, found))
+    frames[#frames + 1] = frame(#frames + 1, path, found)
+    io.stdout:flush()
+  end
+end
+
+function actions.calc_anchors(flags)
+  if not (flags.width and flags.height) then
+    parser:error "calc_anchors needs -width and -height"
+  end
+  local data, texts = Data.read(flags.data), {}
+  local set = box_sets.open(
+    data:file "train",
+    { classes = data.classes or data:file "names", resident = false }
+  )
+  local anchors, iou = dnn.detection.anchors(
+    set,
+    { count = flags.num_of_clusters, size = { flags.height, flags.width } }
+  )
+  for i, anchor in ipairs(anchors) do
+    texts[i] = ("%3d,%3d"):format(anchor[1], anchor[2])
+  end
+  files.write(ANCHORS, function(write) write(table.concat(texts, ", ")) end)
+  say(" avg IoU = %2.2f %% \n\nSaving anchors to the file: %s ", 100 * iou, ANCHORS)
+  say("anchors = %s", table.concat(texts, ", "))
+end
+
+command.run(parser, actions)
