@@ -35,6 +35,7 @@ local function parse_arguments()
   parser:option("--classes", "the model's outputs (default: its own)"):convert(count)
   parser:flag("--forward-only --forward_only", "time inference, in eval mode")
   parser:flag("--recompute", "save memory by computing activations twice")
+  parser:flag("--deterministic", "use only kernels that give the same bits in every run")
   parser
     :option("--memory-limit --memory_limit", "the most memory to use, in GiB")
     :convert(gibibytes)
@@ -54,6 +55,7 @@ local function parse_arguments()
     or request.trace
     or request.forward_only
     or request.recompute
+    or request.deterministic
     or request.memory_limit
     or not request.is_caffe
   if needs_batch and not request.batch then parser:error "missing option '--batch'" end
@@ -86,7 +88,11 @@ end
 ---@return dnn.Compiled
 local function compile_step(net, request)
   local x = dnn.randn(request.batch, table.unpack(net.input_shape))
-  local settings = { recompute = request.recompute, memory_limit = request.memory_limit }
+  local settings = {
+    deterministic = request.deterministic,
+    recompute = request.recompute,
+    memory_limit = request.memory_limit,
+  }
   if request.forward_only then
     net:eval():freeze()
     return dnn.compile(function() return net(x) end, settings)

@@ -77,6 +77,7 @@ static int new_program(lua_State *L) {
     luaL_checktype(L, 2, LUA_TTABLE);
     luaL_checktype(L, 3, LUA_TTABLE);
     bool tune = bind_flag_field(L, 3, "tune");
+    bool deterministic = bind_flag_field(L, 3, "deterministic");
     size_t workspace = (size_t)bind_int_field(L, 3, "workspace");
     int count = (int)lua_rawlen(L, 2);
     dnn_program *program = bind_new(L, PROGRAM, sizeof *program);
@@ -90,6 +91,7 @@ static int new_program(lua_State *L) {
         if (bind_flag_field(L, top + 1, "aside_until"))
             program->steps[i].aside_until = bind_int_field(L, top + 1, "aside_until");
         program->steps[i].op.tune = tune;
+        program->steps[i].op.deterministic = deterministic;
         program->steps[i].op.most_workspace = workspace;
         lua_settop(L, top);
     }

@@ -157,7 +157,7 @@ static dnn_status is_acceptable(descriptor_set *scaffold, const dnn_op *op, desc
                         1u << CUDNN_NUMERICAL_NOTE_FFT | 1u << CUDNN_NUMERICAL_NOTE_WINOGRAD;
     if (op->operands[0].dtype == DNN_F32 && !op->tf32)
         unwanted |= 1u << CUDNN_NUMERICAL_NOTE_TENSOR_CORE;
-    if (!last_resort) unwanted |= 1u << CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC;
+    if (!last_resort || op->deterministic) unwanted |= 1u << CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC;
     *acceptable = !(numerics & unwanted) &&
                   (last_resort || !(behaviour & 1u << CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION));
     return DNN_OK;

@@ -12,7 +12,7 @@ static void describe_op(const dnn_op *op, dnn_text *key) {
     const dnn_window *window = &op->window;
     dnn_text_add(key, "op %d tf32 %d tune %d groups %d", op->kind, op->tf32, op->tune,
                  window->groups);
-    dnn_text_add(key, " workspace %zu", op->most_workspace);
+    dnn_text_add(key, " workspace %zu deterministic %d", op->most_workspace, op->deterministic);
     for (int i = 0; i < 2; i++)
         dnn_text_add(key, " window %d %d %d %d", window->stride[i], window->dilation[i],
                      window->pad_before[i], window->pad_after[i]);

@@ -48,6 +48,7 @@ typedef struct {
     dnn_tensor *operands;
     bool tf32;             // f32 products may round their inputs to 10 bits
     bool tune;             // the op will run many times, so timing the alternatives pays
+    bool deterministic;    // a way whose sums vary between runs is not even a last resort
     size_t most_workspace; // that a library may use, if it has a way with so little
     dnn_window window;
     dnn_lrn lrn;

@@ -119,7 +119,7 @@ function core.to_numbers(on_cpu) end
 
 ---@param device dnn.Device
 ---@param steps table[]
----@param settings { tune: boolean?, workspace: integer } the most that a library may ask for
+---@param settings { tune: boolean?, deterministic: boolean?, workspace: integer } see dnn_op
 ---@return dnn.core.Program
 function core.program(device, steps, settings) end
 

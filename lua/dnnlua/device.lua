@@ -1,6 +1,7 @@
 -- Finds devices by name, and keeps the default one.
 local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
+local phase = require "dnnlua.util.phase"
 
 local devices = {}
 
@@ -18,6 +19,7 @@ end
 ---@param id integer
 ---@return dnn.Device
 local function open_gpu(id)
+  local _ <close> = not default and phase "starting CUDA"
   local cards, why = core.list_gpus()
   if not cards then
     errors.raise("cannot use GPU %d: %s", id, why)
@@ -54,7 +56,9 @@ end
 ---@return dnn.Device
 function devices.default()
   if default then return default end
+  local starting <close> = phase "looking for a GPU"
   local cards, why = core.list_gpus()
+  starting:close()
   if not cards then io.stderr:write("dnnlua: using the CPU, because ", why, "\n") end
   return devices.use(cards and "cuda:0" or "cpu")
 end

@@ -129,7 +129,7 @@ local arenas = setmetatable({}, { __mode = "v" })
 ---@param device dnn.Device
 ---@param outputs dnn.Value[]
 ---@param effects dnn.Value[] stores and calls that must happen
----@param wishes dnn.MemoryWishes
+---@param wishes dnn.CompileOptions
 ---@return dnn.Build?
 ---@return dnn.MemoryPlan
 function build.reusable(device, outputs, effects, wishes)
@@ -144,11 +144,11 @@ function build.reusable(device, outputs, effects, wishes)
   local locate_at = locator(blocks, stored)
   local steps = emit(kernels, stored, locate_at)
   return {
-    program = core.program(
-      device,
-      steps,
-      { tune = true, workspace = memory.workspace // memory.streams }
-    ),
+    program = core.program(device, steps, {
+      tune = not wishes.deterministic, -- timings, and so the choice, differ from run to run
+      deterministic = wishes.deterministic,
+      workspace = memory.workspace // memory.streams,
+    }),
     steps = steps,
     kernels = kernels,
     blocks = blocks,

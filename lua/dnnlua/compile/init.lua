@@ -14,18 +14,20 @@ local trace = require "dnnlua.compile.trace"
 
 ---@class dnn.CompileOptions: dnn.MemoryWishes
 ---@field precision? dnn.Precision
+---@field deterministic? boolean on a GPU, choose kernels so that every run gives the same bits
 
 local OPTIONS = {
   precision = { precision.NAMES },
   memory_limit = { "positive" },
   recompute = { "boolean" },
+  deterministic = { "boolean" },
 }
 
 ---Call it like the function that it was made from.
 ---@class dnn.Compiled
 ---@field memory? dnn.MemoryPlan of the last trace, even if it did not fit
 ---@field f function internal
----@field wishes dnn.MemoryWishes internal
+---@field wishes dnn.CompileOptions internal
 ---@field package wanted_precision? dnn.Precision
 ---@field package variants table<string, dnn.Variant[]> by signature
 ---@field package has_warned? boolean

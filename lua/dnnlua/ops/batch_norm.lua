@@ -8,6 +8,7 @@ local moments = require "dnnlua.ops.moments"
 local options = require "dnnlua.util.options"
 local public = require "dnnlua.ops.public"
 local state = require "dnnlua.tensor.state"
+local trace = require "dnnlua.compile.trace"
 
 ---What is normalised. Everything but x and its gradients has one number for each channel.
 ---@class dnn.Normand
@@ -36,12 +37,14 @@ local OPTIONS = {
   eps = { "amount", 1e-5 },
 }
 
----Moves the running statistics towards the batch's, unless the batch overflowed.
+---Moves the running statistics towards the batch's, unless the batch overflowed. In a compiled
+---function each channel decides alone, since asking the others would take a kernel of its own.
 ---@param normand dnn.Normand
 ---@param count integer of the elements in each channel
 ---@param settings dnn.BatchNormOptions
 local function track(normand, count, settings)
   local is_sound = (normand.mean + normand.variance):isfinite()
+  if not trace.active then is_sound = (1 - is_sound:widened()):sum({ 2 }):eq(0) end
   local function move(running, fresh)
     if not running then return end
     state.update(running, function(whole)

@@ -50,7 +50,7 @@ local function rule(name, fixed, ...)
   local spec = options.merge(COMMON, ...)
   return function(net, given)
     local settings = options.read(name, given, spec)
-    settings.momentum = settings.momentum or settings.beta1
+    settings.momentum, settings.beta1 = settings.momentum or settings.beta1, nil
     return Optimizer.new(name, net, settings, {
       method = fixed.method,
       nesterov = fixed.nesterov,

@@ -21,6 +21,7 @@ local trace = require "dnnlua.compile.trace"
 ---@field steps_unreached boolean as in Caffe, a missing gradient counts as 0; internal
 ---@field package name string
 ---@field package source dnn.Module|dnn.Tensor[]
+---@field package given table its options
 ---@field package rule table as core/bind/optimizer.c reads it
 ---@field package loss_scale? "dynamic"|number
 ---@field package parts integer the calls of `step` since the last update
@@ -32,6 +33,7 @@ local trace = require "dnnlua.compile.trace"
 local Optimizer = { __name = "dnn.Optimizer" }
 Optimizer.__index = Optimizer
 
+local GRADIENT_NORM = 2 -- its place in the control block
 local INITIAL_SCALE, GROWTH_INTERVAL = 2.0 ^ 16, 2000
 
 ---@param name string
@@ -47,6 +49,7 @@ function Optimizer.new(name, source, settings, rule)
     name = name,
     source = options.check(name, "the net or list of parameters", source, "table"),
     rule = rule,
+    given = settings,
     lr = settings.lr,
     momentum = settings.momentum or 0,
     weight_decay = settings.weight_decay,
@@ -154,6 +157,38 @@ function Optimizer:history(parameter)
   return self.rule.method == "rmsprop" and { moments[2] } or moments
 end
 
+---A parameter's running sums, and the updates before its first. Internal.
+---@param parameter dnn.Tensor
+---@return dnn.Tensor[] moments none if it has not been trained
+---@return integer delay
+function Optimizer:moments_in_use(parameter)
+  local own = state.of(parameter)
+  return self.moments[own] or {}, self.delays[own] or 0
+end
+
+---Gives a parameter running sums, to overwrite with saved ones. Internal.
+---@param parameter dnn.Tensor
+---@param delay integer
+---@return dnn.Tensor[]
+function Optimizer:use_moments(parameter, delay)
+  local own = state.of(parameter)
+  local moments = self:moments_of(own)
+  self.delays[own] = delay
+  return moments
+end
+
+---Its name and the options that cannot change. Internal.
+---@return table
+function Optimizer:describe() return options.merge(self.given, { name = self.name }) end
+
+---Internal.
+---@return boolean
+function Optimizer:has_loss_scale() return self.loss_scale ~= nil end
+
+---A scalar on the device that is 0 if the last update was skipped. Internal.
+---@return dnn.Tensor
+function Optimizer:went_ahead() return self.control:select(1, GRADIENT_NORM):isfinite() end
+
 ---Takes up a saved run. Internal.
 ---@param iteration integer
 ---@param status table what is known of its dnn.OptimizerStatus
@@ -231,17 +266,20 @@ end
 
 ---Updates the parameters and drops their gradients. With `accumulate`, only every so many calls
 ---do, with the mean of the gradients. An update with a gradient that is not finite is skipped.
+---@return boolean is_update whether this call was one of them
 function Optimizer:step()
   local notes = trace.active and trace.active.notes or {}
   local ahead = notes[self] or 0
   notes[self] = ahead + 1
-  if trace.depend(function() return (self.parts + ahead + 1) % self.accumulate == 0 end) then
-    self:update(ahead)
-  end
+  local is_update = trace.depend(
+    function() return (self.parts + ahead + 1) % self.accumulate == 0 end
+  )
+  if is_update then self:update(ahead) end
   trace.after(function()
     self.parts = (self.parts + 1) % self.accumulate
     if self.parts == 0 then self.iteration = self.iteration + 1 end
   end)
+  return is_update
 end
 
 ---Drops the gradients without an update.

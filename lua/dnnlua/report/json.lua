@@ -1,10 +1,14 @@
 -- JSON that any reader takes, whatever it is made from: valid UTF-8, with its keys in order. JSON
 -- has no NaN or infinity, so they are written as null, and null is read as NaN.
+local digits = require("dnnlua.formats.model.data").digits
 local dkjson = require "dkjson"
 local errors = require "dnnlua.util.errors"
 local options = require "dnnlua.util.options"
 
 local json = {}
+
+-- dkjson would round to 14 digits.
+local EXACT = { __tojson = function(boxed) return digits(boxed[1]) end }
 
 local FIRST_KEYS = { "format", "version", "kind", "step", "epoch" }
 
@@ -37,6 +41,7 @@ end
 ---@return any
 local function plain(value, above)
   local kind = type(value)
+  if kind == "number" and value - value == 0 then return setmetatable({ value }, EXACT) end
   if kind == "number" or kind == "boolean" then return value end
   if kind == "string" then return json.text(value) end
   local is_object = kind ~= "table" or (getmetatable(value) or {}).__index

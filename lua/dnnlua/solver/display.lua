@@ -2,6 +2,7 @@
 local bytes = require "dnnlua.util.bytes"
 local commas = require "dnnlua.util.commas"
 local core = require "dnnlua.core"
+local phase = require "dnnlua.util.phase"
 
 ---@class dnn.Display
 ---@field has_bar boolean
@@ -29,14 +30,23 @@ function Display:clear()
   if self.has_bar then io.stderr:write(ERASE_LINE) end
 end
 
-Display.__close = Display.clear
-
 ---@param format string
 ---@param ... any
 function Display:say(format, ...)
   self:clear()
   if not self.quiet then io.stderr:write(format:format(...) .. "\n") end
 end
+
+---Even a quiet run says this.
+---@param text string
+function Display:alert(text)
+  self:clear()
+  io.stderr:write("dnnlua: ", text, "\n")
+end
+
+---@param doing string
+---@return dnn.core.Notice?
+function Display:phase(doing) return not self.quiet and phase(doing) or nil end
 
 ---@param seconds number
 ---@return string
@@ -141,6 +151,20 @@ function Display:start()
   self:say("training in %s on %s: %s images", solver.precision, solver.device:description(), plan)
 end
 
+---@param saved dnn.Checkpoint
+function Display:resumed(saved)
+  local step, steps = saved.training.step, self.solver.steps
+  self:say("resuming from %s, at step %s of %s", saved.path, commas(step), commas(steps))
+end
+
+---@param result dnn.Result
+---@param path string
+function Display:already_finished(result, path)
+  local accuracy = result.accuracy and (", accuracy %.4f"):format(result.accuracy) or ""
+  local text = "the run has already ended, after %s steps with loss %.4f%s; the model is in %s"
+  self:say(text, commas(result.steps), result.loss, accuracy, path)
+end
+
 ---@param record dnn.TrainRecord
 function Display:log(record)
   if self.has_bar then return self:clear() end
@@ -166,7 +190,7 @@ end
 ---@param weights? string the file that they were written to
 function Display:finish(result, weights)
   local verb = result.steps < self.solver.steps and "stopped" or "done"
-  local saved = weights and "; the weights are in " .. weights or ""
+  local saved = weights and "; the model is in " .. weights or ""
   self:say("%s after %s%s", verb, duration(result.seconds), saved)
 end
 

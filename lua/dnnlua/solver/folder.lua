@@ -1,9 +1,24 @@
--- A run's output folder.
+-- A run's output folder: its names, its lock and its checkpoints' files.
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
-local formats = require "dnnlua.formats"
+local lfs = require "lfs"
 
 local folder = {}
+
+folder.MODEL, folder.BEST, folder.CHECKPOINTS =
+  "model.safetensors", "best.safetensors", "checkpoints"
+
+-- What a run writes, as patterns.
+local OWN = {
+  "^model%.safetensors$",
+  "^best%.safetensors",
+  "^checkpoints$",
+  "^run%.json$",
+  "^details%.json$",
+  "^metrics%.jsonl$",
+  "^report%.html$",
+  "^events%.out%.tfevents%..*%.dnnlua$",
+}
 
 ---Makes the folder, and fails now if the end of the run would.
 ---@param path string
@@ -19,18 +34,75 @@ function folder.prepare(path, option)
   os.remove(probe)
 end
 
----Saves the parameters and buffers under their paths in the net.
+---Keeps other processes out until the result is closed or this one ends, in whatever way. On a file
+---system without locks it keeps nobody out.
 ---@param path string
----@param net dnn.Module
----@return string file
-function folder.save_weights(path, net)
-  local tensors, names = net:tensors()
-  local by_name, file = {}, path:gsub("/+$", "") .. "/weights.safetensors"
-  for i, name in ipairs(names) do
-    by_name[name] = tensors[i]
+---@return file*
+function folder.lock(path)
+  local file, why = io.open(path .. "/.lock", "a")
+  if not file then errors.raise("cannot write %s; choose another folder for out", why) end
+  ---@cast file file*
+  local _, refusal = lfs.lock(file, "w")
+  if refusal and (refusal:find "temporarily unavailable" or refusal:find "Permission denied") then
+    file:close()
+    errors.raise("another process is training in %s; stop it, or choose another folder", path)
   end
-  formats.save(file, by_name)
   return file
+end
+
+---@param path string
+---@param step integer
+---@return string
+function folder.checkpoint(path, step)
+  return ("%s/%s/step-%08d.safetensors"):format(path, folder.CHECKPOINTS, step)
+end
+
+---@param path string
+---@return string[] checkpoints the newest first
+function folder.checkpoints(path)
+  local inner, steps, paths = path .. "/" .. folder.CHECKPOINTS, {}, {}
+  for _, name in ipairs(files.kind(inner) == "directory" and files.list(inner) or {}) do
+    local digits = name:match "^step%-(%d+)%.safetensors$"
+    if digits then
+      table.insert(paths, inner .. "/" .. name)
+      steps[paths[#paths]] = tonumber(digits)
+    end
+  end
+  table.sort(paths, function(a, b) return steps[a] > steps[b] end)
+  return paths
+end
+
+---Removes the halves of files that a killed process has left.
+---@param path string
+function folder.remove_drafts(path)
+  local inner = path .. "/" .. folder.CHECKPOINTS
+  os.remove(("%s/%s.partial"):format(path, folder.MODEL))
+  os.remove(("%s/%s.partial"):format(path, folder.BEST))
+  for _, name in ipairs(files.list(inner)) do
+    if name:find "^step%-%d+%.safetensors%.partial$" then os.remove(inner .. "/" .. name) end
+  end
+end
+
+---Moves what a run has written into a new subfolder.
+---@param path string
+---@return string? subfolder nil if there was nothing to keep
+function folder.set_aside(path)
+  os.remove(path .. "/" .. folder.CHECKPOINTS) -- if it is empty
+  local number, target = 1, nil
+  while files.kind(("%s/earlier-%d"):format(path, number)) do
+    number = number + 1
+  end
+  for _, name in ipairs(files.list(path)) do
+    for _, pattern in ipairs(OWN) do
+      if name:find(pattern) then
+        target = ("%s/earlier-%d"):format(path, number)
+        files.make_folder(target)
+        local moved, why = os.rename(path .. "/" .. name, target .. "/" .. name)
+        if not moved then errors.raise("cannot move %s", why) end
+      end
+    end
+  end
+  return target
 end
 
 return folder

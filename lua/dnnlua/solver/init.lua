@@ -2,23 +2,31 @@
 --
 -- The step number alone says where a run is: the epoch, the place in the data, the random numbers
 -- and the rate all follow from it. So a run that stops and goes on equals one that never stopped.
+local Archive = require "dnnlua.solver.archive"
 local Display = require "dnnlua.solver.display"
+local Health = require "dnnlua.solver.health"
+local Judge = require "dnnlua.solver.judge"
 local Meter = require "dnnlua.solver.meter"
+local Shadows = require "dnnlua.solver.shadows"
 local Tester = require "dnnlua.solver.tester"
 local Trainer = require "dnnlua.solver.trainer"
 local core = require "dnnlua.core"
+local divergence = require "dnnlua.solver.divergence"
 local errors = require "dnnlua.util.errors"
-local folder = require "dnnlua.solver.folder"
+local journal = require "dnnlua.report.journal"
 local precision = require "dnnlua.precision"
 local random = require "dnnlua.ops.random"
 local read_settings = require "dnnlua.solver.settings"
 local scope = require "dnnlua.util.scope"
+local signals = require "dnnlua.solver.signals"
+local snapshot = require "dnnlua.solver.snapshot"
 
 ---@class dnn.TrainRecord Means over a stretch of training.
 ---@field step integer its last
 ---@field epoch integer
 ---@field loss number
 ---@field lr number of the last step
+---@field loss_scale? number if the optimizer has one
 ---@field images_per_second number
 ---@field data_wait number the part of the time that went on waiting for batches
 
@@ -40,24 +48,26 @@ local scope = require "dnnlua.util.scope"
 ---@field epochs integer
 ---@field step_size integer the samples in an update
 ---@field tester? dnn.Tester internal
----@field package settings dnn.SolverOptions
----@field package epoch_steps integer
+---@field settings dnn.SolverOptions internal
+---@field meter dnn.Meter internal
+---@field display dnn.Display internal
+---@field shadows dnn.Shadows internal
+---@field judge dnn.Judge internal
+---@field archive? dnn.Archive internal
+---@field journal? dnn.Journal internal
+---@field raw any the latest batch; internal
+---@field epoch_steps integer internal
 ---@field package trainer dnn.Trainer
+---@field package health dnn.Health
+---@field package catcher? dnn.core.SignalCatcher
 ---@field package is_fitted? boolean
----@field package meter dnn.Meter
----@field package display dnn.Display
 ---@field package due { log: number, bar: number } by the clock
 ---@field package logged_step integer
----@field package tested_step? integer
----@field package score? dnn.Score
 ---@field package is_stopping boolean
 local Solver = { __name = "dnn.Solver" }
 Solver.__index = Solver
 
 local LOG_SECONDS, BAR_SECONDS = 5, 0.25
-
--- A loss scale falls from its largest to 1 in 24 skipped updates, so more are no mere overflow.
-local MOST_SKIPS = 30
 
 -- Keeps a step's random numbers apart from others that are drawn from the same seed.
 local STEP_STREAM = 0x73746570
@@ -78,13 +88,20 @@ function Solver:measure_run()
     errors.raise(message, self.step_size, #settings.train)
   end
   self.steps = settings.steps or settings.epochs * self.epoch_steps
-  if done >= self.steps then
+  if done > self.steps or done == self.steps and not settings.out then
     local message = "Solver: the optimizer has already made %d updates, and this run ends at %d; "
       .. "make the run longer, or use a new optimizer"
     errors.raise(message, done, self.steps)
   end
   self.epochs = (self.steps - 1) // self.epoch_steps + 1
-  self.step, self.logged_step, self.epoch = done, done, done // self.epoch_steps + 1
+  self:go_to(done)
+end
+
+---@param step integer
+---@package
+function Solver:go_to(step)
+  self.step, self.logged_step = step, step
+  self.epoch = math.min(step // self.epoch_steps + 1, self.epochs)
 end
 
 ---@param given dnn.SolverOptions
@@ -102,8 +119,9 @@ local function new(given)
     tester = settings.test and Tester.new(settings, device),
   }, Solver)
   self:measure_run()
-  self.display, self.trainer =
-    Display.new(self, settings.quiet), Trainer.new(settings, self.meter.loss)
+  self.display = Display.new(self, settings.quiet)
+  local function warn(kind, text) self:warn(kind, text) end
+  self.health = Health.new(device, self.epoch_steps * self.optimizer.accumulate, warn)
   return self
 end
 
@@ -112,21 +130,20 @@ end
 ---@package
 function Solver:announce(event, record)
   self.display[event](self.display, record)
+  if self.journal then self.journal[event](self.journal, record) end
   local callback = self.settings.callbacks[event]
   if callback then callback(self, record) end
   self.meter:restart_clock()
 end
 
----@param loss number
----@package
-function Solver:check_finite(loss)
-  local status = self.optimizer:status()
-  local never_finite = self.step == self.steps and status.steps == 0 and loss - loss ~= 0
-  if status.skipped_in_a_row > MOST_SKIPS or never_finite then
-    local message = "training has diverged: every gradient since step %d has been NaN or infinite; "
-      .. "lower the rate, or look for such numbers in the data"
-    errors.raise(message, self.step - status.skipped_in_a_row + 1)
-  end
+---Internal.
+---@param kind dnn.WarningKind
+---@param text string
+function Solver:warn(kind, text)
+  if self.journal then self.journal:note(text) end
+  local callback = self.settings.callbacks.warning
+  if callback then return callback(self, text, kind) end
+  self.display:alert("warning: " .. text)
 end
 
 ---Waits for the device.
@@ -135,13 +152,15 @@ end
 ---@package
 function Solver:record(name)
   local window = self.meter:read(name)
-  self:check_finite(window.loss)
+  local timed = window.batches - (window.earlier_batches or 0)
+  divergence.check(self, self:is_over() and window.loss or nil)
   return {
     step = self.step,
     epoch = self.epoch,
     loss = window.loss / window.batches,
     lr = self.optimizer:setting("lr", self.step - 1),
-    images_per_second = window.batches * self.settings.batch_size / window.seconds,
+    loss_scale = self.optimizer:has_loss_scale() and self.optimizer:status().loss_scale or nil,
+    images_per_second = timed * self.settings.batch_size / window.seconds,
     data_wait = window.waited / window.seconds,
   }
 end
@@ -151,16 +170,19 @@ function Solver:log()
   if self.logged_step == self.step then return end
   self.logged_step = self.step
   self:announce("log", self:record "log")
+  self.health:check_training(self.meter:read "log", self.trainer.classes, self:is_over())
   self.meter:empty "log"
   self.due.log = core.clock() + LOG_SECONDS
 end
 
 ---@package
 function Solver:test()
-  if not self.tester or self.tested_step == self.step then return end
+  local latest = self.judge.latest
+  if not self.tester or latest and latest.step == self.step then return end
   self:log()
-  self.tested_step, self.score = self.step, self.tester:run()
-  self:announce("test", self.score)
+  local score = self.judge:test(self.tester, self.step)
+  self:announce("test", score)
+  self.health:check_test(score)
 end
 
 ---@package
@@ -168,6 +190,20 @@ function Solver:draw()
   self.display:draw(self:record "bar")
   self.meter:empty "bar"
   self.due.bar = core.clock() + BAR_SECONDS
+end
+
+---Does not return if a signal has come.
+---@package
+function Solver:obey_signals()
+  local number = self.catcher and self.catcher:next()
+  if not number then return end
+  local text = ("stopped by %s at step %d"):format(signals.name(number), self.step)
+  if self.archive then
+    self.archive:save_now()
+    text = ("%s; %s; run again to resume"):format(text, self.archive:whereabouts())
+  end
+  self.display:alert(text)
+  signals.obey(number)
 end
 
 ---@package
@@ -179,6 +215,10 @@ function Solver:after_update()
   if self.display.has_bar and now >= self.due.bar then self:draw() end
   if step % (settings.test_every or self.epoch_steps) == 0 then self:test() end
   if step % self.epoch_steps == 0 then self:announce("epoch", self:record "epoch") end
+  if self.archive and not self:is_over() then
+    self.archive:tend(step % (settings.checkpoint_every or self.epoch_steps) == 0)
+  end
+  if not self:is_over() then self:obey_signals() end
 end
 
 ---@return boolean
@@ -200,13 +240,20 @@ function Solver:feed(done)
   }
 end
 
+---Until the first batch is done there is nothing to save, so signals keep their usual effect.
 ---@param raw any
 ---@package
 function Solver:train_batch(raw)
-  if self.is_fitted then return self.trainer:run(raw) end
-  self.trainer:fit(raw)
-  self.is_fitted = true
-  self.display:fitted(self.trainer.heavy.memory, self.trainer.parts)
+  self.raw = raw
+  if self.is_fitted then
+    self.trainer:run(raw)
+  else
+    local _ <close> = self.display:phase "compiling the training step"
+    self.trainer:fit(raw)
+    self.is_fitted = true
+    self.display:fitted(self.trainer.heavy.memory, self.trainer.parts)
+  end
+  self.catcher = self.catcher or signals.catch()
 end
 
 ---Trains from the current step to the end of its epoch, or of the run.
@@ -216,10 +263,10 @@ function Solver:train_epoch()
   self.epoch = self.step // self.epoch_steps + 1
   local batch = self.step % self.epoch_steps * parts
   if batch == 0 then self.meter:empty "epoch" end
-  local asked = core.clock()
+  self.meter:await_batch()
   for raw in self:feed(batch) do
     batch = batch + 1
-    self.meter:count_batch(core.clock() - asked)
+    self.meter:count_batch(self.is_fitted)
     random.next_key = random.stream(STEP_STREAM, settings.seed, self.epoch, batch)
     self:train_batch(raw)
     if batch % parts == 0 then
@@ -227,18 +274,34 @@ function Solver:train_epoch()
       self:after_update()
       if self:is_over() or self.step % self.epoch_steps == 0 then return end
     end
-    asked = core.clock()
+    self.meter:await_batch()
   end
   errors.raise("the training set ended after %d batches, fewer than its length promises", batch)
 end
 
----What would fail at the first test or at the end fails here, before any time is spent.
+---@param earlier dnn.Earlier
+---@package
+function Solver:resume(earlier)
+  local latest, best = earlier.latest, earlier.best
+  self.judge.best = best and { score = best.training.score, weights = best.tensors }
+  if not latest or latest.training.step < self.step then return end
+  self.display:resumed(latest)
+  snapshot.restore(self, latest)
+  self.judge.latest = latest.training.score
+  self:go_to(latest.training.step)
+end
+
+---What would fail at the first test fails here, before any time is spent.
 ---@package
 function Solver:begin()
-  if self.settings.out then folder.prepare(self.settings.out, "out") end
+  self.judge:reopen()
+  self.is_stopping, self.due = false, { log = 0, bar = 0 }
+  self.optimizer.steps = self.steps
   self.display:start()
+  self.shadows:trust_statistics()
+  self.health:check_weights(self.net)
+  local _ <close> = self.display:phase "compiling the test step"
   if self.tester then self.tester:fit() end
-  self.optimizer.steps, self.is_stopping, self.due = self.steps, false, { log = 0, bar = 0 }
   self.meter:restart_clock()
 end
 
@@ -248,8 +311,7 @@ end
 function Solver:finish(started)
   self:log()
   self:test()
-  local out, score = self.settings.out, self.score or { loss = self:record("epoch").loss }
-  local weights = out and folder.save_weights(out, self.net)
+  local score = self.judge:verdict() or { loss = self:record("epoch").loss }
   local result = {
     loss = score.loss,
     accuracy = score.accuracy,
@@ -257,16 +319,57 @@ function Solver:finish(started)
     steps = self.step,
     seconds = core.clock() - started,
   }
-  self.display:finish(result, weights)
+  local path = self.archive and self.archive:finish(self.judge:weights(), result)
+  if self.journal then self.journal:finish(result) end
+  self.display:finish(result, path)
+  self:obey_signals()
+  self.judge:conclude()
   return result
 end
 
+---@param finished dnn.Checkpoint
+---@return dnn.Result
+---@package
+function Solver:recall(finished)
+  local result = finished.training.result --[[@as dnn.Result]]
+  snapshot.set_weights(self.net, finished.tensors)
+  self.display:already_finished(result, finished.path)
+  return result
+end
+
+---Gives back what a run holds, however it ends.
+---@package
+function Solver:__close()
+  local _ <close> = self.catcher
+  local _ <close> = self.journal
+  self.catcher, self.journal, self.raw = nil, nil, nil
+  self.display:clear()
+end
+
+---Makes what lasts over all calls of `run`, and takes up the run in the folder, if there is one.
+---@return dnn.Result? result if that has ended
+---@package
+function Solver:set_up()
+  self.shadows = Shadows.new(self.settings)
+  self.judge = Judge.new(self.settings, self.shadows)
+  local earlier = self.archive and self.archive:survey() or {}
+  if earlier.finished then return self:recall(earlier.finished) end
+  self:resume(earlier)
+  self.trainer = Trainer.new(self.settings, self.meter.loss, self.shadows)
+end
+
 ---Trains to the last step, or until a callback calls `stop`. Calling it again goes on from there.
+---With `out`, it first takes up the run that is in that folder.
 ---@return dnn.Result
 function Solver:run()
-  local started = core.clock()
-  local _ <close> = self.display
-  local _ <close> = scope(random, "next_key", random.stream(STEP_STREAM, self.settings.seed))
+  local started, settings = core.clock(), self.settings
+  local _ <close> = self
+  local _ <close> = scope(random, "next_key", random.stream(STEP_STREAM, settings.seed))
+  self.archive = self.archive or settings.out and Archive.new(self)
+  local archive <close> = self.archive and self.archive:open(settings.restart and not self.trainer)
+  local result = not self.trainer and self:set_up()
+  if result then return result end
+  self.journal = archive and journal.open(settings.out, self, archive:summary())
   self:begin()
   while not self:is_over() do
     self:train_epoch()

@@ -10,12 +10,14 @@ local create = require "dnnlua.tensor.create"
 ---@field loss number summed over them
 ---@field seconds number
 ---@field waited number seconds
+---@field earlier_batches? integer those of them that another process made, and timed
 
 ---@class dnn.Meter
 ---@field loss dnn.Tensor the step adds each batch's to it
 ---@field package batches integer this and the next two are since the last `collect`
 ---@field package waited number
 ---@field package since number
+---@field package asked number when the next batch was asked for
 ---@field package windows table<dnn.WindowName, dnn.MeterWindow>
 local Meter = {}
 Meter.__index = Meter
@@ -30,6 +32,7 @@ function Meter.new(device)
     loss = create.zeros({}, { device = device }),
     batches = 0,
     waited = 0,
+    asked = 0,
     since = core.clock(),
     windows = { log = empty_window(), bar = empty_window(), epoch = empty_window() },
   }, Meter)
@@ -38,9 +41,17 @@ end
 ---Leaves the time since the last `read`, such as a test's, out of the speed.
 function Meter:restart_clock() self.since = core.clock() end
 
----@param waited number the seconds that the batch took to arrive
-function Meter:count_batch(waited)
-  self.batches, self.waited = self.batches + 1, self.waited + waited
+---A clock that stands while a batch that is ready waits for the device.
+---@return number
+---@package
+function Meter:loader_clock() return core.clock() - core.dock_seconds(self.loss.device) end
+
+function Meter:await_batch() self.asked = self:loader_clock() end
+
+---@param counts_wait? boolean false for a run's first, whose wait is start-up
+function Meter:count_batch(counts_wait)
+  self.batches = self.batches + 1
+  if counts_wait then self.waited = self.waited + self:loader_clock() - self.asked end
 end
 
 ---Moves what is new into every window.
@@ -66,5 +77,14 @@ end
 ---Starts a window afresh, just after a `read`.
 ---@param name dnn.WindowName
 function Meter:empty(name) self.windows[name] = empty_window() end
+
+---Takes up the sums of an epoch that a saved run had begun.
+---@param batches integer
+---@param loss number
+function Meter:resume_epoch(batches, loss)
+  self.windows.epoch = empty_window()
+  self.windows.epoch.earlier_batches = batches
+  self.windows.epoch.batches, self.windows.epoch.loss = batches, loss
+end
 
 return Meter

@@ -11,6 +11,7 @@ local precision = require "dnnlua.precision"
 ---@field log? fun(solver: dnn.Solver, record: dnn.TrainRecord) the steps since the last log
 ---@field epoch? fun(solver: dnn.Solver, record: dnn.TrainRecord) the epoch that has just ended
 ---@field test? fun(solver: dnn.Solver, score: dnn.Score)
+---@field warning? fun(solver: dnn.Solver, text: string, kind: dnn.WarningKind) in place of printing
 
 ---@class dnn.SolverOptions
 ---@field net dnn.Module
@@ -28,9 +29,16 @@ local precision = require "dnnlua.precision"
 ---@field loss? dnn.Loss cross-entropy by default
 ---@field test_every? integer steps; by default an epoch's
 ---@field log_every? integer steps; by default it goes by the clock
----@field out? string a folder for the trained weights
+---@field average? number the decay of a running average of the weights, which is tested and kept
+---@field keep? "last"|"best" which weights the run ends with
+---@field out? string a folder for checkpoints, records and the result; a run in it is resumed
+---@field restart? boolean move the run in `out` aside, and start afresh
+---@field checkpoint_every? integer steps; by default an epoch's. Five minutes are the most.
+---@field checkpoints? integer how many of the latest are kept
+---@field recipe? table further settings that a run must share to be resumed
+---@field deterministic? boolean on a GPU, give the same bits in every run
 ---@field callbacks? dnn.Callbacks
----@field quiet? boolean print nothing
+---@field quiet? boolean print no progress
 
 local OPTIONS = {
   net = { "table", required = true },
@@ -48,13 +56,21 @@ local OPTIONS = {
   loss = { "function" },
   test_every = { "count" },
   log_every = { "count" },
+  average = { "fraction" },
+  keep = { { "last", "best" }, "last" },
   out = { "string" },
+  restart = { "boolean", false },
+  checkpoint_every = { "count" },
+  checkpoints = { "count", 3 },
+  recipe = { "table" },
+  deterministic = { "boolean", false },
   callbacks = { "table" },
   quiet = { "boolean", false },
 }
 
 local CALLBACK = { "function" }
-local CALLBACKS = { step = CALLBACK, log = CALLBACK, epoch = CALLBACK, test = CALLBACK }
+local CALLBACKS =
+  { step = CALLBACK, log = CALLBACK, epoch = CALLBACK, test = CALLBACK, warning = CALLBACK }
 
 ---@param settings dnn.SolverOptions
 local function check_kinds(settings)
@@ -98,12 +114,15 @@ return function(given)
     errors.raise 'Solver needs exactly one of the options "epochs" and "steps"'
   elseif settings.test_every and not settings.test then
     errors.raise 'Solver got "test_every", but no "test" set'
+  elseif settings.keep == "best" and not settings.test then
+    errors.raise 'Solver: keep = "best" needs a "test" set to go by'
   elseif settings.out == "" then
     errors.raise 'Solver: out must name a folder, such as "runs/first"'
   end
   if settings.test and settings.test.classes and settings.train.classes then
     check_same_classes(settings.train.classes, settings.test.classes)
   end
+  settings.out = settings.out and settings.out:gsub("(.)/+$", "%1")
   settings.callbacks = options.read("Solver's callbacks", settings.callbacks, CALLBACKS)
   return settings
 end

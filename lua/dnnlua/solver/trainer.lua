@@ -8,9 +8,11 @@ local state = require "dnnlua.tensor.state"
 
 ---@class dnn.Trainer
 ---@field parts integer
+---@field classes? integer once the net is known to be a classifier
 ---@field heavy dnn.Compiled the function that takes the memory
 ---@field package settings dnn.SolverOptions
 ---@field package total dnn.Tensor each batch's loss is added to it
+---@field package shadows dnn.Shadows
 ---@field package train fun(raw: any)
 local Trainer = {}
 Trainer.__index = Trainer
@@ -20,14 +22,33 @@ Trainer.__index = Trainer
 ---@package
 function Trainer:compile(f) return compile(f, objective.compile_options(self.settings)) end
 
+---@package
+function Trainer:step()
+  if self.settings.optimizer:step() then self.shadows:follow() end
+end
+
+---@param x dnn.Tensor|dnn.Tensor[]
+---@param target dnn.Tensor
+---@return dnn.Tensor
+---@package
+function Trainer:loss(x, target)
+  local settings = self.settings
+  local loss, output = objective.compute(settings, x, target)
+  local classes = settings.train.classes
+  if classes and (not settings.loss or objective.is_classification(settings, output, target)) then
+    self.classes = #classes
+  end
+  return loss
+end
+
 ---Nothing is returned, so that the device never has to be waited for.
 ---@package
 function Trainer:compile_whole()
   local settings = self.settings
   self.heavy = self:compile(function(raw)
-    local loss = objective.compute(settings, settings.train:prepare(raw))
+    local loss = self:loss(settings.train:prepare(raw))
     settings.optimizer:backward(loss)
-    settings.optimizer:step()
+    self:step()
     self.total:add_(loss:detach())
   end)
   self.train = function(raw) self.heavy(raw) end
@@ -57,9 +78,9 @@ function Trainer:compile_parts(raw)
       tensor:copy_(fresh[i])
     end
   end)
-  local update = self:compile(function() settings.optimizer:step() end)
+  local update = self:compile(function() self:step() end)
   self.heavy = self:compile(function(share, x, target)
-    local loss = objective.compute(settings, x, target) * share
+    local loss = self:loss(x, target) * share
     settings.optimizer:backward(loss)
     self.total:add_(loss:detach())
   end)
@@ -104,9 +125,13 @@ function Trainer:run(raw) self.train(raw) end
 
 ---@param settings dnn.SolverOptions
 ---@param total dnn.Tensor
+---@param shadows dnn.Shadows
 ---@return dnn.Trainer
-function Trainer.new(settings, total)
-  local self = setmetatable({ settings = settings, total = total, parts = 1 }, Trainer)
+function Trainer.new(settings, total, shadows)
+  local self =
+    setmetatable({ settings = settings, total = total, shadows = shadows, parts = 1 }, Trainer)
+  local stream = settings.train --[[@as any]] -- a Caffe net brings its own data and loss
+  self.classes = stream.scored_classes and stream:scored_classes()
   self:compile_whole()
   return self
 end

@@ -60,4 +60,12 @@ function health.warn_of_coverage(pass, batches)
   log.warn(text, commas(seen), commas(records))
 end
 
+---Logs a Solver's warning. Empty layers have had theirs, in Caffe's terms.
+---@param _ dnn.Solver
+---@param text string
+---@param kind dnn.WarningKind
+function health.relay(_, text, kind)
+  if kind ~= "zero_weights" then log.warn("%s", text) end
+end
+
 return health

@@ -14,6 +14,7 @@ local message = require "dnnlua.formats.protobuf.message"
 local new_optimizer = require "dnnlua.formats.caffe.optimizer"
 local parameters = require "dnnlua.formats.caffe.parameters"
 local paths = require "dnnlua.formats.caffe.paths"
+local phase = require "dnnlua.util.phase"
 local random = require "dnnlua.ops.random"
 local rearrange = require "dnnlua.ops.rearrange"
 local signals = require "dnnlua.solver.signals"
@@ -37,6 +38,7 @@ local weights = require "dnnlua.formats.caffe.weights"
 ---@field package seed integer
 ---@field package effects table<string, dnn.caffe.Effect>
 ---@field package catcher dnn.core.SignalCatcher
+---@field package compiling dnn.core.Notice
 ---@field package losses dnn.Tensor of the latest passes, the oldest first
 ---@field package shown { iteration: integer, time: number } at the last display
 ---@field package timed? { iteration: integer, since: number } steps alone
@@ -204,6 +206,7 @@ end
 ---@package
 function Job:after_step(solver)
   local settings, done = self.plan.solver, solver.step
+  self.compiling:close()
   if is_due(settings.display, done - 1) then self:display(done - 1) end
   if not self.timed then -- the first step compiles
     devices.default():synchronize()
@@ -233,6 +236,8 @@ end
 ---@return string? speed
 ---@package
 function Job:solve()
+  local compiling <close> = phase "compiling the training step"
+  self.compiling = compiling
   Solver({
     net = self.train.net,
     train = self.train --[[@as any]],
@@ -242,7 +247,7 @@ function Job:solve()
     seed = self.seed,
     precision = self.train.precision,
     loss = function(outputs) return self:objective(outputs) end,
-    callbacks = { step = function(solver) self:after_step(solver) end },
+    callbacks = { step = function(solver) self:after_step(solver) end, warning = health.relay },
     quiet = true,
   }):run()
   local steps, seconds =

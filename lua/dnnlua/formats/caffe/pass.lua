@@ -75,6 +75,19 @@ local function label_range(step)
   return {}
 end
 
+---@return integer? classes if the net's one loss is a plain softmax loss
+function Pass:scored_classes()
+  local losses, classes = 0, nil
+  for _, step in ipairs(self.net.graph.steps) do
+    local weight = step.tops[1] and step.tops[1].loss_weight or 0
+    if weight ~= 0 then losses = losses + 1 end
+    if weight == 1 and step.layer.type == "SoftmaxWithLoss" then
+      classes = step.bottoms[1].shape[2]
+    end
+  end
+  return losses == 1 and classes or nil
+end
+
 ---@return table raw
 function Pass:next_batch()
   local raw = {}

@@ -2,66 +2,13 @@ local Sandbox = require "tests.runner.sandbox"
 local dnn = require "dnnlua"
 local expect = require "tests.support.expect"
 local gpu = require "tests.support.gpu"
-local options = require "dnnlua.util.options"
 local shell = require "tests.runner.shell"
+local support = require "tests.solver.support"
 local nn = dnn.nn
 
--- Points whose class is their largest coordinate.
-local function points(count, seed)
-  dnn.seed(seed or count)
-  local x = dnn.randn(count, 3)
-  return dnn.data.tensors(x, x:argmax(2), { classes = 3 }), x, x:argmax(2)
-end
-
-local function new_net(outputs)
-  dnn.seed(1)
-  return nn.Sequential {
-    nn.Linear(3, 16),
-    nn.BatchNorm(16),
-    nn.ReLU(),
-    nn.Dropout(0.1),
-    nn.Linear(16, outputs or 3),
-  }
-end
-
--- Five steps make an epoch. An option that is false is left out.
-local function new_solver(given)
-  local net = given.net or new_net()
-  local settings = options.merge({
-    net = net,
-    train = points(43),
-    optimizer = dnn.optim.SGD(net, { lr = 0.1, momentum = 0.9 }),
-    batch_size = 8,
-    epochs = not given.steps and 2,
-    quiet = true,
-  }, given)
-  for name, value in pairs(settings) do
-    settings[name] = value or nil
-  end
-  return dnn.Solver(settings)
-end
-
-local function weights_of(net)
-  local bytes = {}
-  for i, tensor in ipairs(net:tensors()) do
-    bytes[i] = tensor:tobytes()
-  end
-  return table.concat(bytes)
-end
-
-local function trained_weights(given)
-  local solver = new_solver(given)
-  solver:run()
-  return weights_of(solver.net)
-end
-
-local function stop_at(step)
-  return {
-    step = function(solver)
-      if solver.step == step then solver:stop() end
-    end,
-  }
-end
+local points, new_net, new_solver = support.points, support.new_net, support.new_solver
+local weights_of, trained_weights, stop_at =
+  support.weights_of, support.trained_weights, support.stop_at
 
 local function assert_refuses(message, given)
   expect.fails(message, function() new_solver(given):run() end)
@@ -285,7 +232,7 @@ describe("dnn.Solver", function()
   it("saves parameters and buffers by path, in a folder that it makes", function()
     local solver = new_solver { out = box.folder .. "/runs/first/" }
     solver:run()
-    local saved = dnn.load(box.folder .. "/runs/first/weights.safetensors")
+    local saved = dnn.load(box.folder .. "/runs/first/model.safetensors")
     local tensors, paths = solver.net:tensors()
     assert.equal(8, #paths)
     for i, path in ipairs(paths) do
@@ -360,7 +307,7 @@ describe("dnn.Solver", function()
         local solver = new_solver { train = train, steps = steps, out = box.folder }
         assert.error_matches(function() solver:run() end, "diverged: every gradient since step 1 ")
         assert.is_true(solver.step < 1000)
-        assert.is_nil(io.open(box.folder .. "/weights.safetensors"))
+        assert.is_nil(io.open(box.folder .. "/model.safetensors"))
       end
     end)
 

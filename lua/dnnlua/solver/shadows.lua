@@ -1,0 +1,108 @@
+-- The copies of a net's tensors that follow it from update to update: the running average of its
+-- weights, and batch norm's statistics as the last sound update left them.
+local compile = require "dnnlua.compile"
+local state = require "dnnlua.tensor.state"
+local trace = require "dnnlua.compile.trace"
+
+---@class dnn.Shadows
+---@field averages dnn.Tensors by path; none without the Solver's `average`
+---@field package settings dnn.SolverOptions
+---@field package originals dnn.Tensors of the averages
+---@field package statistics { layer: dnn.Module, live: dnn.Tensor, sound: dnn.Tensor }[]
+---@field package swap dnn.Compiled
+local Shadows = {}
+Shadows.__index = Shadows
+
+-- The average forgets faster at first, or the initial weights would linger in it.
+local RAMP_UPDATES = 10
+
+---@param tensor dnn.Tensor
+---@return dnn.Tensor
+local function copy_of(tensor) return state.transfer(tensor, tensor.device) end
+
+---A batch norm's buffers, but for its scratch.
+---@param layer dnn.Module
+---@return dnn.Tensor[]
+local function statistics_of(layer)
+  local found = {}
+  if not layer.running_mean then return found end
+  layer:each_member(function(name, item)
+    local is_buffer = state.is_tensor(item) and not state.of(item).is_parameter
+    if is_buffer and not name:find "^_" then table.insert(found, item) end
+  end)
+  return found
+end
+
+---Starts from the net as it is now.
+---@param settings dnn.SolverOptions
+---@return dnn.Shadows
+function Shadows.new(settings)
+  local self = { settings = settings, averages = {}, originals = {}, statistics = {} }
+  local tensors, paths = settings.net:tensors()
+  for i, path in ipairs(settings.average and paths or {}) do
+    if tensors[i].dtype == "f32" then
+      self.originals[path], self.averages[path] = tensors[i], copy_of(tensors[i])
+    end
+  end
+  for _, layer in ipairs(settings.net:modules()) do
+    for _, live in ipairs(statistics_of(layer)) do
+      table.insert(self.statistics, { layer = layer, live = live, sound = copy_of(live) })
+    end
+  end
+  self.swap = compile(function(_)
+    for _, path in ipairs(paths) do
+      local original, average = self.originals[path], self.averages[path]
+      if average then
+        local held = original:detach():clone()
+        original:copy_(average)
+        average:copy_(held)
+      end
+    end
+  end)
+  return setmetatable(self, Shadows)
+end
+
+---Takes the statistics as they are now for sound.
+function Shadows:trust_statistics()
+  for _, each in ipairs(self.statistics) do
+    each.sound:copy_(each.live)
+  end
+end
+
+---@param went_ahead dnn.Tensor
+---@package
+function Shadows:move_averages(went_ahead)
+  local settings, device = self.settings, went_ahead.device
+  local function provide()
+    local done = settings.optimizer.iteration
+    return 1 - math.min(settings.average, (1 + done) / (RAMP_UPDATES + done))
+  end
+  local share = went_ahead:where(state.wrap(trace.feed(device, "f32", provide), device), 0)
+  for _, path in ipairs(select(2, settings.net:tensors())) do
+    local average = self.averages[path]
+    if average then average:add_((self.originals[path]:detach() - average) * share) end
+  end
+end
+
+---Part of the traced step, after an update. If that was skipped, the statistics go back.
+function Shadows:follow()
+  local went_ahead = self.settings.optimizer:went_ahead()
+  for _, each in ipairs(self.statistics) do
+    if each.layer.training then
+      each.sound:copy_(went_ahead:where(each.live, each.sound))
+      each.live:copy_(each.sound)
+    end
+  end
+  if self.settings.average then self:move_averages(went_ahead) end
+end
+
+---Gives the net its averaged weights, if it has any, until the result is closed.
+---@return table?
+function Shadows:averaged()
+  if not self.settings.average then return nil end
+  local on_device = self.settings.optimizer:parameters()[1]
+  self.swap(on_device)
+  return setmetatable({}, { __close = function() self.swap(on_device) end })
+end
+
+return Shadows
