@@ -1,0 +1,1 @@
+return { define = require "dnnlua.ops.define", ops = {} }
