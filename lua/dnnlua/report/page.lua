@@ -99,7 +99,7 @@ function page.render(views, is_live)
   for i, name in ipairs(SCRIPTS) do
     scripts[i] = files.head(PARTS .. name)
   end
-  local data = json.encode { runs = runs, is_live = is_live, written = os.time() }
+  local data = json.encode { runs = runs, is_live = is_live }
   return (
     files.head(PARTS .. "frame.html"):gsub("{{(%a+)}}", {
       style = files.head(PARTS .. "style.css"),

@@ -1,6 +1,6 @@
 // Line charts. A line has `x`, `y`, `label`, `colour` and `isDashed`; a y of null was not finite.
 
-const MARGIN = { top: 12, right: 12, bottom: 22, left: 48 };
+const MARGIN = { top: 12, right: 12, bottom: 24, left: 50 };
 const MOST_DOTS = 40;
 
 /** Round numbers that span the range. */
@@ -39,10 +39,10 @@ function scale(low, high, from, to, warp = (x) => x) {
 
 function verticalTicks(chart, lines, isDrawn) {
   const values = lines.flatMap((line) => line.y).filter(isDrawn);
-  if (!values.length) values.push(1);
-  const [low, high] = [values.reduce((a, b) => Math.min(a, b)), values.reduce((a, b) => Math.max(a, b))];
+  if (chart.reaches || !values.length) values.push(chart.reaches ?? 1);
+  const [low, high] = [Math.min, Math.max].map((most) => values.reduce((a, b) => most(a, b)));
   if (chart.logBase) return logTicks(low, high, chart.logBase);
-  if (chart.isShare && low === high) return linearTicks(0, 1, 5);
+  if (chart.isShare && !chart.fromZero && low === high) return linearTicks(0, 1, 5);
   return linearTicks(chart.fromZero ? Math.min(low, 0) : low, high, 5);
 }
 

@@ -66,7 +66,7 @@ function mistakeCard(test) {
     const caption = [
       html("b", {}, named(truth)),
       html("span.guess", {}, named(`→ ${guess}`), `${Math.floor(100 * confidence)}%`),
-      html("span.name.faint", { title: source }, file),
+      html("div.faint", {}, named(file, source)),
     ];
     const picture = mistake.picture && html("img", { src: mistake.picture, alt: truth });
     return html("figure", {}, picture, html("figcaption", {}, caption));

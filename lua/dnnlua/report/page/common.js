@@ -5,7 +5,7 @@ function fill(element, attributes, children) {
     if (typeof value === "function") element.addEventListener(name, value);
     else if (value != null) element.setAttribute(name, value);
   }
-  element.append(...children.flat(2).filter((child) => child != null && child !== false));
+  element.append(...children.flat(Infinity).filter((child) => child != null && child !== false));
   return element;
 }
 
@@ -23,8 +23,14 @@ function svg(tag, attributes, ...children) {
 }
 
 const faint = (...text) => html("p.faint", {}, text);
-const named = (text) => html("span.name", { title: text }, text);
 const colourOf = (index) => `color: var(--run${index % 8})`;
+
+/** A name that is too long loses its middle, since many differ only in a number at the end. */
+function named(text, title = text) {
+  const cut = text.length > 8 && /[!-~]{4}$/.test(text) ? text.length - 3 : text.length;
+  const parts = [text.slice(0, cut), text.slice(cut)].map((part) => html("span", {}, part));
+  return html("span.name", { title }, parts);
+}
 
 function card(title, tools, ...content) {
   const head = html("div.row", {}, html("h3.grow", {}, title), tools);

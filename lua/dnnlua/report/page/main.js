@@ -1,8 +1,10 @@
 // The page: a summary, the curves of all runs, and the details of one.
 
-const { runs, is_live: isLive, written } = JSON.parse(document.getElementById("data").textContent);
+const { runs, is_live: isLive } = JSON.parse(document.getElementById("data").textContent);
 runs.forEach((run, index) => Object.assign(run, { index, isShown: true }));
 const isComparison = runs.length > 1;
+
+const [SILENCE_MS, RELOAD_MS] = [30 * 60 * 1000, 30 * 1000];
 
 const CHARTS = [
   { title: "Loss", curves: { train: "train/loss", test: "test/loss" }, dashed: "train", isMain: true },
@@ -16,7 +18,7 @@ const CHARTS = [
   { title: "Learning rate", curves: { rate: "train/lr" }, fromZero: true },
   { title: "Loss scale", curves: { scale: "train/loss_scale" }, logBase: 2 },
   { title: "Images a second", curves: { speed: "train/images_per_second" }, fromZero: true },
-  { title: "Waiting for data", curves: { wait: "train/data_wait" }, fromZero: true, isShare: true },
+  { title: "Waiting for data", curves: { wait: "train/data_wait" }, fromZero: true, isShare: true, reaches: 0.1 },
 ];
 
 const classCount = (run) => run.details?.test?.classes.length;
@@ -28,8 +30,20 @@ function speedOf(run) {
   return speeds[speeds.length >> 1];
 }
 
-function statusOf({ run }) {
-  const status = ["running", "finished"].includes(run.status) ? run.status : "stopped";
+/** When the run last recorded anything, in milliseconds. */
+function heardAt(run) {
+  const times = Object.values(run.last).map((entry) => 1000 * entry.time);
+  return Math.max(Date.parse(run.run.updated) || 0, ...times);
+}
+
+/** A run that was killed could not say so. */
+function stateOf(run) {
+  if (run.run.status !== "running") return run.run.status === "finished" ? "finished" : "stopped";
+  return Date.now() - heardAt(run) < SILENCE_MS ? "running" : "silent";
+}
+
+function statusOf(run) {
+  const status = stateOf(run);
   return html(`span.status.${status}`, {}, status);
 }
 
@@ -105,10 +119,10 @@ function tile(title, figure, remark) {
 
 function tiles(run) {
   const [score, test, train] = [scoreOf(run), run.details?.test, run.last.train];
-  const best = (figure) => `best ${figure}, step ${whole(run.best.step)}`;
+  const best = `best at step ${whole(run.best?.step)}`;
   const epochs = decimal(+(stepOf(run) / (run.run.epoch_steps ?? Infinity)).toFixed(1));
   return html("div.columns.tiles", {}, [
-    "accuracy" in score && tile("Accuracy", finePercent(score.accuracy), best(percent(run.best.accuracy))),
+    "accuracy" in score && tile("Accuracy", finePercent(score.accuracy), best),
     test?.auc != null && tile("ROC-AUC", test.auc.toFixed(4), `threshold ${decimal(test.threshold)}`),
     classCount(run) > 5 && tile("Top-5", finePercent(score.top5), `${whole(classCount(run))} classes`),
     "loss" in score && tile("Test loss", decimal(score.loss), `${whole(score.samples)} examples`),
@@ -154,7 +168,7 @@ function comparison() {
     { title: "Steps", value: stepOf, show: whole },
     { title: "Time", value: (run) => run.seconds, show: duration },
     { title: "Images/s", value: speedOf, show: whole },
-    { title: "Status", value: (run) => run.run.status, cell: statusOf },
+    { title: "Status", value: stateOf, cell: statusOf },
     ...settingColumns(),
   ];
   return html("div.card", {}, listing(columns, runs));
@@ -176,7 +190,7 @@ function header() {
   return html("header.stack", {}, [
     html("div", {}, [
       html("div.row", {}, html("h1", {}, title), !isComparison && statusOf(first)),
-      faint([...facts, `as of ${localTime(1000 * written)}`].join(" · ")),
+      faint([...facts, `as of ${localTime(Math.max(...runs.map(heardAt)))}`].join(" · ")),
     ]),
     runs.flatMap(notesOf),
     isComparison ? comparison() : tiles(first),
@@ -205,13 +219,12 @@ function chosenDetails() {
   return [isComparison && html("section.row", {}, html("h2", {}, "Details of"), choice), holder];
 }
 
-/** Follows a run in progress, but not while the reader is busy, nor once it has long been silent. */
+/** Follows a run in progress, but not while the reader is busy. */
 function reloadWhenIdle() {
-  if (Date.now() / 1000 - written > 3600) return;
   let timer;
   function wait() {
     clearTimeout(timer);
-    timer = setTimeout(() => location.reload(), 30000);
+    timer = setTimeout(() => location.reload(), RELOAD_MS);
   }
   for (const name of ["pointermove", "keydown", "scroll"]) addEventListener(name, wait, true);
   wait();
@@ -219,4 +232,4 @@ function reloadWhenIdle() {
 
 redrawCurves();
 fill(document.querySelector("main"), {}, [header(), curves, chosenDetails()]);
-if (isLive && runs[0].run.status === "running") reloadWhenIdle();
+if (isLive && stateOf(runs[0]) === "running") reloadWhenIdle();
