@@ -33,6 +33,11 @@ function logTicks(low, high, base) {
 const compact = (x) => x.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 4 });
 const tickText = (x) => (Math.abs(x) >= 1e4 && Math.abs(x) < 1e15 ? compact(x) : decimal(x));
 
+function levelText(chart, y) {
+  if (chart.logBase === 2 && y >= 1024) return `2^${Math.log2(y)}`;
+  return chart.isShare ? `${decimal(100 * y)}%` : tickText(y);
+}
+
 function scale(low, high, from, to, warp = (x) => x) {
   return (x) => from + ((to - from) * (warp(x) - warp(low))) / (warp(high) - warp(low));
 }
@@ -41,6 +46,7 @@ function verticalTicks(chart, lines, isDrawn) {
   const values = lines.flatMap((line) => line.y).filter(isDrawn);
   if (chart.reaches || !values.length) values.push(chart.reaches ?? 1);
   const [low, high] = [Math.min, Math.max].map((most) => values.reduce((a, b) => most(a, b)));
+  if (chart.logBase === 2) return logTicks(low / 2, high * 2, 2);
   if (chart.logBase) return logTicks(low, high, chart.logBase);
   if (chart.isShare && !chart.fromZero && low === high) return linearTicks(0, 1, 5);
   return linearTicks(chart.fromZero ? Math.min(low, 0) : low, high, 5);
@@ -84,27 +90,36 @@ function drawChart(chart, lines, width) {
   const bottom = height - MARGIN.bottom;
   const isDrawn = (y) => y != null && (!chart.logBase || y > 0);
   const ticks = verticalTicks(chart, lines, isDrawn);
-  const toY = scale(ticks[0], ticks.at(-1), bottom, MARGIN.top, chart.logBase ? Math.log : undefined);
+  const toY = scale(
+    ticks[0],
+    ticks.at(-1),
+    bottom,
+    MARGIN.top,
+    chart.logBase ? Math.log : undefined,
+  );
   const toX = scale(0, chart.end, MARGIN.left, right);
   const label = (x, y, anchor, text) => svg("text", { x, y, "text-anchor": anchor }, text);
   const rule = (kind, y) => svg("path", { class: kind, d: `M${MARGIN.left},${toY(y)}H${right}` });
 
   const levels = ticks.map((y) => {
-    const text = chart.isShare ? `${decimal(100 * y)}%` : tickText(y);
-    return [rule("grid", y), label(MARGIN.left - 6, toY(y) + 4, "end", text)];
+    return [rule("grid", y), label(MARGIN.left - 6, toY(y) + 4, "end", levelText(chart, y))];
   });
   const places = linearTicks(0, chart.end, Math.floor(width / 70))
     .filter((x) => x > 0 && x <= chart.end && (chart.unit !== "step" || Number.isInteger(x)))
     .map((x) => label(toX(x), height - 5, toX(x) > right - 8 ? "end" : "middle", tickText(x)));
-  const chance = chart.chance > ticks[0] && chart.chance < ticks.at(-1) && [
-    rule("mark", chart.chance),
-    label(right, toY(chart.chance) - 4, "end", "chance"),
-  ];
+  const chance = chart.chance > ticks[0] &&
+    chart.chance < ticks.at(-1) && [
+      rule("mark", chart.chance),
+      label(right, toY(chart.chance) - 4, "end", "chance"),
+    ];
 
   const cursor = svg("path", { class: "mark" });
   function pointermove(event) {
     const at = event.clientX - event.currentTarget.getBoundingClientRect().left;
-    cursor.setAttribute("d", `M${Math.min(Math.max(at, MARGIN.left), right)},${MARGIN.top}V${bottom}`);
+    cursor.setAttribute(
+      "d",
+      `M${Math.min(Math.max(at, MARGIN.left), right)},${MARGIN.top}V${bottom}`,
+    );
     showTip(event, ...describePoints(chart, lines, scale(MARGIN.left, right, 0, chart.end)(at)));
   }
   function pointerleave() {

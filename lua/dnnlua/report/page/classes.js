@@ -71,7 +71,10 @@ function mistakeCard(test) {
     const picture = mistake.picture && html("img", { src: mistake.picture, alt: truth });
     return html("figure", {}, picture, html("figcaption", {}, caption));
   });
-  const tools = [faint("true class → prediction"), csvButton("mistakes.csv", columns, test.mistakes)];
+  const tools = [
+    faint("true class → prediction"),
+    csvButton("mistakes.csv", columns, test.mistakes),
+  ];
   return card("Most confidently wrong", tools, html("div.mistakes", {}, figures));
 }
 

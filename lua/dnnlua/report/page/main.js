@@ -7,7 +7,12 @@ const isComparison = runs.length > 1;
 const [SILENCE_MS, RELOAD_MS] = [30 * 60 * 1000, 30 * 1000];
 
 const CHARTS = [
-  { title: "Loss", curves: { train: "train/loss", test: "test/loss" }, dashed: "train", isMain: true },
+  {
+    title: "Loss",
+    curves: { train: "train/loss", test: "test/loss" },
+    dashed: "train",
+    isMain: true,
+  },
   {
     title: "Test accuracy",
     curves: { "top-1": "test/accuracy", "top-5": "test/top5" },
@@ -18,7 +23,13 @@ const CHARTS = [
   { title: "Learning rate", curves: { rate: "train/lr" }, fromZero: true },
   { title: "Loss scale", curves: { scale: "train/loss_scale" }, logBase: 2 },
   { title: "Images a second", curves: { speed: "train/images_per_second" }, fromZero: true },
-  { title: "Waiting for data", curves: { wait: "train/data_wait" }, fromZero: true, isShare: true, reaches: 0.1 },
+  {
+    title: "Waiting for data",
+    curves: { wait: "train/data_wait" },
+    fromZero: true,
+    isShare: true,
+    reaches: 0.1,
+  },
 ];
 
 const classCount = (run) => run.details?.test?.classes.length;
@@ -60,7 +71,7 @@ function toggle(name, text, redraw) {
   return html("button", { click, "aria-pressed": choices.has(name) }, text);
 }
 
-const placeOf = (run, step) => step / (choices.has("epochs") ? run.run.epoch_steps ?? 1 : 1);
+const placeOf = (run, step) => step / (choices.has("epochs") ? (run.run.epoch_steps ?? 1) : 1);
 
 /** Colour tells runs apart, or the curves of a single run. */
 function linesOf(chart, run) {
@@ -72,7 +83,7 @@ function linesOf(chart, run) {
       y: curve.values,
       name,
       label: isComparison ? `${run.name}, ${name}` : name,
-      colour: colourOf(isComparison ? run.index : { test: 1, "top-1": 1, "top-5": 2 }[name] ?? i),
+      colour: colourOf(isComparison ? run.index : ({ test: 1, "top-1": 1, "top-5": 2 }[name] ?? i)),
       isDashed: isComparison && name === chart.dashed,
       hasDots: key.startsWith("test/"),
     };
@@ -93,7 +104,8 @@ function curveSection() {
   };
   function cardOf(chart) {
     const lines = shown.flatMap((run) => linesOf(chart, run));
-    if (!lines.length) return [];
+    const isUnscaled = chart.curves.scale && lines.every((line) => line.y.every((y) => y === 1));
+    if (!lines.length || isUnscaled) return [];
     chart = { ...chart, ...axis, height: chart.isMain ? 250 : 160 };
     if (!chart.curves.train) return chartCard(chart, lines, legendOf(lines));
     const chance = new Set(shown.map(classCount)).size === 1 && Math.log(classCount(shown[0]));
@@ -123,8 +135,10 @@ function tiles(run) {
   const epochs = decimal(+(stepOf(run) / (run.run.epoch_steps ?? Infinity)).toFixed(1));
   return html("div.columns.tiles", {}, [
     "accuracy" in score && tile("Accuracy", finePercent(score.accuracy), best),
-    test?.auc != null && tile("ROC-AUC", test.auc.toFixed(4), `threshold ${decimal(test.threshold)}`),
-    classCount(run) > 5 && tile("Top-5", finePercent(score.top5), `${whole(classCount(run))} classes`),
+    test?.auc != null &&
+      tile("ROC-AUC", test.auc.toFixed(4), `threshold ${decimal(test.threshold)}`),
+    classCount(run) > 5 &&
+      tile("Top-5", finePercent(score.top5), `${whole(classCount(run))} classes`),
     "loss" in score && tile("Test loss", decimal(score.loss), `${whole(score.samples)} examples`),
     train && tile("Training loss", decimal(train.loss), `at step ${whole(train.step)}`),
     tile("Steps", whole(stepOf(run)), `of ${whole(run.run.steps)}; epoch ${epochs}`),
@@ -147,7 +161,9 @@ function flatten(value, name = "") {
   if (isFlat && value.length > 12) return [[name, `${value.slice(0, 12).join(", ")}, …`]];
   if (isFlat) return [[name, value.join(", ")]];
   if (typeof value !== "object" || value === null) return [[name, `${value}`]];
-  return Object.entries(value).flatMap(([key, item]) => flatten(item, name ? `${name}.${key}` : key));
+  return Object.entries(value).flatMap(([key, item]) =>
+    flatten(item, name ? `${name}.${key}` : key),
+  );
 }
 
 /** A column for each setting in which the runs differ. */
@@ -185,7 +201,9 @@ const localTime = (time) =>
 function header() {
   const [first] = runs;
   const title = isComparison ? `${runs.length} runs` : first.name;
-  const facts = isComparison ? [] : [first.run.hardware?.device, `started ${localTime(first.run.started)}`];
+  const facts = isComparison
+    ? []
+    : [first.run.hardware?.device, `started ${localTime(first.run.started)}`];
   document.title = `${title} · dnnlua`;
   return html("header.stack", {}, [
     html("div", {}, [
@@ -201,14 +219,21 @@ function setupSection({ run }) {
   const { memory_bytes: bytes, ...hardware } = run.hardware ?? {};
   if (bytes) hardware.memory = `${decimal(+(bytes / 2 ** 30).toFixed(1))} GiB`;
   const entry = ([name, text]) => [html("dt", {}, name), html("dd", {}, text)];
-  const list = (title, facts) => card(title, null, html("dl.scroll", {}, flatten({ ...facts }).map(entry)));
+  const list = (title, facts) =>
+    card(title, null, html("dl.scroll", {}, flatten({ ...facts }).map(entry)));
   const machine = html("div.stack", {}, list("Hardware", hardware), list("Versions", run.versions));
   return section("Set-up", null, html("div.columns", {}, list("Settings", run.settings), machine));
 }
 
 function detailsOf(run) {
   const { test, filters, step } = run.details ?? {};
-  return html("div", {}, test && testSection(test), filters && filterSection(filters, step), setupSection(run));
+  return html(
+    "div",
+    {},
+    test && testSection(test),
+    filters && filterSection(filters, step),
+    setupSection(run),
+  );
 }
 
 function chosenDetails() {

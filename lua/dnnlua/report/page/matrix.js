@@ -20,18 +20,31 @@ function matrixCell(truth, guess) {
   // Text is unreadable on middle shades in either colour, so those are skipped.
   const isDeep = count > truth.count / 2;
   const depth = depthOf(count / truth.count) * (isDeep ? 1 : 0.7);
-  const style = `--ink: var(--${truth === guess ? "right" : "wrong"});`
-    + `--depth: ${100 * (isDeep ? Math.max(depth, 0.9) : depth)}%`;
+  const style =
+    `--ink: var(--${truth === guess ? "right" : "wrong"});` +
+    `--depth: ${100 * (isDeep ? Math.max(depth, 0.9) : depth)}%`;
   const text = count < 1e4 ? `${count}` : compact(+count.toPrecision(2));
   return html(isDeep ? "td.deep" : "td", { style, pointermove }, text);
 }
 
 function matrixTable(classes, chosen) {
-  const heading = (one, scope) => html(one === chosen ? "th.chosen" : "th", { scope }, named(one.name));
+  const heading = (one, scope) =>
+    html(one === chosen ? "th.chosen" : "th", { scope }, named(one.name));
   const corner = html("td", { style: "width: 22%; background: none" });
-  const head = html("tr", {}, corner, classes.map((guess) => heading(guess, "col")));
+  const head = html(
+    "tr",
+    {},
+    corner,
+    classes.map((guess) => heading(guess, "col")),
+  );
   const rows = classes.map((truth) =>
-    html("tr", {}, heading(truth, "row"), classes.map((guess) => matrixCell(truth, guess))));
+    html(
+      "tr",
+      {},
+      heading(truth, "row"),
+      classes.map((guess) => matrixCell(truth, guess)),
+    ),
+  );
   const parts = [html("thead", {}, head), html("tbody", {}, rows)];
   return html("table.matrix", { pointerleave: hideTip }, parts);
 }
