@@ -103,7 +103,9 @@ class TensorBoard(unittest.TestCase):
         self.assertEqual(losses[:3], [2, math.inf, math.inf])
         self.assertTrue(math.isnan(losses[3]))
         self.assertEqual(list(events.PluginTagToContent("text")), ["notes"])
-        self.assertEqual(events.Tensors("notes")[0].tensor_proto.string_val, [f"    {NOTE}".encode()])
+        self.assertEqual(
+            events.Tensors("notes")[0].tensor_proto.string_val, [f"    {NOTE}".encode()]
+        )
 
 
 @unittest.skipUnless(shutil.which("chromium"), "needs chromium")
@@ -163,7 +165,9 @@ class Browser(unittest.TestCase):
         page = self.open("few/report.html")
         guarded = ["'" + name if name[0] in "=+-@" else name for name in NAMES]
         rows = self.download(page, "Each class")
-        self.assertEqual([(row["Class"], row["Count"]) for row in rows], [(n, "60") for n in guarded])
+        self.assertEqual(
+            [(row["Class"], row["Count"]) for row in rows], [(n, "60") for n in guarded]
+        )
         for row in self.download(page, "Most confidently wrong"):
             self.assertTrue(row["Example"].endswith(FILE))
             self.assertIn(row["Taken for"], guarded)

@@ -4,6 +4,7 @@ local dnn = require "dnnlua"
 local expect = require "tests.support.expect"
 local gpu = require "tests.support.gpu"
 local lfs = require "lfs"
+local preprocessing = require "dnnlua.models.preprocessing"
 local nn = dnn.nn
 
 local it, it_everywhere = gpu.declare(it)
@@ -137,6 +138,31 @@ describe("dnn.evaluate", function()
     end
   end)
 
+  it("reads a path with the model's preprocessing and classes", function()
+    local box = Sandbox.new()
+    finally(function() box:remove() end)
+    lfs.mkdir(box.folder .. "/light")
+    dnn.image.save(box.folder .. "/light/1.png", dnn.full({ 1, 5, 5 }, 200, { dtype = "u8" }))
+    local net = nn.Sequential { nn.Flatten(), function(x) return dnn.cat({ -x, x }, 2) end }
+    net.classes = { "dark", "light" }
+    net.preprocessing = preprocessing.new { channels = 1, size = 1, mean = 100, std = 50 }
+    local score = dnn.evaluate(net, box.folder)
+    assert.same({ 0, 1 }, score.counts)
+    assert.near(-math.log(sigmoid(4)), score.loss, 1e-6)
+  end)
+
+  it("takes a model that ends in a softmax, as Caffe's do", function()
+    dnn.seed(1)
+    local conv, set =
+      nn.Conv2d(2, 3, 1), dnn.data.tensors(dnn.randn(6, 2, 1, 1), { 1, 2, 3, 1, 2, 3 })
+    local model = nn.Sequential { conv, nn.Softmax() }
+    model.input_shape, model.class_count = { 2, 1, 1 }, 3
+    local wanted, got =
+      dnn.evaluate(nn.Sequential { conv, nn.Flatten() }, set), dnn.evaluate(model, set)
+    assert.near(wanted.loss, got.loss, 1e-6)
+    assert.near(wanted.mistakes[1].confidence, got.mistakes[1].confidence, 1e-6)
+  end)
+
   it("leaves the net as it was", function()
     local net = nn.Sequential { nn.BatchNorm(2) }
     dnn.evaluate(net, dnn.data.tensors(dnn.randn(4, 2), { 1, 2, 1, 2 }))
@@ -160,7 +186,8 @@ describe("dnn.evaluate", function()
   it("refuses wrong arguments", function()
     local set = dnn.data.tensors(dnn.zeros(2, 3), { 1, 2 })
     expect.fails("the net must be a module, not a dataset", dnn.evaluate, set, nn.Identity())
-    expect.fails("needs a data set", dnn.evaluate, nn.Identity(), "flowers")
+    expect.fails("needs a data set", dnn.evaluate, nn.Identity(), {})
+    expect.fails("the net has no preprocessing", dnn.evaluate, nn.Identity(), "flowers")
     expect.fails('did you mean "batch_size"', dnn.evaluate, nn.Identity(), set, { batch = 1 })
     expect.fails("the data has 2 classes, but the net has 3", dnn.evaluate, nn.Identity(), set)
   end)

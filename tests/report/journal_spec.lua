@@ -19,6 +19,7 @@ local function solver_at(step, net, test)
     epoch_steps = 50,
     net = net or nn.Linear(2, 2),
     device = dnn.device(),
+    judge = { verdict = function() end },
     tester = test and { settings = { test = test } },
   }
 end
@@ -223,6 +224,35 @@ describe("a run's records", function()
     local pixels = pixels_of(shown().details.test.mistakes[1].picture)
     assert.same({ 3, 112, 112 }, pixels.shape)
     assert.is_true(pixels[1]:min():item() > 250 and pixels[3]:max():item() < 5)
+  end)
+
+  it("come from a Solver, and show the test of the weights that it keeps", function()
+    for keep, step in pairs { best = 2, last = 4 } do
+      local net, set =
+        nn.Linear(2, 2), dnn.data.tensors(dnn.tensor { { 1, 0 }, { 0, 1 } }, { 1, 2 })
+      local function spoil(solver)
+        local sign = solver.step <= 2 and 1 or -1
+        net.weight:copy_(dnn.tensor { { 9, 0 }, { 0, 9 } } * sign)
+      end
+      dnn
+        .Solver {
+          net = net,
+          train = set,
+          test = set,
+          optimizer = dnn.optim.SGD(net, { lr = 0.01 }),
+          batch_size = 1,
+          epochs = 2,
+          keep = keep,
+          out = box.folder,
+          restart = true,
+          callbacks = { step = spoil, warning = function() end },
+          quiet = true,
+        }
+        :run()
+      local run = shown()
+      assert.same({ 1, 0 }, run.curves["test/accuracy"].values)
+      assert.same({ "finished", 2, step }, { run.run.status, run.best.step, run.details.test.step })
+    end
   end)
 
   it("let no text end the page's script", function()

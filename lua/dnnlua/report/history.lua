@@ -55,10 +55,21 @@ local function extend(curve, step, value)
 end
 
 ---@param test dnn.Entry
----@return number
-local function merit(test)
-  local figure = tonumber(test.accuracy) or -(tonumber(test.loss) or math.huge)
-  return figure == figure and figure or -math.huge
+---@return number accuracy
+---@return number loss
+local function merits(test)
+  local loss = tonumber(test.loss) or math.huge
+  if loss ~= loss then return -1, math.huge end
+  return tonumber(test.accuracy) or 0, loss
+end
+
+---@param test dnn.Entry
+---@package
+function History:add_test(test)
+  local accuracy, loss = merits(test)
+  local highest, its_loss = merits(self.best or test)
+  local is_best = accuracy > highest or accuracy == highest and loss < its_loss
+  if is_best or not self.best then self.best = test end
 end
 
 ---@param entry dnn.Entry
@@ -72,9 +83,7 @@ function History:add(entry)
       extend(self.curves[name], entry.step, entry[field])
     end
   end
-  if kind == "test" and (not self.best or merit(entry) > merit(self.best)) then
-    self.best = entry
-  end
+  if kind == "test" then self:add_test(entry) end
   if kind == "note" then table.insert(self.notes, entry) end
   if #self.notes > MOST_NOTES then table.remove(self.notes, MOST_NOTES // 2) end
 end

@@ -195,10 +195,12 @@ local function figures_of(fields)
   return figures
 end
 
+---The page's details are of the weights that the run would end with now: the last, or the best.
 ---@param score dnn.Score
 function Journal:test(score)
   self:add("test", figures_of(score))
-  self.unshown = { score = score, step = self.solver.step }
+  local step, verdict = self.solver.step, self.solver.judge:verdict()
+  if not verdict or verdict.step == step then self.unshown = { score = score, step = step } end
   self:refresh(0)
 end
 
@@ -244,7 +246,7 @@ local function describe_run(solver, settings, former)
     steps = solver.steps,
     epoch_steps = solver.epoch_steps,
     settings = next(settings) and settings or nil,
-    versions = machine.versions(),
+    versions = machine.versions(solver.device),
     hardware = machine.hardware(solver.device),
   }
 end

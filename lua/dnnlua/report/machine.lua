@@ -1,5 +1,7 @@
 -- The software and the hardware that a run is on.
 local core = require "dnnlua.core"
+local devices = require "dnnlua.device"
+local options = require "dnnlua.util.options"
 
 local machine = {}
 
@@ -12,13 +14,27 @@ local function look_up(path, pattern)
 end
 
 ---@return table<string, string>
-function machine.versions()
-  return {
+local function cuda_versions()
+  local found = core.cuda_versions()
+  if not found then return {} end
+  local function cuda(number) return ("%d.%d"):format(number // 1000, number % 1000 // 10) end
+  local cudnn = ("%d.%d.%d"):format(
+    found.cudnn // 10000,
+    found.cudnn // 100 % 100,
+    found.cudnn % 100
+  )
+  return { CUDA = cuda(found.toolkit), driver_CUDA = cuda(found.driver), cuDNN = cudnn }
+end
+
+---@param device dnn.Device
+---@return table<string, string>
+function machine.versions(device)
+  return options.merge(core.versions(), devices.is_gpu(device) and cuda_versions() or {}, {
     dnnlua = require("dnnlua").version, -- which is still loading when this file is
-    lua = _VERSION:match "[%d.]+",
-    linux = look_up("/proc/sys/kernel/osrelease", "%S+"),
-    os = look_up("/etc/os-release", 'PRETTY_NAME="(.-)"'),
-  }
+    Lua = _VERSION:match "[%d.]+",
+    Linux = look_up("/proc/sys/kernel/osrelease", "%S+"),
+    OS = look_up("/etc/os-release", 'PRETTY_NAME="(.-)"'),
+  })
 end
 
 ---@param device dnn.Device

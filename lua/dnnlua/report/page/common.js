@@ -104,7 +104,7 @@ function csvButton(file, columns, rows) {
 
 const MOST_ROWS = 1000;
 
-/** A table that sorts by any column. One without `show` holds text; `cell` draws a row's own way. */
+/** A table that sorts by any column. A column's `show` draws a figure, and its `cell` a row. */
 function listing(columns, rows, { sortBy, pick } = {}) {
   const holder = html("div.scroll");
   const kind = (column) => (column.show ? "" : ".text");

@@ -34,7 +34,12 @@ const CHARTS = [
 
 const classCount = (run) => run.details?.test?.classes.length;
 const stepOf = (run) => Math.max(0, ...Object.values(run.last).map((entry) => entry.step));
-const scoreOf = (run) => ({ ...run.last.test, ...(run.last.test && run.run.result) });
+
+/** A run may have ended with its best weights. */
+function scoreOf(run) {
+  const endsWithBest = run.best && run.best.loss === run.run.result?.loss;
+  return (endsWithBest ? run.best : run.last.test) ?? {};
+}
 
 function speedOf(run) {
   const speeds = sorted(run.curves["train/images_per_second"]?.values ?? [], (speed) => speed);
