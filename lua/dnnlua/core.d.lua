@@ -129,6 +129,7 @@ function core.program(device, steps, settings) end
 ---@return dnn.Tensor control
 function core.optimizer(device, rule) end
 
+---A clock for measuring wall time. It does not wait for any device.
 ---@return number seconds
 function core.clock() end
 

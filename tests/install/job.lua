@@ -29,6 +29,9 @@ local result = dnn
   :run()
 assert(result.accuracy == 1, "the net did not learn")
 
+local help = require "dnnlua.reference.help"("dnn.nn.Linear", function() end)
+assert(help:find "inputs: integer", "the prompt's help cannot find the annotations")
+
 local core = require "dnnlua.core"
 if os.getenv "EXPECT_CUDA" == "yes" then
   dnn.ones({ 3 }, { device = assert(core.open_device "dry:90") })

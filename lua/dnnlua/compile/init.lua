@@ -34,7 +34,7 @@ local OPTIONS = {
 ---@field is_profiling? boolean internal
 ---@field latest? dnn.Variant the one that ran last; internal
 ---@overload fun(...: any): ...
-local Compiled = {}
+local Compiled = { __name = "dnn.Compiled" }
 Compiled.__index = Compiled
 
 ---@param argument any

@@ -23,7 +23,7 @@ local augment = {}
 ---Gives new inputs and labels.
 ---@alias dnn.Effect fun(x: dnn.Tensor, labels: dnn.Tensor, draw: dnn.Draw, recipe: dnn.Recipe): ...
 
----Either a move, or tensor ops.
+---Either a move, or tensor ops. Its fields are internal.
 ---@class dnn.AugmentStep
 ---@field name string
 ---@field move? dnn.Move
@@ -92,6 +92,7 @@ end
 
 local SIZE = { size = { "counts", required = true } }
 
+---Cuts out the middle.
 ---@param settings { size: integer|integer[] }
 ---@return dnn.AugmentStep
 function augment.center_crop(settings)
@@ -102,6 +103,7 @@ function augment.center_crop(settings)
   )
 end
 
+---Cuts out a patch at a random place.
 ---@param settings { size: integer|integer[] }
 ---@return dnn.AugmentStep
 function augment.random_crop(settings)
@@ -170,6 +172,7 @@ end
 
 local FLIP_OPTIONS = { probability = { "fraction", 0.5 }, vertical = { "boolean", false } }
 
+---Mirrors left and right, or top and bottom, by default half of the time.
 ---@param settings? { probability: number?, vertical: boolean? }
 ---@return dnn.AugmentStep
 function augment.flip(settings)

@@ -19,6 +19,7 @@ local statistics = require "dnnlua.data.statistics"
 local survey = require "dnnlua.data.survey"
 local trace = require "dnnlua.compile.trace"
 
+---What `feed` gives to `prepare`. Its form is internal.
 ---@alias dnn.RawBatch dnn.Tensor|dnn.RawImages|table
 
 ---@class dnn.RawImages
@@ -46,7 +47,7 @@ local trace = require "dnnlua.compile.trace"
 ---@field classes? string[] names by label; nil if the targets are not classes
 ---@field shape dnn.Shape of one input, after augmentation
 ---@field skipped string[] why each example that was left out could not be read
----@field normalization dnn.Normalization
+---@field normalization dnn.Normalization internal
 ---@field source dnn.Source internal
 ---@field recipe dnn.Recipe internal
 ---@field sizes? dnn.SizeSchedule internal

@@ -51,7 +51,7 @@ end
 
 ---@alias dnn.MemberVisitor fun(name: string, item: dnn.Module|dnn.Tensor, holder: table, key: any)
 
----Calls `visit` for each child, parameter and buffer of this module alone, in order.
+---Calls `visit` for each child, parameter and buffer of this module alone, in order. Internal.
 ---@param visit dnn.MemberVisitor
 function Module:each_member(visit)
   for _, key in ipairs(self._keys) do
@@ -89,6 +89,7 @@ end
 ---@return boolean?
 local function is_parameter(item) return state.is_tensor(item) and state.of(item).is_parameter end
 
+---The tensors that are trained, in the order in which they were assigned.
 ---@param globs? string|string[] paths of parameters or of layers; `*` and `?` are wildcards
 ---@return dnn.Tensor[] parameters
 ---@return string[] paths
@@ -133,6 +134,7 @@ local function watch(module)
   end)
 end
 
+---Sets the mode of this layer and all below it, for batch norm and dropout.
 ---@param mode? boolean true by default
 ---@return self
 function Module:train(mode)

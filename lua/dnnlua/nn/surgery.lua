@@ -61,6 +61,7 @@ end
 ---@return dnn.Module self
 function surgery.freeze(self, selection) return set_trainable("freeze", self, selection, false) end
 
+---Undoes `freeze`.
 ---@param self dnn.Module
 ---@param selection? dnn.Selection
 ---@return dnn.Module self
@@ -90,6 +91,7 @@ function surgery.freeze_batch_norm(self, selection)
   return keep_statistics("freeze_batch_norm", self, selection, true)
 end
 
+---Undoes `freeze_batch_norm`.
 ---@param self dnn.Module
 ---@param selection? dnn.Selection
 ---@return dnn.Module self

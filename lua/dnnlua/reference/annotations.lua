@@ -71,13 +71,13 @@ function annotations.adopt(block, signature)
   local parameters, results = signature:match "^fun(%b()):?%s*(.*)"
   if not parameters then return false end
   block.is_function, block.parameters = true, {}
-  local rest = parameters:sub(2, -2)
-  while rest ~= "" do
-    local name, after = rest:match "^([%w_.?]+)[:,]?%s*(.*)"
-    local kind = rest:find "^[%w_.?]+:" and split_type((after:gsub(", ([%w_.?]+:)", " %1"))) or ""
-    kind = after:sub(1, #kind)
+  local list = parameters:sub(2, -2)
+  for _, brackets in ipairs { "%b()", "%b{}", "%b<>" } do
+    list = list:gsub(brackets, function(inside) return (inside:gsub(",", "\0")) end)
+  end
+  for parameter in list:gmatch "[^,]+" do
+    local name, kind = parameter:gsub("\0", ","):match "^%s*([^:]*):?%s*(.*)"
     table.insert(block.parameters, { name = name, type = kind, text = "" })
-    rest = after:sub(#kind + 1):gsub("^,%s*", "")
   end
   block.results = { results ~= "" and { name = "", type = results, text = "" } or nil }
   return true

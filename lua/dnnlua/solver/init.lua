@@ -104,6 +104,7 @@ function Solver:go_to(step)
   self.epoch = math.min(step // self.epoch_steps + 1, self.epochs)
 end
 
+---Sets up a training run, which `run` starts.
 ---@param given dnn.SolverOptions
 ---@return dnn.Solver
 local function new(given)

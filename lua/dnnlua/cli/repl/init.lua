@@ -41,6 +41,7 @@ end
 ---@param message string
 ---@package
 function Repl:report(message)
+  if self.input.is_terminal and message:find "^interrupted!" then io.stderr:write "\n" end
   local number = tonumber(message:match "%f[%w]stdin:(%d+)")
   local is_in_sight = self.input.is_terminal and number == #self.lines
   local line = not is_in_sight and self.lines[number]
