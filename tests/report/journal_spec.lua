@@ -283,6 +283,16 @@ describe("a run's records", function()
       assert.same({ "x/run", "y/run", "other" }, { runs[1].name, runs[2].name, runs[3].name })
     end)
 
+    it("with a warning if lines before the last are damaged", function()
+      record(0, { 1, 2 })
+      local whole = box:read "metrics.jsonl"
+      box:write("metrics.jsonl", "\u{FEFF}" .. whole:gsub("\n", "\r\n\n") .. '{"kind')
+      assert.equal("", report(".").err)
+      box:write("metrics.jsonl", whole:gsub("\n", "\n\0\0\n", 1))
+      assert.matches("passing over 1 damaged line, from line 2 on", report(".").err)
+      assert.same({ 1, 2 }, shown().curves["train/loss"].steps)
+    end)
+
     it("or say what is wrong", function()
       local function assert_fails(status, text, ...)
         local run = report(...)

@@ -2,6 +2,7 @@
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
 local json = require "dnnlua.report.json"
+local phase = require "dnnlua.util.phase"
 
 local records = {}
 
@@ -28,19 +29,27 @@ local function is_entry(entry)
     and (entry.kind ~= "note" or type(entry.text) == "string")
 end
 
----Passes over damaged lines, such as a last one that a kill has cut off.
+---Passes over damaged lines. Only a last one, which a kill may have cut off, goes unmentioned.
 ---@param folder string
 ---@param visit fun(entry: dnn.Entry, line: string)
 function records.each_entry(folder, visit)
   local path = folder .. "/" .. records.METRICS
   if not files.kind(path) then return end
   local file <close> = files.open(path)
-  for line in file:lines() do
+  local _ <close> = phase("reading " .. path)
+  local number, damaged = 0, {}
+  for line in file:lines "L" do
     local entry = json.decode(line)
+    number = number + 1
     if is_entry(entry) then
-      visit(entry --[[@as dnn.Entry]], line)
+      visit(entry --[[@as dnn.Entry]], (line:gsub("\r?\n$", "")))
+    elseif line:find "%S" and (entry or line:find "[\r\n]") then
+      damaged[#damaged + 1] = number
     end
   end
+  if #damaged == 0 then return end
+  local message = "dnnlua: %s: passing over %d damaged line%s, from line %d on\n"
+  io.stderr:write(message:format(path, #damaged, damaged[2] and "s" or "", damaged[1]))
 end
 
 ---@param folder string
