@@ -74,26 +74,29 @@ static unsigned char suspend(EditLine *line, int key) {
 }
 
 static void bind_keys(EditLine *line) {
-    static const char *const KEYS[][2] = {
-        {"^I", "complete"},
-        {"^C", "cancel"},
-        {"^Z", "suspend"},
-        {"^R", "em-inc-search-prev"},
-        {"^W", "ed-delete-prev-word"},
-        {"\033[3~", "ed-delete-next-char"},
-        {"\033[1~", "ed-move-to-beg"},
-        {"\033[4~", "ed-move-to-end"},
-        {"\033[1;5C", "em-next-word"},
+    static const char *const DEFAULTS[][2] = {
+        {"^R", "em-inc-search-prev"},       {"^W", "ed-delete-prev-word"},
+        {"\033[3~", "ed-delete-next-char"}, {"\033[1~", "ed-move-to-beg"},
+        {"\033[4~", "ed-move-to-end"},      {"\033[1;5C", "em-next-word"},
         {"\033[1;5D", "ed-prev-word"},
     };
+    static const struct {
+        const wchar_t *key, *name; // wide, since the narrow EL_ADDFN leaks
+        unsigned char (*action)(EditLine *, int);
+    } OWN[] = {
+        {L"^I", L"complete", complete}, {L"^C", L"cancel", cancel}, {L"^Z", L"suspend", suspend}};
+
     el_set(line, EL_EDITOR, "emacs");
-    el_set(line, EL_ADDFN, "complete", "Complete a name or a path", complete);
-    el_set(line, EL_ADDFN, "cancel", "Drop what has been typed", cancel);
-    el_set(line, EL_ADDFN, "suspend", "Return to the shell", suspend);
+    for (size_t i = 0; i < sizeof DEFAULTS / sizeof *DEFAULTS; i++)
+        el_set(line, EL_BIND, DEFAULTS[i][0], DEFAULTS[i][1], NULL);
+    el_source(line, NULL); // the user's ~/.editrc, which may replace them all by vi's
     // While a line is edited Ctrl-C is a key, which unlike a signal cannot come at a bad moment.
     el_set(line, EL_SETTY, "-d", "-isig", NULL);
-    for (size_t i = 0; i < sizeof KEYS / sizeof *KEYS; i++)
-        el_set(line, EL_BIND, KEYS[i][0], KEYS[i][1], NULL);
+    for (size_t i = 0; i < sizeof OWN / sizeof *OWN; i++) {
+        el_wset(line, EL_ADDFN, OWN[i].name, OWN[i].name, OWN[i].action);
+        el_wset(line, EL_BIND, OWN[i].key, OWN[i].name, NULL);
+        el_wset(line, EL_BIND, L"-a", OWN[i].key, OWN[i].name, NULL);
+    }
 }
 
 static History *load_history(const char *path) {
@@ -121,7 +124,6 @@ static int new_editor(lua_State *L) {
     el_set(self->line, EL_SIGNAL, 1);
     el_set(self->line, EL_HIST, history, self->history);
     bind_keys(self->line);
-    el_source(self->line, NULL); // the user's ~/.editrc
     return 1;
 }
 
