@@ -129,6 +129,12 @@ if true then]]
     assert.is_nil(outcome.err:find "%.lua")
   end)
 
+  it("survives the loss of Lua's own globals", function()
+    local input =
+      'type, table, load, next = "test", 1, 2, 3\n{ type, table, load, next, dnn.ones(2):numel() }'
+    answers('{ "test", 1, 2, 3, 2 }\n', input)
+  end)
+
   it("goes on after Ctrl-C", function()
     local press = "io.popen('kill -INT $PPID'):close() for _ = 1, 1e9 do end print 'went on'\n"
     assert.equal("7\n", converse(press .. press .. "7\n").out)

@@ -54,12 +54,14 @@ end
 ---@return boolean has_succeeded
 function Repl:attempt(action, ...)
   local function describe(problem)
+    self.locals:restore_built_ins()
     self.locals:rescue()
     return errors.describe(problem) -- a tail call, so that it sees the stack as we did
   end
   self.forget_interrupt()
   local ok, report = xpcall(action, describe, ...)
   self.forget_interrupt()
+  self.locals:restore_built_ins()
   if not ok then self:report(tostring(report)) end
   return ok
 end
@@ -91,6 +93,7 @@ end
 function Repl:evaluate(code, is_quiet)
   local started = core.clock()
   local values = table.pack(self.locals:compile(code, "=stdin")())
+  self.locals:restore_built_ins()
   if devices.is_chosen() then dnn.synchronize() end
   local seconds = core.clock() - started
   if values.n > 0 then self.locals:declare("_", values[1]) end
@@ -104,8 +107,8 @@ end
 ---@param topic string
 ---@package
 function Repl:answer(topic)
-  if topic == "" then return print(GUIDE) end
-  print(help(topic, function(chain) return syntax.follow(chain, self.locals) end))
+  local function look_up(chain) return syntax.follow(chain, self.locals) end
+  io.stdout:write(topic == "" and GUIDE or help(topic, look_up), "\n")
 end
 
 ---@param prompt string
@@ -145,7 +148,7 @@ function Repl:run()
   end
   repeat
     local line = self:read_line "> "
-    local topic = line and line:match "^%s*%?%s*(.-)%s*$"
+    local topic = line and line:match "^%s*%?%s*(.-)[%s().:]*$"
     if line and topic then
       self.input.remember(line)
       self:attempt(self.answer, self, topic)

@@ -16,6 +16,12 @@ local DEEPEST_LEVEL = 300 -- after a stack overflow, a walk to the bottom takes 
 -- Something to close rules out tail calls, which would take the user's line off the stack.
 local WRAPPER = "local %s = ...; return function(...) local __frame <close> = nil; %s\nend"
 
+-- Lua's own globals, as they were before the user's code. Wrapping `print` harms nothing.
+local globals, next, BUILT_IN = _G, next, {}
+for name, value in next, globals do
+  if name ~= "print" and name ~= "dnn" and name ~= "arg" then BUILT_IN[name] = value end
+end
+
 ---@return dnn.cli.Locals
 function Locals.new() return setmetatable({ holders = {} }, Locals) end
 
@@ -81,6 +87,17 @@ function Locals:compile(code, chunk_name)
   end
   self.running = chunk
   return chunk
+end
+
+---After `type = "test"` neither the library nor the prompt could work. Such globals get their
+---values back, and the user's become locals.
+function Locals:restore_built_ins()
+  for name, value in next, BUILT_IN do
+    if globals[name] ~= value then
+      self:declare(name, globals[name])
+      globals[name] = value
+    end
+  end
 end
 
 ---Keeps the locals of a chunk that will not reach its end. Call it from a message handler.
