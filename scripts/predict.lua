@@ -155,7 +155,7 @@ end
 ---@param request table
 local function predict(request)
   local paths = find_images(request.images)
-  request.classes = request.classes and flags.read_classes(request.classes)
+  request.classes = flags.read_classes(request.classes)
   if not request.weights and (zoo.has(request.model) or request.model:find "%.prototxt$") then
     errors.raise(
       "%s has no weights; give --weights, or a name such as timm/resnet18.a1_in1k",

@@ -146,7 +146,7 @@ describe("a model in timm's format", function()
 
   it("is refused with the reason", function()
     local function refuses(message, config)
-      box:write("other/model.safetensors", "")
+      save(nn.Linear(1, 1), box:write("other/model.safetensors", ""))
       expect.fails(message, dnn.models.load, box:write("other/config.json", config):match "^(.*)/")
     end
     refuses('is for "vit_tiny", which is not in the zoo', '{ "architecture": "vit_tiny" }')

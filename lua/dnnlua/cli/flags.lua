@@ -14,8 +14,8 @@ local LARGEST_SIDE = 1 << 15
 local function number(wanted, accept)
   return function(text)
     local value = tonumber(text)
-    value = value and math.abs(value) < math.huge and accept(value)
-    if value then return value end
+    local accepted = value and math.abs(value) < math.huge and accept(value)
+    if accepted then return accepted end
     return nil, ('"%s" is not %s'):format(text, wanted)
   end
 end
@@ -79,9 +79,9 @@ function flags.add_model(parser)
   parser:option("--std", "likewise, what then divides them"):convert(levels(flags.positive))
 end
 
----@param path string
----@return string[] names
-function flags.read_classes(path) return delimited.names(files.head(path)) end
+---@param path? any of a file with a name on each line
+---@return string[]? names
+function flags.read_classes(path) return path and delimited.names(files.head(path)) end
 
 ---Calls a command's work. Its errors name the library's options, which are flags here.
 ---@param action function

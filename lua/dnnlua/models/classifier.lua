@@ -46,12 +46,13 @@ function Classifier.new(model, settings)
   if #classes ~= count then
     errors.raise("the model has %d classes, but there are %d names", count, #classes)
   end
+  model:eval()
   return setmetatable({
     classes = classes,
     preprocessing = preprocessing.for_model(model, settings),
     input_shape = model.input_shape,
     batch_size = settings.batch,
-    forward = compile_forward(model:eval()),
+    forward = compile_forward(model),
   }, Classifier)
 end
 
@@ -62,7 +63,8 @@ end
 function Classifier:run(set, visit)
   local size = math.min(self.batch_size, #set)
   for x in set:batches { size = size } do
-    local y = autograd.no_grad(self.forward, #x < size and x:pad(1, 0, size - #x) or x)
+    local full = #x < size and x:pad(1, 0, size - #x) or x
+    local y = autograd.no_grad(function() return self.forward(full) end)
     visit(y:slice(1, 1, #x):to "cpu")
   end
 end

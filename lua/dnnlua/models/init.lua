@@ -83,8 +83,10 @@ end
 local function from_model_file(file, path, settings)
   if path then errors.raise("%s: %s has its own weights; leave out %s", LOAD, file, path) end
   local net = darknet.revive(model_file.load(file))
-  local keeps_head = (settings.classes or net.class_count) == net.class_count
-  return keeps_head and net or net:replace_head(settings.classes)
+  if (settings.classes or net.class_count) ~= net.class_count then
+    net:replace_head(settings.classes)
+  end
+  return net
 end
 
 ---A model on the default device.

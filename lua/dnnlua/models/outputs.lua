@@ -11,12 +11,13 @@ local KEEPS_NUMBERS = { clone = true, flatten = true, reshape = true, squeeze = 
 ---@param model dnn.Model
 ---@return boolean
 function outputs.are_probabilities(model)
-  local steps = record.inference(model, inputs.of(model, {}), function() return true end).steps
-  local last = #steps
-  while last > 0 and KEEPS_NUMBERS[steps[last].op] do
-    last = last - 1
+  local call = record.inference(model, inputs.of(model, {}), function() return true end)
+  local is_probability = {}
+  for _, step in ipairs(call.steps) do
+    local passes_on = KEEPS_NUMBERS[step.op] and is_probability[step.arguments[1]]
+    if step.op == "softmax" or passes_on then is_probability[step.gives[1]] = true end
   end
-  return last > 0 and steps[last].op == "softmax"
+  return is_probability[call.results[1]] == true
 end
 
 ---@param model dnn.Model

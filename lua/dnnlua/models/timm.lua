@@ -28,7 +28,7 @@ timm.CONFIG, timm.WEIGHTS = "config.json", "model.safetensors"
 
 ---@class dnn.timm.Options
 ---@field classes? integer
----@field reinitialize? string|string[]
+---@field reinitialize? string[]
 ---@field quiet? boolean
 
 local CONFIG = {
@@ -74,9 +74,8 @@ function timm.read_config(path)
     known[name] = all[name] or inner[name]
   end
   known.label_names = known.label_names or all.labels
-  known.architecture = type(known.architecture) == "string" and known.architecture:match "^[^.]*"
-    or nil
   local config = options.read(path, known, CONFIG)
+  config.architecture = config.architecture and config.architecture:match "^[^.]*" -- less a tag
   check_config(path, config)
   return config
 end
@@ -103,10 +102,11 @@ end
 ---@return string[]?
 local function class_names(config, count)
   local given, names = config.label_names, {}
-  for i = 1, given and count or 0 do
+  if not given then return nil end
+  for i = 1, count do
     names[i] = tostring(given[i] or given[tostring(i - 1)] or i - 1)
   end
-  return names[1] and names
+  return names
 end
 
 ---@param stored table<string, dnn.Tensor>

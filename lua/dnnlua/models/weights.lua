@@ -44,9 +44,9 @@ function weights.plain_names(stored)
 end
 
 ---@param net dnn.Module
----@param globs string|string[]
+---@param globs string[]
 local function check_globs(net, globs)
-  for _, glob in ipairs(type(globs) == "table" and globs or { globs }) do
+  for _, glob in ipairs(globs) do
     if #net:tensors(glob) == 0 then
       local nearest = errors.nearest(glob, select(2, net:modules()))
       errors.raise('there is no layer "%s" to reinitialize; did you mean "%s"?', glob, nearest)
@@ -76,7 +76,7 @@ end
 ---@param net dnn.Module
 ---@param stored table<string, dnn.Tensor>
 ---@param source string the file, for messages
----@param kept_out? string|string[] layers that are not loaded
+---@param kept_out? string[] layers that are not loaded
 ---@return dnn.LoadReport
 function weights.copy(net, stored, source, kept_out)
   check_globs(net, kept_out or {})

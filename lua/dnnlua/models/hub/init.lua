@@ -75,13 +75,14 @@ end
 
 ---@param repository dnn.hub.Repository
 ---@param name string
----@param why string
+---@param why? string nil if the hub was not asked
 ---@param is_refused? boolean
 local function report_missing(repository, name, why, is_refused)
   local advice = is_refused
       and "check the name, that the model has safetensors, and HF_TOKEN if it is private"
     or "put its config.json and model.safetensors in a folder, and load that"
   local message = '"%s" is no file or folder, and its %s cannot be had from %s (%s); %s'
+  why = why or "HF_HUB_OFFLINE is set, and the cache lacks it"
   errors.raise(message, repository.id, name, environment.endpoint(), why, advice)
 end
 
@@ -93,7 +94,7 @@ function hub.fetch(repository, name)
   local revision = repository.revision
   local cached = snapshot_path(repository, cached_commit(repository), name)
   local is_fixed = #revision == 40 and revision:find "^%x+$" and files.kind(cached)
-  local file, why, is_refused = nil, "HF_HUB_OFFLINE is set, and the cache lacks it", false
+  local file, why, is_refused
   if not is_fixed and not environment.is_on("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE") then
     local place = ("/%s/resolve/%s/%s"):format(repository.id, revision:gsub("/", "%%2F"), name)
     file, why, is_refused = transfer.look_up(environment.endpoint() .. place)

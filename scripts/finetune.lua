@@ -1,0 +1,246 @@
+-- Fine-tunes a pretrained model on a folder, a list or an LMDB.
+--
+-- Copy this file to change the recipe, or call it from a script:
+--
+--   local finetune = require "dnnlua.finetune"
+--   local score, model = finetune { model = "timm/resnet18.a1_in1k", data = "pets", epochs = 5 }
+local dnn = require "dnnlua"
+local arguments = require "dnnlua.cli.arguments"
+local flags = require "dnnlua.cli.flags"
+local options = require "dnnlua.util.options"
+local outputs = require "dnnlua.models.outputs"
+local preprocessing = require "dnnlua.models.preprocessing"
+local reader_for = require "dnnlua.data.readers"
+local summarise = require "dnnlua.report.summary"
+local zoo = require "dnnlua.models.zoo"
+
+local aug = dnn.data.augment
+
+local OPTIONS = {
+  model = { "string|table", required = true },
+  weights = { "string" },
+  data = { "string", required = true },
+  classes = { "table" },
+  out = { "string" },
+  size = { "counts" },
+  epochs = { "count", 10 },
+  batch = { "count", 32 },
+  lr = { "positive" },
+  head_lr_mult = { "amount", 5 },
+  layer_decay = { "fraction", 1 },
+  weight_decay = { "amount", 0.05 },
+  freeze = { "table" },
+  head_only = { "boolean", false },
+  freeze_batch_norm = { "boolean", false },
+  flip = { "boolean", true },
+  crop = { "boolean", true },
+  balance = { "boolean", false },
+  val_share = { "fraction", 0.15 },
+  mean = { "number|table" },
+  std = { "number|table" },
+  skip_bad = { "boolean" },
+  seed = { "integer", 0 },
+  restart = { "boolean" },
+  quiet = { "boolean", false },
+}
+
+local CROP_AREA = { 0.5, 1 }
+local RELATIVE_RATE = 0.01
+local WARM_UP, AVERAGED = 0.1, 0.03 -- parts of the run
+
+---@param settings table
+---@param format string
+---@param ... any
+local function say(settings, format, ...)
+  if not settings.quiet then io.stderr:write("dnnlua: ", format:format(...), "\n") end
+end
+
+---A model that is given by its name starts without the rates and the freezing of its last job.
+---@param settings table
+---@return dnn.Model
+local function load_model(settings)
+  if type(settings.model) == "table" then return settings.model end
+  local model = dnn.models.load(settings.model, settings.weights)
+  if zoo.has(settings.model) and not settings.weights then
+    say(
+      settings,
+      "%s starts from random weights; pretrained ones have names such as timm/resnet18.a1_in1k",
+      settings.model
+    )
+  end
+  model:unfreeze():unfreeze_batch_norm():set_multipliers { lr_mult = 1, decay_mult = 1 }
+  return model
+end
+
+---The model's own colours and levels, at the size that is asked for.
+---@param model dnn.Model
+---@param settings table
+---@return dnn.Preprocessing
+local function choose_preprocessing(model, settings)
+  local own, size =
+    preprocessing.for_model(model, settings),
+    options.pair(settings.size or { table.unpack(model.input_shape, 2) })
+  return preprocessing.new {
+    channels = own.channels,
+    bgr = own.bgr,
+    steps = settings.crop and preprocessing.centre(size, preprocessing.USUAL_CROP)
+      or { { name = "resize", size = size } },
+    mean = preprocessing.by_channel(own.mean),
+    std = preprocessing.by_channel(own.std),
+  }
+end
+
+---@param how dnn.Preprocessing
+---@param settings table
+---@return dnn.Dataset train
+---@return dnn.Dataset val
+local function open_data(how, settings)
+  local train, val = preprocessing.open(
+    how,
+    settings.data,
+    { skip_bad = settings.skip_bad, classes = settings.classes }
+  )
+  if #train.classes < 2 then
+    error(settings.data .. " has one class, and a classifier needs two", 0)
+  end
+  if not val then
+    train, val = train:split { share = settings.val_share, seed = settings.seed }
+    preprocessing.apply(how, val)
+    say(settings, "%s has no val set, so %d of its images are held out", settings.data, #val)
+  end
+  local size = { val.shape[2], val.shape[3] }
+  train:augment {
+    settings.crop and aug.random_resized_crop { size = size, area = CROP_AREA }
+      or aug.resize { size = size },
+    settings.flip and aug.flip() or nil,
+  }
+  return settings.balance and train:balance() or train, val
+end
+
+---@param model dnn.Model
+---@param classes string[]
+---@param settings table
+local function adapt_model(model, classes, settings)
+  model:train()
+  local knows_classes = table.concat(model.classes or {}, "\0") == table.concat(classes, "\0")
+  if not knows_classes or outputs.are_probabilities(model) then model:replace_head(#classes) end
+  if outputs.are_probabilities(model) then
+    error("the model ends in a softmax; take that off", 0)
+  end
+  local head = outputs.head(model)
+  model.classes = classes
+  model
+    :set_multipliers { only = head, lr_mult = settings.head_lr_mult }
+    :decay_rates(settings.layer_decay)
+  for _, parameter in ipairs(model:parameters()) do
+    if parameter:dim() < 2 then parameter.decay_mult = 0 end
+  end
+  local frozen = settings.head_only and { except = head }
+    or settings.freeze and { only = settings.freeze }
+  if frozen then model:freeze(frozen):freeze_batch_norm(frozen) end
+  if settings.freeze_batch_norm then model:freeze_batch_norm() end
+end
+
+---Adam moves a weight by about its rate, whatever its size, and sizes differ tenfold between one
+---pretraining and another. So the default goes with the middle one of the layers' sizes.
+---@param model dnn.Model
+---@return number
+local function default_rate(model)
+  local sizes = {}
+  for _, parameter in ipairs(model:parameters()) do
+    local weights = parameter:dim() > 1 and parameter:detach():to "cpu"
+    sizes[#sizes + 1] = weights and weights:norm():item() / math.sqrt(weights:numel()) or nil
+  end
+  table.sort(sizes)
+  local rate = tonumber(("%.1e"):format(RELATIVE_RATE * sizes[#sizes // 2 + 1])) or 0
+  return rate > 0 and rate or error("most of the model's weights are 0; give it --weights", 0)
+end
+
+---@param given table
+---@return dnn.Score score of the weights that were kept, on the held-out set
+---@return dnn.Model model
+local function finetune(given)
+  local settings = options.read("finetune", given, OPTIONS)
+  dnn.seed(settings.seed)
+  local reader, model = reader_for(settings.data), load_model(settings)
+  -- Image files are read with any model's channels, but IDX and CIFAR files have their own.
+  if not reader.has_records then model:set_input_channels(reader.open(settings.data).shape[1]) end
+  local train, val = open_data(choose_preprocessing(model, settings), settings)
+  model.input_shape, model.preprocessing = val.shape, preprocessing.of(val)
+  adapt_model(model, train.classes, settings)
+
+  local batch = math.min(settings.batch, #train)
+  local steps = #train // batch * settings.epochs
+  local rate = dnn.schedule.warmup(
+    dnn.schedule.cosine(settings.lr or default_rate(model)),
+    { steps = math.ceil(WARM_UP * steps) }
+  )
+  dnn
+    .Solver({
+      net = model,
+      train = train,
+      test = val,
+      batch_size = batch,
+      epochs = settings.epochs,
+      optimizer = dnn.optim.AdamW(model, { lr = rate, weight_decay = settings.weight_decay }),
+      average = 1 - 1 / math.max(AVERAGED * steps, 2),
+      keep = "best",
+      seed = settings.seed,
+      out = settings.out,
+      recipe = {
+        model = type(settings.model) == "string" and settings.model,
+        weights = settings.weights,
+      },
+      restart = settings.restart,
+      quiet = settings.quiet,
+    })
+    :run()
+  return dnn.evaluate(model, val, { batch_size = batch }), model
+end
+
+---@return table settings
+local function parse_arguments()
+  local parser =
+    arguments.parser("finetune", "Gives a model a new head, and trains it on your images.")
+  local function option(name, help, convert)
+    local default = OPTIONS[name:gsub("-", "_")][2]
+    parser
+      :option("--" .. name, default and ("%s (default: %g)"):format(help, default) or help)
+      :convert(convert)
+  end
+  flags.add_model(parser)
+  parser
+    :option("--data", "class folders, with or without train/ and val/; a list; an LMDB")
+    :count(1)
+  parser:option("--out", "the run's folder; a run that was stopped goes on"):count(1)
+  option("size", "the input, as SIDE or WIDTHxHEIGHT (default: the model's)", flags.size)
+  option("epochs", "passes over the data", flags.count)
+  option("batch", "images in a step", flags.count)
+  option("lr", "AdamW's peak rate (default: a hundredth of the weights' size)", flags.positive)
+  option("head-lr-mult", "the head's rate, in units of that", flags.amount)
+  option("layer-decay", "each block's rate, in units of the next block's", flags.fraction)
+  option("weight-decay", "of filters", flags.amount)
+  parser:mutex(
+    parser
+      :option("--freeze", "layers to leave alone: paths or globs, joined by commas")
+      :convert(flags.words),
+    parser:flag("--head-only", "leave all alone but the head")
+  )
+  parser:flag("--freeze-batch-norm", "keep batch norm's statistics, as small batches need")
+  parser:flag("--no-flip --no-mirror", "never mirror images"):target("flip"):action "store_false"
+  parser:flag("--no-crop", "stretch whole images"):target("crop"):action "store_false"
+  parser:flag("--balance", "show rare classes as often as common ones")
+  option("val-share", "the part to hold out, if there is no val set", flags.fraction)
+  parser:flag("--skip-bad", "leave out and count what cannot be read")
+  option("seed", "of the head, the split and the order", flags.whole)
+  parser:flag("--restart", "start afresh, in place of the run that is in the folder")
+  return parser:parse()
+end
+
+-- `require` passes a module its name and its file.
+if select(2, ...) == debug.getinfo(1, "S").source:sub(2) then return finetune end
+
+flags.explaining(function(settings)
+  settings.classes = flags.read_classes(settings.classes)
+  print(summarise((finetune(settings))))
+end, parse_arguments())
