@@ -57,6 +57,26 @@ describe("a Caffe solver", function()
     )
   end
 
+  it("runs a net whose every lr_mult is 0, with a warning", function()
+    local frozen = NET:format("", 4):gsub("loss_weight", "param { lr_mult: 0 } %0")
+    for _, fields in ipairs { "weight_decay: 1", "larc: true" } do
+      local weights, log = train(fields, frozen)
+      expect.close({ 1, 1 }, weights, 0)
+      contains(log, "no weight will change")
+    end
+  end)
+
+  it("trains a net whose own state is TEST, without its dropout", function()
+    local dropout = " layer { type: 'Dropout' bottom: 'x' top: 'x' }\n"
+    local net = "state { phase: TEST } " .. NET:format("", 4):gsub("\n", dropout, 1)
+    expect.close({ 0.7, 0.6 }, (train("", net)), 1e-6)
+  end)
+
+  it(
+    "refuses to clip gradients to 0",
+    function() expect.fails("would make every gradient 0", train, "clip_gradients: 0") end
+  )
+
   for _, scale in ipairs { 1.5, 1024 } do
     gpu.it_everywhere(it, "clips by the global norm at a loss scale of " .. scale, function()
       local fields =

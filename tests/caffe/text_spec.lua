@@ -72,6 +72,16 @@ describe("a net's definition", function()
     assert.equal("all both either not_a", names(text, { stage = { "b", "a" } }))
   end)
 
+  it("takes enums by number, and passes over another type's block", function()
+    local layer = support.definition([[layer {
+      type: "Pooling" include { phase: 0 } forward_type: 2 python_param { module: "old" }
+      pooling_param { pool: 1 } hinge_loss_param { norm: 2 } }]]).layers[1]
+    local found = { layer.forward_type, layer.pooling_param.pool, layer.hinge_loss_param.norm }
+    assert.same({ "FLOAT16", "AVE", "L2" }, found)
+    assert.equal("BINARYPROTO", solver("snapshot_format: 1").snapshot_format)
+    expect.fails("solver_mode must be one of CPU, GPU, not 2", solver, "solver_mode: 2")
+  end)
+
   it("upgrades V1", function()
     local net = support.net [[
       input: "x" input_dim: [2, 3, 1, 1]

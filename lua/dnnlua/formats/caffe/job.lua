@@ -238,6 +238,7 @@ end
 function Job:solve()
   local compiling <close> = phase "compiling the training step"
   self.compiling = compiling
+  self.train.net.training = true -- for the Solver; its layers may be in TEST, by the net's `state`
   Solver({
     net = self.train.net,
     train = self.train --[[@as any]],

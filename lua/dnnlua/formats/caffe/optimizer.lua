@@ -1,4 +1,5 @@
 -- The optimizer that a solver's fields describe.
+local log = require "dnnlua.formats.caffe.log"
 local message = require "dnnlua.formats.protobuf.message"
 local optim = require "dnnlua.optim"
 local options = require "dnnlua.util.options"
@@ -47,6 +48,20 @@ local function method_of(solver)
   return solver.larc and (solver.larc_policy == "clip" and "LARC" or "LARS") or name
 end
 
+---Caffe runs a net whose every lr_mult is 0, which is a way to renew batch norm's statistics. A
+---step needs some gradient, so the last blob gets one that its rate of 0 leaves unused.
+---@param solver dnn.proto.Message
+---@param net dnn.Module
+local function allow_frozen(solver, net)
+  local parameters = net:parameters()
+  for _, parameter in ipairs(parameters) do
+    if parameter.requires_grad then return end
+  end
+  if #parameters == 0 then return end
+  log.warn("%s: every lr_mult in the net is 0, so no weight will change", message.place(solver))
+  parameters[#parameters].requires_grad = true
+end
+
 ---@param plan dnn.caffe.Plan
 ---@param net dnn.Module
 ---@param start dnn.caffe.Start
@@ -56,8 +71,13 @@ return function(plan, net, start, loss_scale)
   local solver = plan.solver
   local name, lr = method_of(solver), plan.lr or rates.lr(solver, start)
   for _, parameter in ipairs(solver.larc and net:parameters() or {}) do
-    parameter.lr_mult = 1 -- LARC's own ratio takes its place
+    if parameter.requires_grad then parameter.lr_mult = 1 end -- LARC's own ratio takes its place
   end
+  if solver.clip_gradients == 0 then
+    local problem = "clip_gradients: 0 would make every gradient 0; delete it for no clipping"
+    message.reject(solver, "clip_gradients", problem)
+  end
+  allow_frozen(solver, net)
   local ok, optimizer = pcall(
     optim[name],
     net,

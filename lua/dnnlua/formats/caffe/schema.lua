@@ -9,11 +9,28 @@ local flag, number, text = message.flag, message.number, message.text
 
 local schema = {}
 
-local PHASE = choice(nil, { "TRAIN", "TEST" })
-local TYPE = choice(nil, { "FLOAT", "FLOAT16", "DOUBLE" })
+---A choice that may also be given by its number, as `solver_mode: 1` is in old files.
+---@param default? string
+---@param names string[] in the order of their numbers
+---@param first? integer the first one's; 0 by default
+---@return dnn.proto.Field
+local function enum(default, names, first)
+  local field = choice(default, names)
+  local by_name = field.read
+  function field.read(node)
+    local numbered = tonumber(node.word or "")
+    return by_name(node) or numbered and names[numbered - (first or 0) + 1]
+  end
+  return field
+end
+
+schema.enum = enum
+
+local PHASE = enum(nil, { "TRAIN", "TEST" })
+local TYPE = enum(nil, { "DOUBLE", "FLOAT", "FLOAT16" })
 
 ---It only picks among Caffe's own kernels.
-schema.ENGINE = choice("DEFAULT", { "DEFAULT", "CAFFE", "CUDNN" })
+schema.ENGINE = enum("DEFAULT", { "DEFAULT", "CAFFE", "CUDNN" })
 
 schema.SHAPE = { dim = list(integer()) }
 
@@ -29,7 +46,7 @@ schema.FILLER = {
   mean = 0,
   std = 1,
   sparse = integer(-1),
-  variance_norm = choice("FAN_IN", { "FAN_IN", "FAN_OUT", "AVERAGE" }),
+  variance_norm = enum("FAN_IN", { "FAN_IN", "FAN_OUT", "AVERAGE" }),
 }
 
 schema.STATE = { phase = PHASE, level = integer(), stage = list(text()) }
@@ -45,7 +62,7 @@ local RULES = list {
 ---What decides whether a layer is in a net at all.
 schema.SELECTION = { name = "", include = RULES, exclude = RULES }
 
-schema.SHARE_MODE = choice("STRICT", { "STRICT", "PERMISSIVE" })
+schema.SHARE_MODE = enum("STRICT", { "STRICT", "PERMISSIVE" })
 schema.PARAM = { name = "", share_mode = schema.SHARE_MODE, lr_mult = 1, decay_mult = 1 }
 
 ---Each layer type adds its own block.
@@ -117,16 +134,16 @@ schema.SOLVER = options.merge(schema.ARITHMETIC, {
   snapshot = whole(0),
   snapshot_prefix = "",
   snapshot_after_train = true,
-  snapshot_format = choice("BINARYPROTO", { "BINARYPROTO", "HDF5" }),
+  snapshot_format = enum("BINARYPROTO", { "HDF5", "BINARYPROTO" }),
   snapshot_diff = false,
-  solver_mode = choice(nil, { "CPU", "GPU" }),
-  device_id = whole(0),
+  solver_mode = enum(nil, { "CPU", "GPU" }),
+  device_id = integer(0),
   random_seed = integer(-1),
   debug_info = false,
   layer_wise_reduce = true,
 
   type = choice("SGD", METHODS, true),
-  solver_type = choice(nil, { "SGD", "NESTEROV", "ADAGRAD", "RMSPROP", "ADADELTA", "ADAM" }),
+  solver_type = enum(nil, { "SGD", "NESTEROV", "ADAGRAD", "RMSPROP", "ADADELTA", "ADAM" }),
   base_lr = number(),
   lr_policy = choice(nil, POLICIES, true),
   gamma = 0,

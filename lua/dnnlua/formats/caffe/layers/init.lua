@@ -28,6 +28,11 @@ local ADVICE = {
   MemoryData = "use an Input layer, and pass the data to the model that dnn.models.load gives",
 }
 
+-- Like Caffe, pass over the block that is left when a layer's type has been changed.
+for name in ("hdf5_data hdf5_output infogain_loss memory_data python spp window_data"):gmatch "%S+" do
+  schema.LAYER[name .. "_param"] = message.unchecked()
+end
+
 ---@param name string
 ---@param kind dnn.caffe.LayerType
 local function add(name, kind)

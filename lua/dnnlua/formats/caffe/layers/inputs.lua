@@ -6,7 +6,7 @@ local message = require "dnnlua.formats.protobuf.message"
 local options = require "dnnlua.util.options"
 local schema = require "dnnlua.formats.caffe.schema"
 
-local choice, count, list, whole = message.choice, message.count, message.list, message.whole
+local count, list, whole = message.count, message.list, message.whole
 
 ---@type table<string, dnn.caffe.LayerType>
 local types = {}
@@ -34,11 +34,11 @@ local TRANSFORM = options.merge(OLD_TRANSFORM, {
   horizontal_stretch_lower = 1,
   horizontal_stretch_upper = 1,
   allow_upscale = false,
-  interpolation_algo_down = choice("INTER_NEAREST", FILTERS),
-  interpolation_algo_up = choice("INTER_CUBIC", FILTERS),
+  interpolation_algo_down = schema.enum("INTER_NEAREST", FILTERS),
+  interpolation_algo_up = schema.enum("INTER_CUBIC", FILTERS),
   random_seed = message.integer(-1),
   use_gpu_transform = false,
-  forward_packing = choice("NCHW", { "NCHW", "NHWC" }),
+  forward_packing = schema.enum("NCHW", { "NCHW", "NHWC" }),
   display = false,
   num_labels = FOR_SSD,
   resize_param = FOR_SSD,
@@ -64,7 +64,7 @@ types.Data = {
     transform_param = TRANSFORM,
     data_param = options.merge(SOURCE, {
       batch_size = count(),
-      backend = choice("LEVELDB", { "LEVELDB", "LMDB" }),
+      backend = schema.enum("LEVELDB", { "LEVELDB", "LMDB" }),
       force_encoded_color = false,
       prefetch = whole(),
       parser_threads = whole(),
@@ -83,6 +83,7 @@ types.ImageData = {
       new_width = whole(0),
       short_side = whole(0),
       is_color = true,
+      dataset_share_per_node = message.refused "it is for several machines; delete it",
     }),
   },
 }

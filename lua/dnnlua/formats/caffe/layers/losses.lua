@@ -5,6 +5,7 @@ local geometry = require "dnnlua.formats.caffe.layers.geometry"
 local log = require "dnnlua.formats.caffe.log"
 local message = require "dnnlua.formats.protobuf.message"
 local ops = require "dnnlua.ops"
+local schema = require "dnnlua.formats.caffe.schema"
 local shapes = require "dnnlua.compile.shape"
 
 ---@type table<string, dnn.caffe.LayerType>
@@ -14,7 +15,7 @@ local KEEP = { keep_dims = true }
 
 local LOSS = {
   ignore_label = message.integer(),
-  normalization = message.choice(nil, { "FULL", "VALID", "BATCH_SIZE", "NONE" }),
+  normalization = schema.enum(nil, { "FULL", "VALID", "BATCH_SIZE", "NONE" }),
   normalize = message.flag(),
   label_smoothing = 0,
 }
@@ -144,7 +145,7 @@ types.EuclideanLoss = {
 }
 
 types.HingeLoss = {
-  fields = { hinge_loss_param = { norm = message.choice("L1", { "L1", "L2" }) } },
+  fields = { hinge_loss_param = { norm = schema.enum("L1", { "L1", "L2" }, 1) } },
   bottoms = 2,
   is_loss = true,
   build = function(layer)

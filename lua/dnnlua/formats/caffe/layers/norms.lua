@@ -11,7 +11,7 @@ local options = require "dnnlua.util.options"
 local schema = require "dnnlua.formats.caffe.schema"
 local shapes = require "dnnlua.compile.shape"
 
-local choice, count, given, whole = message.choice, message.count, message.given, message.whole
+local count, given, whole = message.count, message.given, message.whole
 
 ---@type table<string, dnn.caffe.LayerType>
 local types = {}
@@ -114,7 +114,7 @@ types.LRN = {
       alpha = 1,
       beta = 0.75,
       k = 1,
-      norm_region = choice("ACROSS_CHANNELS", { "ACROSS_CHANNELS", "WITHIN_CHANNEL" }),
+      norm_region = schema.enum("ACROSS_CHANNELS", { "ACROSS_CHANNELS", "WITHIN_CHANNEL" }),
       engine = schema.ENGINE,
     },
   },
@@ -174,7 +174,7 @@ end
 types.Pooling = {
   fields = {
     pooling_param = {
-      pool = choice("MAX", { "MAX", "AVE" }),
+      pool = schema.enum("MAX", { "MAX", "AVE" }),
       kernel_size = count(),
       kernel_h = count(),
       kernel_w = count(),
@@ -185,7 +185,7 @@ types.Pooling = {
       pad_h = whole(),
       pad_w = whole(),
       global_pooling = false,
-      round_mode = choice("CEIL", { "CEIL", "FLOOR" }),
+      round_mode = schema.enum("CEIL", { "CEIL", "FLOOR" }),
       ceil_mode = true,
       torch_pooling = false, -- NVCaffe reads it and does nothing
       engine = schema.ENGINE,

@@ -133,7 +133,7 @@ end
 types.Eltwise = {
   fields = {
     eltwise_param = {
-      operation = message.choice("SUM", { "PROD", "SUM", "MAX" }),
+      operation = schema.enum("SUM", { "PROD", "SUM", "MAX" }),
       coeff = message.list(message.number()),
       stable_prod_grad = true,
     },

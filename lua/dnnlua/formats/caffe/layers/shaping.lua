@@ -189,7 +189,7 @@ local REDUCE = {
 types.Reduction = {
   fields = {
     reduction_param = {
-      operation = message.choice("SUM", { "SUM", "ASUM", "SUMSQ", "MEAN" }),
+      operation = schema.enum("SUM", { "SUM", "ASUM", "SUMSQ", "MEAN" }, 1),
       axis = integer(0),
       coeff = 1,
     },

@@ -37,7 +37,7 @@ local CONVOLUTION = options.merge(PRODUCT, {
   axis = integer(1),
   engine = schema.ENGINE,
   force_nd_im2col = false,
-  cudnn_convolution_algo_seeker = message.choice(nil, { "GET", "FINDEX" }),
+  cudnn_convolution_algo_seeker = schema.enum(nil, { "GET", "FINDEX" }),
   conv_algos_override = "",
 })
 
