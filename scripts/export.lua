@@ -1,21 +1,79 @@
--- Writes a Caffe net as Lua source.
+-- Writes a model as ONNX, a caffemodel, safetensors or Lua.
 local command = require "dnnlua.formats.caffe.command"
-local devices = require "dnnlua.device"
-local digits = require "dnnlua.formats.caffe.digits"
-local export = require "dnnlua.formats.caffe.export"
-local model = require "dnnlua.formats.caffe.model"
+local dnn = require "dnnlua"
+local export = require "dnnlua.formats.export"
+local files = require "dnnlua.data.files"
+local flags = require "dnnlua.cli.flags"
+local lfs = require "lfs"
+local model_file = require "dnnlua.formats.model"
+local preprocessing = require "dnnlua.models.preprocessing"
+local zoo = require "dnnlua.models.zoo"
 
-local parser = command.parser("export", "Writes a net as Lua, and its weights beside it.")
-parser:option("--model", "a net's prototxt, or a DIGITS job folder"):count(1)
-parser:option("--weights", "its caffemodel (default for a job: the last)")
-parser:option("--out", "a file that ends in .lua"):count(1)
-local flags = command.parse(parser)
-if not flags.out:find "%.lua$" then parser:error "--out must end in .lua" end
+local parser =
+  command.parser("export", "Writes a model for another runtime, with its labels and preprocessing.")
+flags.add_model(parser)
+parser:option("--out", "a file that ends in " .. export.EXTENSIONS):count(1)
+parser
+  :option("--size", "the input, as SIDE or WIDTHxHEIGHT (default: the model's)")
+  :convert(flags.size)
+parser:option("--batch", "the batch size of ONNX and Caffe files (default: 1)"):convert(flags.count)
+parser:option("--opset", "ONNX's, from 11 to 17 (default: 11)"):convert(flags.count)
+parser:flag("--softmax", "ONNX and Caffe files give probabilities, not scores")
+local given = command.parse(parser)
 
-devices.use "cpu" -- nothing is computed
-local problem = command.attempt(function()
-  local settings = { dialect = flags.dialect, stages = flags.stage, level = flags.level }
-  local net = model.load(flags.model, flags.weights, settings)
-  export(net, flags.out, flags.weights ~= nil or digits.is_job(flags.model))
-end)
-if problem then error(problem, 0) end
+local format, stem = export.format_of(given.out)
+if not format then return parser:error("--out must end in " .. export.EXTENSIONS) end
+for _, name in ipairs { "opset", "softmax" } do
+  if given[name] and not format.options[name] then
+    parser:error(("%s has no use for --%s"):format(given.out, name))
+  end
+end
+if given.opset and (given.opset < 11 or given.opset > 17) then
+  parser:error "--opset must be from 11 to 17"
+end
+
+---@param a string
+---@param b? string
+---@return boolean
+local function is_same_file(a, b)
+  local first, second = lfs.attributes(a), b and lfs.attributes(b)
+  return first and second and first.ino == second.ino and first.dev == second.dev or false
+end
+
+local function refuse_to_overwrite_model()
+  local stored = model_file.find(given.model)
+  for _, path in ipairs { given.out, format.beside and stem .. format.beside } do
+    local is_weights = is_same_file(path, given.weights) or is_same_file(path, stored)
+    if is_weights or is_same_file(path, given.model) then
+      error(path .. " is the model itself; choose another --out", 0)
+    end
+  end
+end
+
+local function main()
+  refuse_to_overwrite_model()
+  dnn.use "cpu" -- only constants are computed
+  local caffe_settings = { dialect = given.dialect, stages = given.stage, level = given.level }
+  local net = dnn.models.load(given.model, given.weights, caffe_settings)
+  local settings = { batch_size = given.batch, opset = given.opset, softmax = given.softmax }
+  settings.classes = given.classes and flags.read_classes(given.classes)
+  if given.mean or given.std then net.preprocessing = preprocessing.for_model(net, given) end
+  if given.size then
+    if net.input_shapes or #net.input_shape ~= 3 then
+      error("--size is for a model that takes one image", 0)
+    end
+    settings.input_shapes = { { net.input_shape[1], given.size[1], given.size[2] } }
+  end
+  local is_definition = files.kind(given.model) == "file"
+    and not given.model:lower():find "%.safetensors$"
+  if not given.weights and is_definition and format.options.weights then
+    settings.weights = false
+  elseif not given.weights and (is_definition or zoo.has(given.model)) then
+    io.stderr:write(
+      ("dnnlua: warning: %s has no trained weights; see --weights\n"):format(given.model)
+    )
+  end
+  print("Wrote " .. table.concat(dnn.models.export(net, given.out, settings), ", "))
+end
+
+flags.explaining(main)

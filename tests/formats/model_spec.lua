@@ -161,7 +161,12 @@ describe("a stored net", function()
     )
     local copy = stored(stored(net))
     assert_same_results(net, copy, { 9, 1, 4, 4 })
-    expect.fails("was stored for [any, any, 4, 4] and got [1, 1, 5, 5]", copy, dnn.ones(1, 1, 5, 5))
+    assert_same_results(net, copy, { 1, 1, 12, 20 })
+    expect.fails(
+      "was stored for [any, any, 4k, 8k + 4] and got [1, 1, 5, 5]",
+      copy,
+      dnn.ones(1, 1, 5, 5)
+    )
     copy = stored(nets.of({ 4 }, function(_, x) return x:reshape(2, 2) end))
     expect.holds({ { 1, 1 }, { 1, 1 } }, copy(dnn.ones(1, 4)))
   end)

@@ -2,6 +2,7 @@
 local caffe = require "dnnlua.formats.caffe.model"
 local darknet = require "dnnlua.formats.darknet.model"
 local errors = require "dnnlua.util.errors"
+local export = require "dnnlua.formats.export"
 local files = require "dnnlua.data.files"
 local formats = require "dnnlua.formats"
 local hub = require "dnnlua.models.hub"
@@ -28,6 +29,7 @@ local STORED_OPTIONS = { classes = OPTIONS.classes, quiet = OPTIONS.quiet }
 
 models.list = zoo.list
 models.save = model_file.save
+models.export = export.write
 
 ---@param path string
 ---@return boolean

@@ -140,6 +140,18 @@ local function guess_architecture(stored, path)
   return name --[[@as string]]
 end
 
+---@param net dnn.Module
+---@return string? name of the zoo's model that it is, but for its classes and input channels
+function timm.architecture_of(net)
+  local count, parameters, paths = 0, net:parameters()
+  for i, parameter in ipairs(parameters) do
+    local is_stem = paths[i]:find "%.weight$" and matches(paths[i], STEMS) and parameter:dim() == 4
+    local share = i == 1 and is_stem and parameter:numel() // parameter:size(2) * 3
+    count = count + (matches(paths[i], HEADS) and 0 or share or parameter:numel())
+  end
+  return zoo.with_body(count)
+end
+
 ---@param config dnn.timm.Config
 ---@param path string of the weights
 ---@param settings dnn.timm.Options

@@ -45,33 +45,40 @@ function inputs.settle(self, try)
   if problem then self.batch_size = 1 end
 end
 
--- Whole multiples suit every net that takes other sizes at all. The rest show up rounding, and
--- code that asks whether a size is even.
----@type (fun(size: integer, dim: integer, input: integer): integer)[]
+---How far a probe is from the given input.
+inputs.CHANGES = { none = 0, batch = 1, round_sizes = 2, odd_sizes = 3 }
+
+local ROUND, ODD = inputs.CHANGES.round_sizes, inputs.CHANGES.odd_sizes
+
+-- Round sizes suit most nets that take others at all. Odd ones show up rounding, and code that asks
+-- whether a size is even. The last tells one input's sizes from another's.
+---@type { [1]: integer, [2]: fun(size: integer, dim: integer, input: integer): integer }[]
 local RESIZINGS = {
-  function(size, dim) return size * (dim - 1) end,
-  function(size, dim) return size + 32 * (1 + dim % 2 * 2) end,
-  function(size, dim) return size + dim - 2 end,
-  function(size, dim) return size + dim % 2 * 3 + 3 end,
-  function(size, _, input) return input == 1 and size * 3 or size end,
+  { ROUND, function(size, dim) return size * (dim - 1) end },
+  { ROUND, function(size, dim) return size + 32 * (1 + dim % 2) end },
+  { ROUND, function(size, dim) return size + 32 * (2 - dim % 2) end },
+  { ODD, function(size, dim) return size + dim - 2 end },
+  { ODD, function(size, dim) return size + dim % 2 * 3 + 3 end },
+  { ROUND, function(size, _, input) return input == 1 and size * 3 or size end },
 }
 
 ---Other shapes to try. A net need not take them.
 ---@param self dnn.NetInputs
----@return { shapes: dnn.Shape[], change: 1|2 }[] probes a change of 1 is to the batch size alone
+---@return { shapes: dnn.Shape[], change: integer }[]
 function inputs.probes(self)
-  local probes = {
-    { shapes = inputs.shapes(self, self.batch_size * 2), change = 1 },
-    { shapes = inputs.shapes(self, self.batch_size * 4 + 3), change = 1 },
-  }
+  local probes = {}
+  for i, batch_size in ipairs { self.batch_size * 2, self.batch_size * 4 + 3 } do
+    probes[i] = { shapes = inputs.shapes(self, batch_size), change = inputs.CHANGES.batch }
+  end
   for i = 1, #RESIZINGS - (#self.sizes > 1 and 0 or 1) do
+    local change, resize = table.unpack(RESIZINGS[i])
     local resized, differs = inputs.shapes(self), false
     for input, shape in ipairs(resized) do
       for _, dim in ipairs(shapes.dims(3, #shape)) do
-        shape[dim], differs = RESIZINGS[i](shape[dim], dim, input), true
+        shape[dim], differs = resize(shape[dim], dim, input), true
       end
     end
-    if differs then table.insert(probes, { shapes = resized, change = 2 }) end
+    if differs then table.insert(probes, { shapes = resized, change = change }) end
   end
   return probes
 end

@@ -2,6 +2,7 @@
 -- input of a pattern. A program numbers its values, first the arguments' tensors and then those
 -- that each step gives.
 local data = require "dnnlua.formats.model.data"
+local inputs = require "dnnlua.formats.model.inputs"
 local options = require "dnnlua.util.options"
 local record = require "dnnlua.formats.model.record"
 local shapes = require "dnnlua.compile.shape"
@@ -21,13 +22,13 @@ local programs = {}
 
 ---@class dnn.StoredProgram
 ---@field training? boolean the mode that it is for, unless it is for both
----@field takes any[] the arguments, with a "$shape" for each tensor in which 0 is any size
+---@field takes any[] the arguments, with a "$shape" for each tensor
 ---@field steps dnn.StoredStep[]
 ---@field returns any[]
 
 ---@class dnn.Sample
 ---@field call dnn.RecordedCall
----@field change 0|1|2 the net's input was as given, had another batch size, or other sizes
+---@field change integer of the net's input, from inputs.CHANGES
 ---@field steps? dnn.StoredStep[]
 ---@field returns? any[]
 ---@field shapes? dnn.Shape[] of its values
@@ -144,31 +145,49 @@ end
 ---@return string
 local function outline(step) return data.to_json(options.merge(step, { with = {} })) end
 
+---@param a integer
+---@param b integer
+---@return integer
+local function gcd(a, b) return b == 0 and a or gcd(b, a % b) end
+
+---@param seen integer[] one dimension's sizes
+---@param is_regular boolean only sizes as far apart as those seen will do
+---@return integer|integer[] size the one that fits, 0 for any, or a divisor and a remainder
+local function size_pattern(seen, is_regular)
+  local step = 0
+  for _, size in ipairs(seen) do
+    step = gcd(step, math.abs(size - seen[1]))
+  end
+  if step == 0 then return seen[1] end
+  return is_regular and step > 1 and { step, seen[1] % step } or 0
+end
+
 ---The arguments' pattern. Code that reads sizes is trusted only with those that were seen to vary,
 ---and with the channels, which a new head changes.
 ---@param samples dnn.Sample[]
+---@param is_regular boolean
 ---@return any[]
-local function pattern(samples)
+local function pattern(samples, is_regular)
   local number, reads_sizes = 0, false
   for _, sample in ipairs(samples) do
     reads_sizes = reads_sizes or sample.call.reads_sizes
+    is_regular = is_regular or sample.call.is_regular == true
   end
   return data.encode_all(samples[1].call.arguments, function(tensor)
     if not state.is_tensor(tensor) then return nil end
     number = number + 1
-    local shape = shapes.copy(samples[1].shapes[number])
-    for dim, size in ipairs(shape) do
-      for _, sample in ipairs(samples) do
-        if not reads_sizes or dim == 2 or sample.shapes[number][dim] ~= size then shape[dim] = 0 end
-      end
+    local seen, shape = column(column(samples, "shapes"), number), shapes.filled(tensor:dim(), 0)
+    for dim = 1, reads_sizes and #shape or 0 do
+      if dim ~= 2 then shape[dim] = size_pattern(column(seen, dim), is_regular and dim > 2) end
     end
     return { ["$shape"] = shape }
   end)
 end
 
 ---@param samples dnn.Sample[]
+---@param is_regular boolean
 ---@return dnn.StoredProgram? program nil if no one program does what each of them did
-local function generalise(samples)
+local function generalise(samples, is_regular)
   local first, steps = samples[1], {}
   for _, sample in ipairs(samples) do
     if #sample.steps ~= #first.steps then return nil end
@@ -183,7 +202,7 @@ local function generalise(samples)
     steps[i] = options.merge(step, { with = with })
   end
   local returns = merge_arguments(samples, #steps + 1, column(samples, "returns"))
-  return returns and { takes = pattern(samples), steps = steps, returns = returns }
+  return returns and { takes = pattern(samples, is_regular), steps = steps, returns = returns }
 end
 
 ---@param sample dnn.Sample
@@ -200,11 +219,13 @@ local function signature(sample, fixed_from)
   end)
 end
 
--- If no program holds for all sizes, one may for all batch sizes, or else for the given input.
+-- If no program holds for all sizes, one may for round ones, or for all batch sizes, or at least
+-- for the given input.
 local FREEDOMS = {
-  { change = 2, fixed_from = math.maxinteger },
-  { change = 1, fixed_from = 2 },
-  { change = 0, fixed_from = 1 },
+  { change = inputs.CHANGES.odd_sizes, fixed_from = math.maxinteger },
+  { change = inputs.CHANGES.round_sizes, fixed_from = math.maxinteger },
+  { change = inputs.CHANGES.batch, fixed_from = 2 },
+  { change = inputs.CHANGES.none, fixed_from = 1 },
 }
 
 ---@param samples dnn.Sample[]
@@ -222,9 +243,9 @@ local function programs_with(samples, freedom)
     if key then table.insert(groups[key], sample) end
   end
   for i, group in ipairs(groups) do
-    result[i] = generalise(group)
+    result[i] = generalise(group, freedom.change == inputs.CHANGES.round_sizes)
     if not result[i] then return nil end
-    if freedom.change < 2 and #groups > 1 then
+    if freedom.fixed_from <= 2 and #groups > 1 then
       result[i].takes = signature(group[1], freedom.fixed_from)
     end
   end

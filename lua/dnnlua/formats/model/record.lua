@@ -31,6 +31,7 @@ local record = {}
 ---@field steps dnn.RecordedStep[]
 ---@field results table
 ---@field reads_sizes? boolean
+---@field is_regular? boolean it takes only round sizes
 
 ---Whether a module's steps count as its caller's.
 ---@alias dnn.Inlining fun(module: dnn.Module, caller: dnn.Module, arguments: table): boolean?
@@ -44,6 +45,9 @@ local record = {}
 ---@field dtype_of? dnn.Tensor
 local Recorder = {}
 Recorder.__index = Recorder
+
+---@type { recorder: dnn.Recorder? }
+local active = {}
 
 local SIZE_READERS = { shape = true, size = true, numel = true }
 
@@ -123,6 +127,11 @@ function Recorder:notice(tensor, key)
   if key == "dtype" then self.dtype_of = tensor end
 end
 
+---A stored layer that refuses odd sizes says so, to refuse them still once it is stored again.
+function record.note_regular()
+  if active.recorder then active.recorder.call.is_regular = true end
+end
+
 ---Puts the modules, and the plain tables that they hold, back as they are now when it is closed.
 ---@param modules dnn.Module[]
 ---@return table
@@ -159,6 +168,7 @@ function Recorder:trace(net, input_shapes)
   local device, metatable = first and first.device or devices.default(), core.tensor_metatable
   local index, length = metatable.__index, metatable.__len
   local _ <close> = preserved(modules)
+  local _ <close> = scope(active, "recorder", self)
   local _ <close> = scope(trace, "active", trace.new(device, "fp32"))
   local _ <close> = scope(autograd, "enabled", nil) -- off, yet not the `false` of dnn.no_grad
   local _ <close> = scope(metatable, "__index", function(tensor, key)

@@ -65,7 +65,7 @@ function replay.check(program, module, net)
   local function check_shape(shape)
     count = count + 1
     for _, size in ipairs(options.check("a program", "a shape", shape, "table")) do
-      options.check("a program", "a size", size, "whole")
+      options.check("a program", "a size", size, "wholes")
     end
   end
   local readers = with_members(module, net, {
@@ -97,7 +97,9 @@ local function fits(wanted, item)
   if getmetatable(wanted) == Pattern then
     if not state.is_tensor(item) or item:dim() ~= #wanted then return false end
     for dim, size in ipairs(wanted) do
-      if size > 0 and size ~= item:size(dim) then return false end
+      local is_regular = type(size) == "table" and item:size(dim) % math.max(size[1], 1) == size[2]
+      if is_regular then record.note_regular() end
+      if not (is_regular or size == 0 or size == item:size(dim)) then return false end
     end
     return true
   end
@@ -115,14 +117,24 @@ local function patterns(program)
   return data.decode(program.takes, { ["$shape"] = read })
 end
 
+---@param shape (integer|integer[])[] or a pattern
+---@return string
+function replay.spell_shape(shape)
+  local words = {}
+  for dim, size in ipairs(shape) do
+    local rule = type(size) == "table" and ("%dk + %d"):format(size[1], size[2]):gsub(" %+ 0$", "")
+    words[dim] = rule or size == 0 and "any" or size
+  end
+  return "[" .. table.concat(words, ", ") .. "]"
+end
+
 ---@param arguments table as from table.pack
 ---@return string
 local function spell(arguments)
   local words = {}
   map_nested(arguments, function(item)
     local shape = state.is_tensor(item) and item.shape or getmetatable(item) == Pattern and item
-    local text = shape and ("[%s]"):format(table.concat(shape, ", ")):gsub("%f[%d]0", "any")
-    words[#words + 1] = text or errors.show(item)
+    words[#words + 1] = shape and replay.spell_shape(shape) or errors.show(item)
   end)
   return table.concat(words, " and ")
 end
