@@ -150,6 +150,11 @@ describe("a stored batch norm", function()
     expect.close({ 1, 1, 4, 4, 1 }, box.weights("out.caffemodel").bn, 0)
   end)
 
+  it("is divided by its factor when batches of one have left no variance", function()
+    local _, _, net = output(NORM:format "", layer("bn", "BatchNorm", { 6, 6 }, { 0, 0 }, { 2 }))
+    expect.holds({ 3, 3 }, net.bn.running_mean)
+  end)
+
   it("takes a factor of 0 as 1, with a warning", function()
     local y, log = output(NORM:format "", layer("bn", "BatchNorm", { 1, 1 }, { 4, 4 }, { 0 }))
     expect.close({ 1, 1 }, y, 1e-4)

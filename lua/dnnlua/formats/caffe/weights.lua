@@ -55,7 +55,9 @@ local function unpack_batch_norm(loading, stored)
   local first, second, third, fourth, fifth = table.unpack(stored)
   if fifth and third:numel() > 1 then return { third, fourth }, 1, { first, second } end
   if fifth then return { first, second }, 1, { fourth, fifth } end
-  if second:abs():max():item() == 0 then return { first, second }, 0 end
+  if first:abs():max():item() == 0 and second:abs():max():item() == 0 then
+    return { first, second }, 0
+  end
   local factor = third:flatten()[1]:item()
   if factor == 0 then
     loading.lacks_factor, factor = true, 1
