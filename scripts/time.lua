@@ -3,13 +3,16 @@ local dnn = require "dnnlua"
 local Pass = require "dnnlua.formats.caffe.pass"
 local caffe_model = require "dnnlua.formats.caffe.model"
 local command = require "dnnlua.formats.caffe.command"
+local darknet = require "dnnlua.formats.darknet.model"
 local health = require "dnnlua.formats.caffe.health"
 local json = require "dkjson"
 local process_age = require "dnnlua.util.process_age"
 local show = require "dnnlua.cli.profile"
 local time_passes = require "dnnlua.formats.caffe.timing"
+local yolo = require "dnnlua.detection.yolo"
 
 local WARM_UP_STEPS = 2
+local BOXES = 16 -- in each of a detector's images
 local GROUPS, GROUP_STEPS = 7, 10
 local GROUP_SECONDS = { least = 0.02, most = 2 } -- long enough to time, short enough to wait for
 
@@ -30,7 +33,7 @@ local function parse_arguments()
     "With --batch, times forward, backward and update on random data. "
       .. "Without it, times a Caffe net as `caffe time` does."
   )
-  parser:option("--model", "a name in the zoo, a prototxt or a DIGITS job folder"):count(1)
+  parser:option("--model", "a name in the zoo, a prototxt, a cfg or a DIGITS job"):count(1)
   parser:option("--batch", "the images in a step"):convert(count)
   parser:option("--classes", "the model's outputs (default: its own)"):convert(count)
   parser:flag("--forward-only --forward_only", "time inference, in eval mode")
@@ -47,6 +50,7 @@ local function parse_arguments()
   local request, names =
     command.parse(parser), "'" .. table.concat(dnn.models.list(), "', '") .. "'"
   request.is_caffe = not names:find("'" .. request.model .. "'", 1, true)
+    and not darknet.recognises(request.model)
   if request.is_caffe and not caffe_model.recognises(request.model) then
     parser:error("--model must be a file, or one of " .. names)
   end
@@ -98,9 +102,16 @@ local function compile_step(net, request)
     return dnn.compile(function() return net(x) end, settings)
   end
   local labels = ((dnn.rand(request.batch) * net.class_count):floor() + 1):to "i32"
+  local loss = dnn.nn.cross_entropy
+  if yolo.is_detector(net) then
+    local boxes = dnn.rand(request.batch, BOXES, 4) * 0.9 + 0.05
+    labels = dnn.cat({ labels:reshape(-1, 1, 1):expand(request.batch, BOXES, 1), boxes }, 3)
+    loss = dnn.detection.loss(net)
+  end
   local optimizer = dnn.optim.SGD(net, { lr = 1e-3, momentum = 0.9, weight_decay = 1e-4 })
   return dnn.compile(function()
-    optimizer:backward(dnn.nn.cross_entropy(net(x), labels))
+    local outputs = { net(x) }
+    optimizer:backward(loss(loss == dnn.nn.cross_entropy and outputs[1] or outputs, labels))
     optimizer:step()
   end, settings)
 end

@@ -43,14 +43,12 @@ end
 ---@return dnn.DetectionScore
 return function(net, set, settings)
   settings = options.read(NAME, settings, OPTIONS)
-  local classes = yolo.heads(net)[1].classes
   if not (options.check(NAME, "the data set", set, "table").source or {}).has_boxes then
     errors.raise("%s needs a set from dnn.data.boxes", NAME)
-  elseif #set.classes ~= classes then
-    errors.raise("the data has %d classes, but the net detects %d", #set.classes, classes)
   elseif settings.points == 1 then
     errors.raise("%s: points must be 0, or 2 or more", NAME)
   end
+  yolo.expect_classes(net, set.classes)
   if net.preprocessing then
     set =
       preprocessing.apply(net.preprocessing, Dataset.new(set.source, set.classes, set:indices()))

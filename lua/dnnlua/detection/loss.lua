@@ -182,9 +182,10 @@ end
 
 ---A detector's loss, in the form that the Solver takes.
 ---@param net dnn.Module
+---@param classes? string[] those of the data, to check the net against
 ---@return dnn.Loss
-function loss.of(net)
-  yolo.heads(net)
+function loss.of(net, classes)
+  yolo.expect_classes(net, classes)
   return function(outputs, truths)
     local heads, cost, pull = yolo.heads(net), 0, 0
     outputs = state.is_tensor(outputs) and { outputs } or outputs

@@ -2,8 +2,8 @@
 -- are x, y, w, h, the objectness, and a score for each class.
 local boxes = require "dnnlua.data.boxes"
 local create = require "dnnlua.tensor.create"
-local define = require("dnnlua.nn.module").define
 local errors = require "dnnlua.util.errors"
+local module = require "dnnlua.nn.module"
 local options = require "dnnlua.util.options"
 local shapes = require "dnnlua.compile.shape"
 
@@ -91,7 +91,7 @@ end
 ---In training, the gradient passes through as it is. For the sigmoids, that makes the difference
 ---between output and target the gradient of a cross-entropy.
 ---@type fun(options: dnn.YoloOptions): dnn.Module
-yolo.Layer = define("Yolo", {
+yolo.Layer = module.define("Yolo", {
   init = function(self, given) self.options = read_options(given) end,
   forward = function(self, input)
     local head = self.options
@@ -111,16 +111,39 @@ yolo.Layer = define("Yolo", {
   end,
 })
 
----The settings of a net's Yolo layers. Its outputs must be theirs, in the same order.
 ---@param net dnn.Module
 ---@return dnn.YoloOptions[]
-function yolo.heads(net)
+local function find_heads(net)
+  if not module.is_module(net) then
+    errors.raise("expected a detector, and got %s", errors.show(net))
+  end
   local heads = {}
   for _, layer in ipairs(net:modules()) do
     if layer.kind == "Yolo" then heads[#heads + 1] = layer.options end
   end
+  return heads
+end
+
+---@param net dnn.Module
+---@return boolean
+function yolo.is_detector(net) return #find_heads(net) > 0 end
+
+---The settings of a net's Yolo layers. Its outputs must be theirs, in the same order.
+---@param net dnn.Module
+---@return dnn.YoloOptions[]
+function yolo.heads(net)
+  local heads = find_heads(net)
   if #heads == 0 then errors.raise "the net is no detector, for it has no Yolo layer" end
   return heads
+end
+
+---@param net dnn.Module
+---@param classes? string[] those of the data
+function yolo.expect_classes(net, classes)
+  local count = yolo.heads(net)[1].classes
+  if not classes or #classes == count then return end
+  local message = "the data has %d classes, but the net detects %d; call replace_head(%d)"
+  errors.raise(message, #classes, count, #classes)
 end
 
 ---An output as [N, predictions, fields and classes], cell by cell. That is how it lies in memory.

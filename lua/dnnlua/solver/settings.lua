@@ -1,4 +1,5 @@
 -- A Solver's options, and the checks that need no tensor to be run.
+local detection_loss = require "dnnlua.detection.loss"
 local errors = require "dnnlua.util.errors"
 local nn = require "dnnlua.nn"
 local options = require "dnnlua.util.options"
@@ -26,7 +27,7 @@ local precision = require "dnnlua.precision"
 ---@field precision? dnn.Precision
 ---@field memory_limit? number bytes on the device; by default all that is free
 ---@field recompute? boolean true: save memory even without need; false: never recompute
----@field loss? dnn.Loss cross-entropy by default
+---@field loss? dnn.Loss cross-entropy by default, or the YOLO loss for boxes
 ---@field test_every? integer steps; by default an epoch's
 ---@field log_every? integer steps; by default it goes by the clock
 ---@field average? number the decay of a running average of the weights, which is tested and kept
@@ -121,6 +122,9 @@ return function(given)
   end
   if settings.test and settings.test.classes and settings.train.classes then
     check_same_classes(settings.train.classes, settings.test.classes)
+  end
+  if not settings.loss and (settings.train.source or {}).has_boxes then
+    settings.loss = detection_loss.of(settings.net, settings.train.classes)
   end
   settings.out = settings.out and settings.out:gsub("(.)/+$", "%1")
   settings.callbacks = options.read("Solver's callbacks", settings.callbacks, CALLBACKS)

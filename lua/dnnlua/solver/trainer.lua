@@ -99,6 +99,7 @@ end
 ---@return integer?
 ---@package
 function Trainer:more_parts()
+  if self.settings.train.sizes then return nil end -- the prepared batch has room for one size
   local memory, size = self.heavy.memory, self.settings.batch_size
   local room = memory and memory.limit - (memory.needed - memory.arena)
   if not memory or memory.needed <= memory.limit or room <= 0 or self.parts == size then

@@ -6,6 +6,7 @@ local delimited = require "dnnlua.data.delimited"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
 local model = require "dnnlua.formats.darknet.model"
+local report = require("dnnlua.cli.errors").print
 local values = require "dnnlua.cli.flags"
 
 local command = {}
@@ -54,7 +55,7 @@ local function use_device(flags)
   end
 end
 
----Parses the command line, and calls its action. An error is about the user's files.
+---Parses the command line, and calls its action. An error is about the user's files, so no trace is shown.
 ---@param parser any
 ---@param actions table<string, fun(flags: table)>
 function command.run(parser, actions)
@@ -68,10 +69,13 @@ function command.run(parser, actions)
   elseif flags.action ~= "calc_anchors" and flags.action ~= "train" and not flags.weights then
     parser:error "missing argument 'weights'"
   end
-  values.explaining(function()
+  local is_done, problem = pcall(values.explaining, function()
     use_device(flags)
     actions[flags.action](flags)
   end)
+  if is_done then return end
+  report(tostring(problem))
+  os.exit(1, true)
 end
 
 ---@param flags table

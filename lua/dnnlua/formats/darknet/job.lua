@@ -29,7 +29,6 @@ local sizes = require "dnnlua.formats.darknet.sizes"
 ---@field package valid? dnn.Dataset
 ---@field package next_score? integer
 ---@field package best? number
----@field package saved integer the iteration of the last backup
 local Job = {}
 Job.__index = Job
 
@@ -90,11 +89,10 @@ function Job.new(net, data, given)
     Job
   )
   self.batch = settings.batch // settings.subdivisions * settings.subdivisions
-  self.saved = net.seen // self.batch
-  self.optimizer = new_optimizer(net, self.saved)
+  self.optimizer = new_optimizer(net, net.seen // self.batch)
   self.train, self.valid = data:train_set(net), given.score and data:valid_set(net)
   if heads[1] and heads[#heads].keys.random > 0 then
-    local size_after = sizes(settings, heads[#heads].keys.random, self.saved)
+    local size_after = sizes(settings, heads[#heads].keys.random, self.optimizer.iteration)
     self.train:multiscale {
       sizes = function(passes) return size_after(passes // settings.subdivisions) end,
     }
@@ -110,7 +108,6 @@ function Job:save(suffix)
   local path = ("%s/%s_%s.weights"):format(self.data.backup, name, suffix)
   self.progress:flush()
   self.net:save_weights(path)
-  self.saved = suffix == "last" and self.optimizer.iteration or self.saved
   io.stderr:write("Saving weights to ", path, "\n")
   self.progress:restart_clock()
 end
@@ -182,8 +179,18 @@ function Job:run()
   io.stderr:write(
     ("dnnlua: training in %s on %s\n"):format(solver.precision, solver.device:description())
   )
-  solver:run()
-  self:save "final"
+  local first, suffix = solver.step, "last"
+  -- After a signal the Solver ends the program, which closes this too.
+  local _ <close> = setmetatable({}, {
+    __close = function(_, problem)
+      if not problem and solver.step > first then self:save(suffix) end
+    end,
+  })
+  local has_ended, problem = pcall(solver.run, solver)
+  if not has_ended then
+    error(tostring(problem):gsub("use a smaller batch", "raise subdivisions"), 0)
+  end
+  suffix = "final"
 end
 
 return Job
