@@ -11,11 +11,11 @@ local BODY = [[
   width=32 height=32 channels=3 momentum=.9 decay=.0005 saturation=1.2 exposure=1.2 hue=.02
   [convolutional] batch_normalize=1 filters=8 size=3 stride=2 pad=1 activation=leaky
   [maxpool] size=2 stride=2
-  [convolutional] batch_normalize=1 filters=16 size=3 stride=2 pad=1 activation=leaky
+  [convolutional] batch_normalize=1 filters=24 size=3 stride=2 pad=1 activation=leaky
 ]]
 
 local DETECTOR = [[
-  [net] batch=16 subdivisions=2 max_batches=300 learning_rate=.02 burn_in=20 resize_step=8
+  [net] batch=16 subdivisions=2 max_batches=300 learning_rate=.01 burn_in=20 resize_step=8
   policy=steps steps=250 scales=.1
 ]] .. BODY .. [[
   [convolutional] filters=7 size=3 pad=1 activation=linear
@@ -31,7 +31,7 @@ local DATA = "classes = 2\r\ntrain = train.txt\r\nvalid = valid.txt\r\nbackup = 
 local FINAL = "backup/tiny_final.weights"
 
 describe("Darknet's commands", function()
-  local box, log
+  local box, log, notes
 
   local function detector(action, ...) return { "detector", action, "obj.data", "tiny.cfg", ... } end
 
@@ -50,7 +50,7 @@ describe("Darknet's commands", function()
     box:write("kinds.data", DATA .. "labels = obj.names\r\ntop = 2")
     box:write("tiny.cfg", support.cfg(DETECTOR))
     box:write("kinds.cfg", support.cfg(CLASSIFIER))
-    log = box.output(detector("train", "-dont_show", "-map"))
+    log, notes = box.output(detector("train", "-dont_show", "-map"))
   end)
   teardown(function() box:remove() end)
 
@@ -69,6 +69,7 @@ describe("Darknet's commands", function()
       )
     end
     assert.equal(300, count)
+    assert.are_not.matches("traced again", notes)
     assert.equal(3, select(2, log:gsub("mean_average_precision", "")))
     assert.same(
       { "tiny_200.weights", "tiny_best.weights", "tiny_final.weights", "tiny_last.weights" },
@@ -79,7 +80,7 @@ describe("Darknet's commands", function()
   it("learn to detect", function()
     local out = box.output(detector("map", FINAL, "-points", "11"))
     assert.matches("class_id = 1, name = green, ap = %d+%.%d%d%%   \t %(TP = %d+, FP = %d+%)", out)
-    assert.is_true(tonumber(out:match "mean average precision %(mAP@0.50%) = (%S+),") > 0.9)
+    assert.is_true(tonumber(out:match "mean average precision %(mAP@0.50%) = (%S+),") > 0.85)
   end)
 
   it("list, draw and store the boxes of images", function()

@@ -209,27 +209,19 @@ describe("a Darknet model", function()
     local bytes = ("<i4i4i4i8"):pack(0, 2, 5, 640) .. floats(1, 28)
     local net = dnn.models.load(cfg, box:write("order.weights", bytes))
     local conv, linear = net[0], net[2]
-    expect.close(
-      { 1, 2, 3, 4, 5, 6, 7, 8, 9, 10 },
-      {
-        conv.norm.bias,
-        conv.norm.weight,
-        conv.norm.running_mean,
-        conv.norm.running_var,
-        conv.conv.weight,
-      },
-      0
-    )
-    expect.close(
-      { 11, 14, 15, 20, 26 },
-      {
-        linear.norm.bias[1],
-        linear.linear.weight[1],
-        linear.norm.weight[1],
-        linear.norm.running_var[1],
-      },
-      0
-    )
+    expect.close({ 1, 2, 3, 4, 5, 6, 7, 8, 9, 10 }, {
+      conv.norm.bias,
+      conv.norm.weight,
+      conv.norm.running_mean,
+      conv.norm.running_var,
+      conv.conv.weight,
+    }, 0)
+    expect.close({ 11, 14, 15, 20, 26 }, {
+      linear.norm.bias[1],
+      linear.linear.weight[1],
+      linear.norm.weight[1],
+      linear.norm.running_var[1],
+    }, 0)
     net:save_weights(box.path "copy.weights")
     assert.equal(bytes, box:read "copy.weights")
 

@@ -55,7 +55,7 @@ local function use_device(flags)
   end
 end
 
----Parses the command line, and calls its action. An error is about the user's files, so no trace is shown.
+---Parses the command line, and calls its action. An error shows no lines of the script.
 ---@param parser any
 ---@param actions table<string, fun(flags: table)>
 function command.run(parser, actions)

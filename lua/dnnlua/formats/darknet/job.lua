@@ -9,6 +9,7 @@ local optim = require "dnnlua.optim"
 local options = require "dnnlua.util.options"
 local rates = require "dnnlua.formats.darknet.rates"
 local sizes = require "dnnlua.formats.darknet.sizes"
+local weights = require "dnnlua.formats.darknet.weights"
 
 ---@class dnn.darknet.JobOptions
 ---@field show fun(line: dnn.darknet.Line, job: dnn.darknet.Job)
@@ -107,7 +108,7 @@ function Job:save(suffix)
   local name = self.net.definition.path:match "[^/]*$":gsub("%..*", "")
   local path = ("%s/%s_%s.weights"):format(self.data.backup, name, suffix)
   self.progress:flush()
-  self.net:save_weights(path)
+  weights.save(self.net, path, self.optimizer.iteration * self.batch)
   io.stderr:write("Saving weights to ", path, "\n")
   self.progress:restart_clock()
 end
@@ -136,7 +137,6 @@ end
 ---@package
 function Job:after_step()
   local done = self.optimizer.iteration
-  self.net.seen = done * self.batch
   self.progress:update()
   if done == self.next_score then self:score() end
   if done % self.options.save_every == 0 then self:save(done) end

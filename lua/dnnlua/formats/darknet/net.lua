@@ -13,7 +13,7 @@ local yolo = require "dnnlua.detection.yolo"
 ---@class dnn.darknet.Net: dnn.Model
 ---@field definition dnn.darknet.Definition
 ---@field cfg string its text, which follows `replace_head` and `set_anchors`
----@field seen integer the images that it has been trained on
+---@field seen integer the images that its file had been trained on
 ---@field [integer] dnn.Module
 local Net = {}
 
@@ -161,7 +161,12 @@ Net.detect = detect.run
 ---@param given? { layers: integer? } only so many, as `darknet partial` does
 function Net:save_weights(path, given)
   local layers = options.read("save_weights", given, { layers = { "count" } }).layers
-  weights.save(self, options.check("save_weights", "the path", path, "string"), layers)
+  weights.save(
+    self,
+    options.check("save_weights", "the path", path, "string"),
+    layers and 0 or self.seen,
+    layers
+  )
 end
 
 ---Writes the cfg that those weights go with.

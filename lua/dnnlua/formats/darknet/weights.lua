@@ -81,10 +81,11 @@ end
 
 ---@param net dnn.darknet.Net
 ---@param path string
----@param layers? integer write only so many, and no count of images, as `darknet partial` does
-function weights.save(net, path, layers)
+---@param seen integer
+---@param layers? integer write only so many
+function weights.save(net, path, seen, layers)
   files.write(path, function(write)
-    write(VERSION:pack(table.unpack(WRITTEN)) .. ("<i8"):pack(layers and 0 or net.seen))
+    write(VERSION:pack(table.unpack(WRITTEN)) .. ("<i8"):pack(seen))
     for index = 0, math.min(layers or math.huge, #net.definition.layers) - 1 do
       for _, tensor in ipairs(weighted.tensors(net[index])) do
         write(tensor:tobytes())
