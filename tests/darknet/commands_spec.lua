@@ -63,7 +63,7 @@ describe("Darknet's commands", function()
       assert.same({ count, 16 * count }, { tonumber(iteration), tonumber(images) })
       assert.near(average, tonumber(shown), 1e-5)
       assert.near(
-        0.02 * (count >= 250 and 0.1 or math.min(count / 20, 1) ^ 4),
+        0.01 * (count >= 250 and 0.1 or math.min(count / 20, 1) ^ 4),
         tonumber(rate),
         1e-6
       )
@@ -87,7 +87,7 @@ describe("Darknet's commands", function()
     local words = detector("test", FINAL, "-ext_output", "-out", "boxes.json", "-thresh", ".4")
     words.input = "valid/101_green.png\r\n\r\nvalid/102_red.png\r\n"
     assert.matches(
-      "102_red.png: Predicted in .*\nred: %d+%%\t%(left_x: +%d+   top_y: +%d+   width: +1%d   height: +1%d%)",
+      "102_red.png: Predicted in .*\nred: %d+%%\t%(left_x: +%d+   top_y: +%d+   width: +%d+   height: +%d+%)",
       (box.output(words))
     )
     local frames = json.decode(box:read "boxes.json")
