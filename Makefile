@@ -15,7 +15,7 @@ RULES := -f scripts/setup/build.mk
 PACKAGES := $(if $(filter no,$(SETUP)),:,scripts/setup/packages.sh)
 TEST := tests/run.lua $(if $(JOBS),--jobs $(JOBS)) $(if $(WRAP),--wrap '$(WRAP)') $(TESTS)
 
-.PHONY: all setup ready run test test-sanitize test-gpu test-peers
+.PHONY: all setup ready run test test-sanitize test-threads test-gpu test-peers fuzz
 .PHONY: install uninstall dist rock test-install lint format lint-tools api clean
 
 all:
@@ -43,6 +43,20 @@ test-sanitize: setup
 	@$(MAKE) $(RULES) BUILD=$(BUILD)/sanitize \
 		CFLAGS='-O1 -g -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all'
 	@$(BUILD)/sanitize/bin/dnnlua $(TEST)
+
+# ThreadSanitizer cannot follow OpenMP, so that gets one thread while the loader gets four. Older
+# sanitizers cannot start among today's randomised addresses.
+test-threads: export TSAN_OPTIONS = exitcode=99:allocator_may_return_null=1
+test-threads: setup
+	@$(MAKE) $(RULES) BUILD=$(BUILD)/threads CUDA=no ONEDNN=no CFLAGS='-O1 -g -fsanitize=thread'
+	@OMP_NUM_THREADS=4 OMP_THREAD_LIMIT=1 setarch -R $(BUILD)/threads/bin/dnnlua tests/run.lua \
+		--jobs 1 $(or $(TESTS),tests/data/loader_spec.lua tests/data/lmdb_spec.lua)
+
+fuzz: ready
+	@$(PACKAGES) fuzz
+	@$(MAKE) $(RULES) BUILD=$(BUILD)/fuzz CC=clang CUDA=no ONEDNN=no $(BUILD)/fuzz/parsers \
+		CFLAGS='-O1 -g -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all'
+	@tests/fuzz/run.sh $(BUILD) $(or $(DURATION),60) $(or $(SEED),$$(date +%s)) $(READERS)
 
 # Builds and installs nothing, since a GPU server may have neither Lua nor a network.
 test-gpu:

@@ -1,4 +1,5 @@
 // JPEG through libjpeg-turbo.
+#include <limits.h>
 #include <setjmp.h>
 #include <stdio.h>
 
@@ -10,7 +11,7 @@
 #include "data/codecs.h"
 #include "data/orientation.h"
 
-enum { EXIF_MARKER = JPEG_APP0 + 1, LONGEST_SEGMENT = 0xffff };
+enum { EXIF_MARKER = JPEG_APP0 + 1, LONGEST_SEGMENT = 0xffff, MOST_SCANS = 500 };
 
 static void on_error(j_common_ptr jpeg) {
     char cause[JMSG_LENGTH_MAX] = "the file is cut off";
@@ -26,6 +27,19 @@ static void on_message(j_common_ptr jpeg, int level) {
     if (code == JWRN_JPEG_EOF || code == JWRN_HIT_MARKER || code == JWRN_HUFF_BAD_CODE ||
         code == JWRN_MUST_RESYNC)
         on_error(jpeg);
+}
+
+// A scan can be a few bytes long, and still costs a pass over the whole image.
+static void on_progress(j_common_ptr jpeg) {
+    if (((j_decompress_ptr)jpeg)->input_scan_number <= MOST_SCANS) return;
+    dnn_set_message("bad JPEG: it has over %d scans", MOST_SCANS);
+    longjmp(*(jmp_buf *)jpeg->client_data, 1);
+}
+
+// Huffman coding spends a bit or more on each block, so a short file cannot claim much memory.
+static bool is_long_enough(j_decompress_ptr jpeg) {
+    size_t blocks = (size_t)jpeg->comp_info->width_in_blocks * jpeg->comp_info->height_in_blocks;
+    return jpeg->arith_code || blocks / CHAR_BIT <= jpeg->src->bytes_in_buffer;
 }
 
 static dnn_orientation orientation_of(j_decompress_ptr jpeg) {
@@ -107,15 +121,18 @@ static dnn_status read_image(j_decompress_ptr jpeg, dnn_region *region, dnn_imag
     image->height = (int)jpeg->image_height;
     image->width = (int)jpeg->image_width;
     DNN_TRY(dnn_image_check_size(image));
+    if (!is_long_enough(jpeg)) return dnn_fail("bad JPEG: the file is cut off");
     return region ? read_pixels(jpeg, region, image)
                   : dnn_image_orient(image, orientation_of(jpeg));
 }
 
 // The jump lands in a function of its own, so that it can clobber no variable in use.
-static dnn_status try_read(j_decompress_ptr jpeg, const uint8_t *data, size_t bytes,
-                           dnn_region *region, dnn_image *image) {
+static dnn_status try_read(j_decompress_ptr jpeg, struct jpeg_progress_mgr *progress,
+                           const uint8_t *data, size_t bytes, dnn_region *region,
+                           dnn_image *image) {
     if (setjmp(*(jmp_buf *)jpeg->client_data)) return DNN_FAILED;
     jpeg_create_decompress(jpeg);
+    jpeg->progress = progress;
     jpeg_mem_src(jpeg, data, bytes);
     return read_image(jpeg, region, image);
 }
@@ -127,7 +144,8 @@ dnn_status dnn_jpeg_decode(const uint8_t *data, size_t bytes, dnn_region *region
     struct jpeg_decompress_struct jpeg = {.err = jpeg_std_error(&handlers), .client_data = &escape};
     handlers.error_exit = on_error;
     handlers.emit_message = on_message;
-    dnn_status status = try_read(&jpeg, data, bytes, region, image);
+    struct jpeg_progress_mgr progress = {.progress_monitor = on_progress};
+    dnn_status status = try_read(&jpeg, &progress, data, bytes, region, image);
     jpeg_destroy_decompress(&jpeg);
     return status;
 }

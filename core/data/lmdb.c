@@ -1,11 +1,14 @@
 // Opens an LMDB for reading. One transaction lasts as long as the records, so the places of all
 // values stay valid, and threads read them in any order without calling the library.
+#include <fcntl.h>
+#include <limits.h>
 #include <lmdb.h>
-#include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
+#include "data/lmdb_check.h"
 #include "data/records.h"
 
 static dnn_status check(int result) {
@@ -26,20 +29,14 @@ static int begin(dnn_records *records, unsigned flags) {
     return result;
 }
 
-// Reading a mapped page that the file lacks would kill the process.
-static dnn_status check_length(MDB_env *env) {
-    MDB_envinfo info;
-    MDB_stat pages;
-    struct stat facts;
-    int file;
-    DNN_TRY(check(mdb_env_info(env, &info)));
-    DNN_TRY(check(mdb_env_stat(env, &pages)));
-    DNN_TRY(check(mdb_env_get_fd(env, &file)));
-    if (fstat(file, &facts) != 0) return dnn_fail("%m");
-    size_t needed = (info.me_last_pgno + 1) * pages.ms_psize;
-    if ((size_t)facts.st_size >= needed) return DNN_OK;
-    return dnn_fail("the database is cut off, at %zu of %zu bytes; copy it again",
-                    (size_t)facts.st_size, needed);
+static dnn_status check_headers(const char *path, bool is_folder) {
+    char name[PATH_MAX];
+    snprintf(name, sizeof name, "%s%s", path, is_folder ? "/data.mdb" : "");
+    int file = open(name, O_RDONLY | O_CLOEXEC | O_NONBLOCK); // a pipe must not block it
+    if (file < 0) return dnn_fail("%m");
+    dnn_status status = dnn_lmdb_check_headers(file);
+    close(file);
+    return status;
 }
 
 static dnn_status walk(dnn_records *records, MDB_cursor *cursor, size_t count) {
@@ -53,29 +50,17 @@ static dnn_status walk(dnn_records *records, MDB_cursor *cursor, size_t count) {
     return DNN_OK;
 }
 
-// The library aborts when it meets a page of the wrong kind, unless this jumps away first.
-static void on_assertion(MDB_env *env, const char *text) {
-    longjmp(*(jmp_buf *)mdb_env_get_userctx(env), 1);
-}
-
-static dnn_status try_walk(dnn_records *records, MDB_cursor *cursor, size_t count) {
-    jmp_buf escape;
-    if (setjmp(escape)) return dnn_fail("the database is damaged; copy it or make it again");
-    mdb_env_set_userctx(records->env, &escape);
-    mdb_env_set_assert(records->env, on_assertion);
-    return walk(records, cursor, count);
-}
-
 static dnn_status make_index(dnn_records *records) {
     MDB_dbi table;
     MDB_stat facts;
     MDB_cursor *cursor;
+    int file;
+    DNN_TRY(check(mdb_env_get_fd(records->env, &file)));
+    DNN_TRY(dnn_lmdb_check_tree(file, mdb_txn_id(records->snapshot)));
     DNN_TRY(check(mdb_dbi_open(records->snapshot, NULL, 0, &table)));
     DNN_TRY(check(mdb_stat(records->snapshot, table, &facts)));
-    if (facts.ms_entries == 0) return dnn_fail("the database holds no records");
     DNN_TRY(check(mdb_cursor_open(records->snapshot, table, &cursor)));
-    dnn_status status = try_walk(records, cursor, facts.ms_entries);
-    mdb_env_set_assert(records->env, NULL);
+    dnn_status status = walk(records, cursor, facts.ms_entries);
     mdb_cursor_close(cursor);
     return status;
 }
@@ -85,10 +70,10 @@ dnn_status dnn_records_of_lmdb(dnn_records *records, const char *path) {
     if (stat(path, &facts) != 0) return dnn_fail("%m");
     records->text = strdup(path);
     if (!records->text) return dnn_no_host_memory();
+    DNN_TRY(check_headers(path, S_ISDIR(facts.st_mode)));
     unsigned flags = S_ISDIR(facts.st_mode) ? 0 : MDB_NOSUBDIR;
     // Even a reader has to write to the lock file, which a folder or a network disk may not allow.
     records->is_unlocked = begin(records, flags) != MDB_SUCCESS;
     if (records->is_unlocked) DNN_TRY(check(begin(records, flags | MDB_NOLOCK)));
-    DNN_TRY(check_length(records->env));
     return make_index(records);
 }

@@ -25,13 +25,24 @@ static void on_error(png_structp png, png_const_charp cause) {
 // Warnings are about colour profiles, text and the like, none of which is used.
 static void on_warning(png_structp png, png_const_charp cause) {}
 
+// Deflate packs at most 1032 bytes into one, so a short file cannot claim much memory.
+static void check_length(png_structp png, png_infop info) {
+    const cursor *input = png_get_io_ptr(png);
+    if (png_get_rowbytes(png, info) * png_get_image_height(png, info) / 1032 > input->left)
+        png_error(png, "the file is cut off");
+}
+
 static dnn_status read_image(png_structp png, png_infop info, dnn_region *region,
                              dnn_image *image) {
+    png_set_keep_unknown_chunks(png, PNG_HANDLE_CHUNK_NEVER, NULL,
+                                -1); // text may unpack to gigabytes
     png_read_info(png, info);
     image->channels = png_get_color_type(png, info) & PNG_COLOR_MASK_COLOR ? 3 : 1;
     image->height = (int)png_get_image_height(png, info);
     image->width = (int)png_get_image_width(png, info);
-    if (!region) return dnn_image_check_size(image);
+    DNN_TRY(dnn_image_check_size(image));
+    check_length(png, info);
+    if (!region) return DNN_OK;
     *region = dnn_whole_region(image);
     DNN_TRY(dnn_image_allocate(image));
 

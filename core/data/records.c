@@ -10,6 +10,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+enum { LARGEST_FILE = 1 << 30 };
+
 dnn_status dnn_records_of_files(dnn_records *records, const char *paths, size_t bytes) {
     size_t count = 0;
     for (size_t i = 0; i < bytes; i++) count += paths[i] == '\0';
@@ -34,6 +36,7 @@ static dnn_status read_file(int file, dnn_bytes *contents, void **owned) {
     struct stat facts;
     if (fstat(file, &facts) != 0) return dnn_fail("%m");
     if (!S_ISREG(facts.st_mode)) return dnn_fail("it is not a regular file");
+    if (facts.st_size > LARGEST_FILE) return dnn_fail("it is over the limit of 1 GiB for an image");
     size_t size = (size_t)facts.st_size, done = 0;
     uint8_t *data = *owned = malloc(size + 1);
     if (!data) return dnn_no_host_memory();

@@ -100,6 +100,12 @@ $(PLUGIN): $(CUDA_OBJECTS) $(CORE)
 	$(call say,link $@ with $(CUDA_FOUND)) \
 		$(LINK) $(SHARED) -o $@ $^ -Wl,-z,lazy -Wl,-rpath,'$$ORIGIN' $(CUDA_LIBS)
 
+# libFuzzer's target needs only the code that reads records.
+FUZZED := base/status $(addprefix data/,datum decode example image interpolate jpeg lmdb \
+	lmdb_check orientation png records resize)
+$(BUILD)/parsers: $(BUILD)/tests/fuzz/parsers.o $(FUZZED:%=$(BUILD)/core/%.o)
+	$(call say,link $@) $(LINK) -fsanitize=fuzzer -o $@ $^ $(LIBS)
+
 # Only the plug-in sees the toolkit's headers, since conda keeps other libraries' beside them.
 $(CUDA_OBJECTS) $(addprefix tidy/,$(CUDA_SOURCES)): private INCLUDE := $(CUDA_INCLUDE)
 $(CUDA_OBJECTS): $(BUILD)/cuda.settings
@@ -132,4 +138,4 @@ tidy: $(TIDY)
 $(TIDY): tidy/%:
 	@clang-tidy --quiet $* -- $(LANGUAGE) $(INCLUDE) -fopenmp -fno-caret-diagnostics
 
--include $(patsubst %.o,%.d,$(BUILD)/core/main.o $(OBJECTS) $(CUDA_OBJECTS))
+-include $(patsubst %.o,%.d,$(BUILD)/core/main.o $(BUILD)/tests/fuzz/parsers.o $(OBJECTS) $(CUDA_OBJECTS))

@@ -11,6 +11,9 @@ elif [ "${1:-}" = peers ]; then
 elif [ "${1:-}" = install ]; then
     required="git luarocks lua5.4 patchelf mandoc zsh fish"
     optional=""
+elif [ "${1:-}" = fuzz ]; then
+    required="clang"
+    optional="libclang-rt-dev"
 else
     required="gcc make libc6-dev pkg-config liblua5.4-dev libpng-dev libjpeg-dev zlib1g-dev \
 liblmdb-dev libedit-dev lua-argparse lua-dkjson lua-filesystem lua-busted"

@@ -1,6 +1,10 @@
 -- Text as people and spreadsheets save it: its encodings, its line ends and its quoted fields.
+local errors = require "dnnlua.util.errors"
+local files = require "dnnlua.data.files"
 
 local delimited = {}
+
+local LONGEST_LINE = 1 << 16
 
 local BYTE_ORDERS = { ["\xff\xfe"] = "<I2", ["\xfe\xff"] = ">I2" }
 
@@ -61,8 +65,25 @@ end
 function delimited.lines(bytes)
   local unit, lines = BYTE_ORDERS[bytes:sub(1, 2)], {}
   local text = (unit and from_utf16(bytes, unit) or bytes):gsub("\u{feff}", ""):gsub("\26$", "")
-  for line in (text:gsub("\r+\n", "\n"):gsub("\r", "\n") .. "\n"):gmatch "([^\n]*)\n" do
+  text = text:gsub(
+    "(\r+)(\n?)",
+    function(run, feed) return feed == "" and ("\n"):rep(#run) or feed end
+  )
+  for line in (text .. "\n"):gmatch "([^\n]*)\n" do
     lines[#lines + 1] = line
+  end
+  return lines
+end
+
+---Every line of a file.
+---@param path string
+---@return string[]
+function delimited.read(path)
+  local lines = delimited.lines(files.head(path))
+  for number, line in ipairs(lines) do
+    if #line > LONGEST_LINE then
+      errors.raise("%s, line %d: it is over the limit of %d bytes", path, number, LONGEST_LINE)
+    end
   end
   return lines
 end

@@ -2,9 +2,12 @@
 local commas = require "dnnlua.util.commas"
 local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
+local in_units = require "dnnlua.util.bytes"
 local lfs = require "lfs"
 
 local files = {}
+
+local LARGEST_WHOLE = 2 << 30 -- protobuf's own limit
 
 ---@param path string
 ---@return string? kind "file", "directory" and so on, through links; nil if nothing is there
@@ -96,11 +99,24 @@ function files.read(path, file, count)
   return bytes
 end
 
+---Fails if reading the whole of a file would take more than that many bytes.
+---@param path string
+---@param most integer
+function files.check_size(path, most)
+  local size = lfs.attributes(path, "size") or 0
+  if files.kind(path) == "char device" and path ~= "/dev/null" then
+    errors.raise("%s is a device, not a file", path)
+  elseif size > most then
+    errors.raise("%s is over the limit of %s for its kind of file", path, in_units(most))
+  end
+end
+
 ---A file's first bytes, or all of them.
 ---@param path string
 ---@param count? integer
 ---@return string
 function files.head(path, count)
+  if not count then files.check_size(path, LARGEST_WHOLE) end
   local file <close> = files.open(path)
   local bytes, why = file:read(count or "a")
   if why then errors.raise("%s: %s", path, why) end

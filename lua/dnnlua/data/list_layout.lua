@@ -11,7 +11,7 @@ local files = require "dnnlua.data.files"
 ---@field width integer the columns that a line may have
 ---@field header? string[]
 
-local LINES_TRIED = 100
+local LINES_TRIED, LONGEST_PATH = 100, 4096
 local LABEL_NAMES = { "label", "labels", "class", "class_name", "category", "target" }
 
 ---@param text string
@@ -25,9 +25,10 @@ local function names_image(text) return files.is_image(delimited.unquote(text)) 
 local function split_at_blanks(line)
   line = delimited.trim(line)
   local last = line:match "^.*%S()%s"
-  local at = last
-  while at and not names_image(line:sub(1, at - 1)) do
-    at = line:sub(1, at - 1):match "^.*%S()%s"
+  local at
+  for word, after in line:sub(1, LONGEST_PATH):gmatch "(%S+)()" do
+    local may_end = after <= #line and word:find(".", 1, true)
+    if may_end and names_image(line:sub(1, after - 1)) then at = after end
   end
   at = at or not names_image(line) and last
   if not at then return { delimited.unquote(line) } end

@@ -55,7 +55,7 @@ end
 ---@param name string
 ---@return boolean
 local function is_stray(name)
-  local base = name:match "[^/\\]*$"
+  local base = name:match "^.*[/\\](.*)" or name
   return base == ".DS_Store" or base == "Thumbs.db" or base:find "^%._" ~= nil
 end
 
@@ -74,8 +74,7 @@ end
 ---@param reject fun(line: integer, format: string, ...: any)
 ---@return dnn.ListEntry[]
 local function read_entries(path, settings, reject)
-  local lines, locate, entries =
-    delimited.lines(files.head(path)), lists.locator(path, settings.root), {}
+  local lines, locate, entries = delimited.read(path), lists.locator(path, settings.root), {}
   local layout = find_layout(path, lines, locate, settings)
   for line = layout.first, #lines do
     local fields = layout.split(lines[line])

@@ -67,7 +67,7 @@ end
 local function read_notes(database)
   local path = database .. "/" .. lmdb.NOTES
   if not files.kind(path) then return {} end
-  local notes = json.decode(files.head(path))
+  local _, notes = pcall(json.decode, files.head(path)) -- deep nesting overflows the stack
   if type(notes) ~= "table" then errors.raise("%s is not JSON; correct it or remove it", path) end
   local known = { classes = notes.classes, channels = notes.channels, raw_order = notes.raw_order }
   return options.read(

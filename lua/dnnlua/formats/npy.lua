@@ -9,6 +9,7 @@ local npy = {}
 
 local MAGIC = "\x93NUMPY"
 local ALIGNMENT = 64
+local LONGEST_HEADER = 10000 -- NumPy's own limit
 local LENGTH_FORMATS = { "<I2", "<I4", "<I4" } -- of the header's length, by version
 
 local CODES = { f64 = "<f8", f32 = "<f4", f16 = "<f2", i32 = "<i4", u8 = "|u1" }
@@ -23,7 +24,9 @@ local function read_header(path, file)
   local version = files.read(path, file, 2):byte()
   local format = LENGTH_FORMATS[version]
   if not format then errors.raise("%s: version %d of .npy is unknown", path, version) end
-  return files.read(path, file, (format:unpack(files.read(path, file, format:packsize()))))
+  local length = format:unpack(files.read(path, file, format:packsize()))
+  if length > LONGEST_HEADER then errors.raise("%s: its header is damaged", path) end
+  return files.read(path, file, length)
 end
 
 ---@param path string

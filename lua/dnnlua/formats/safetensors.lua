@@ -82,11 +82,14 @@ function safetensors.load(path, deliver)
   local header = read_header(path, file)
   local metadata, start, tensors = read_metadata(path, header[METADATA]), file:seek(), {}
   local available = file:seek "end" - start
+  local unread = available
   header[METADATA] = nil
   for _, name in ipairs(options.sorted_keys(header)) do
     local where = ('%s, tensor "%s"'):format(path, name)
     local stored, offset, size = read_entry(where, header[name])
     if size > available - offset then errors.raise("%s: the file is cut off", where) end
+    unread = unread - size -- or a small file could give the same bytes a million names
+    if unread < 0 then errors.raise("%s: its tensors overlap; the file is damaged", path) end
     file:seek("set", start + offset)
     tensors[name] = deliver(elements.tensor(where, stored, files.read(path, file, size)))
   end

@@ -5,6 +5,8 @@ local shapes = require "dnnlua.compile.shape"
 
 local windows = {}
 
+local LENGTHS, LONGEST = { "size", "stride", "dilation", "pad_before", "pad_after" }, 1 << 24
+
 ---@class dnn.Window Each pair is { height, width }.
 ---@field size integer[]
 ---@field stride integer[]
@@ -44,6 +46,12 @@ function windows.span(window, axis) return (window.size[axis] - 1) * window.dila
 function windows.output(op, window, shape, channels, ceil)
   local output = { shape[1], channels }
   for axis = 1, 2 do
+    for _, name in ipairs(LENGTHS) do
+      if window[name][axis] > LONGEST then
+        local what = name:match "^pad" or name
+        errors.reject(op, "has a %s of %d, over the limit of %d", what, window[name][axis], LONGEST)
+      end
+    end
     local stride, start = window.stride[axis], shape[axis + 2] + window.pad_before[axis]
     local room = start + window.pad_after[axis] - windows.span(window, axis)
     local steps = ceil and -(-room // stride) or room // stride

@@ -2,6 +2,7 @@
 local errors = {}
 
 local LIBRARY = debug.getinfo(1, "S").source:match "^(.*)util/errors%.lua$"
+local LONGEST_MESSAGE, LONGEST_COMPARED = 3000, 100
 
 ---Set by `nn`: names the layer that is running, if one is.
 ---@type (fun(): string?)?
@@ -20,9 +21,17 @@ function errors.place()
   return ""
 end
 
+---A message may quote a damaged file, whose words can be megabytes long.
+---@param text string
+---@return string
+local function shortened(text)
+  if #text <= LONGEST_MESSAGE then return text end
+  return text:sub(1, LONGEST_MESSAGE // 4) .. " ... " .. text:sub(-LONGEST_MESSAGE // 4)
+end
+
 ---@param format string
 ---@param ... any
-function errors.raise(format, ...) error(format:format(...) .. errors.place(), 0) end
+function errors.raise(format, ...) error(shortened(format:format(...)) .. errors.place(), 0) end
 
 ---Raises a sentence whose subject is the running layer, or else `op`.
 ---@param op string
@@ -70,7 +79,8 @@ function errors.nearest(name, candidates)
   local best, least = nil, math.huge
   for _, candidate in ipairs(candidates) do
     local related = name:find(candidate, 1, true) or candidate:find(name, 1, true)
-    local edits = distance(name, candidate) / (related and 3 or 1)
+    local edits = distance(name:sub(1, LONGEST_COMPARED), candidate:sub(1, LONGEST_COMPARED))
+      / (related and 3 or 1)
     if edits < least and candidate ~= "" then
       best, least = candidate, edits
     end

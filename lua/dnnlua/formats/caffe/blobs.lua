@@ -1,5 +1,6 @@
 -- Caffe's binary files: blobs, caffemodels and mean images.
 local create = require "dnnlua.tensor.create"
+local elements = require "dnnlua.data.elements"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
 local log = require "dnnlua.formats.caffe.log"
@@ -46,8 +47,8 @@ end
 function blobs.decode(bytes, file)
   local fields = wire.decode(bytes, file)
   local shape, data, dtype = read_shape(fields, file), read_data(fields)
-  local count = shapes.count(shape)
-  if not dtype or #data == 0 or #data ~= count * shapes.BYTES[dtype] then
+  local size = elements.size(file, { type = dtype or "f32", shape = shape })
+  if not dtype or #data ~= size then
     errors.raise("%s is damaged: a blob of %s has %d bytes", file, log.shape(shape), #data)
   end
   local tensor = create.from_bytes(data, shape, { dtype = dtype, device = "cpu" })
@@ -81,8 +82,7 @@ end
 ---@param path string
 ---@return string
 function blobs.read_file(path)
-  local file <close> = files.open(path)
-  local bytes = file:read "a"
+  local bytes = files.head(path)
   if bytes:find "^\x89HDF" then
     errors.raise("%s is HDF5, which is not supported; save it as BINARYPROTO in Caffe", path)
   elseif bytes:find "^version https://git%-lfs" then

@@ -41,6 +41,8 @@ local graph = {}
 ---@field inputs dnn.caffe.Blob[]
 ---@field outputs dnn.caffe.Output[] sorted by name; losses without one come last
 
+local LARGEST_BLOB = 1 << 36
+
 local function call_plainly(module, ...) return module(...) end
 
 ---Runs a layer on tensors without data, which compiles and computes nothing.
@@ -130,6 +132,17 @@ local function connect_bottoms(layer, by_name)
   return step
 end
 
+---@param shape dnn.Shape
+local function check_size(shape)
+  local count = 1.0 -- an integer would wrap around
+  for _, size in ipairs(shape) do
+    count = count * size
+  end
+  if count > LARGEST_BLOB then
+    errors.raise("its top would be %s, over the limit of 2^36 elements", table.concat(shape, " x "))
+  end
+end
+
 ---@param step dnn.caffe.Step
 ---@param shapes dnn.Shape[]
 ---@param by_name table<string, dnn.caffe.Blob>
@@ -147,6 +160,7 @@ local function connect_tops(step, shapes, by_name)
     if by_name[name] and name ~= layer.bottom[i] then
       message.reject(layer, "top", 'another layer already makes "%s"; rename one top', name)
     end
+    check_size(shapes[i])
     step.tops[i] = { name = name, shape = shapes[i], loss_weight = weight, readers = {} }
     if name then by_name[name] = step.tops[i] end
   end

@@ -24,6 +24,8 @@ local syntax = require "dnnlua.formats.protobuf.syntax"
 
 local given = message.given
 
+local MOST_LOSSES = 1 << 24 -- that are kept for a display
+
 -- These change what is written, but not what is learned.
 local IDLE = { "debug_info", "snapshot_diff", "test_and_snapshot_last_epochs" }
 
@@ -131,6 +133,9 @@ return function(root, settings)
   local solver = message.read(root, schema.SOLVER)
   local net, is_for_tests_too = training_net(solver)
   note_idle_fields(solver)
+  if solver.average_loss > MOST_LOSSES // solver.iter_size then
+    message.reject(solver, "average_loss", "average_loss times iter_size is over %d", MOST_LOSSES)
+  end
   return {
     solver = solver,
     train = definition.select(

@@ -54,6 +54,8 @@ local COMMON = {
   },
 }
 
+local LONGEST_WINDOW, LARGEST_OUTPUT = 1 << 24, 1 << 36
+
 local SOURCES = { "integer", required = true, is_list = true }
 
 ---@param shape dnn.Shape
@@ -342,6 +344,10 @@ return function(list, input)
     )
     if math.min(table.unpack(layer.shape)) < 1 then
       section:reject("size", "the window is too large for its input of %s", sides(layer.inputs[1]))
+    elseif math.max(layer.keys.size or 1, layer.keys.stride or 1) > LONGEST_WINDOW then
+      section:reject(nil, "its size or stride is over the limit of %d", LONGEST_WINDOW)
+    elseif 1.0 * layer.shape[1] * layer.shape[2] * layer.shape[3] > LARGEST_OUTPUT then
+      section:reject(nil, "its output is over the limit of 2^36 elements")
     end
   end
   return layers

@@ -5,6 +5,8 @@ local options = require "dnnlua.util.options"
 
 local sections = {}
 
+local LARGEST = (1 << 31) - 1 -- Darknet's whole numbers are ints
+
 ---@class dnn.darknet.Key: dnn.OptionSpec
 ---@field is_list? boolean
 
@@ -66,10 +68,18 @@ function Section:value(key, spec)
   if kind == "string" then return entry.text end
   local text = entry.text:gsub("[#;].*", ""):gsub("%s", "")
   if kind == "boolean" then return options.check(place, key, as_number(text), "integer") ~= 0 end
-  if not spec.is_list then return options.check(place, key, as_number(text), kind) end
+  local function checked(name, word)
+    local value = options.check(place, name, as_number(word), kind)
+    local is_whole = kind == "count" or kind == "whole" or kind == "integer"
+    if is_whole and (value > LARGEST or value < -LARGEST) then
+      self:reject(key, "%s=%s is too large", key, word)
+    end
+    return value
+  end
+  if not spec.is_list then return checked(key, text) end
   local list = {}
   for word in (text:gsub(",$", "") .. ","):gmatch "([^,]*)," do
-    list[#list + 1] = options.check(place, "each of " .. key, as_number(word), kind)
+    list[#list + 1] = checked("each of " .. key, word)
   end
   return list
 end

@@ -90,8 +90,10 @@ function model.load(path)
   local description = type(text) == "string" and data.from_json(text)
   if not description then errors.raise("%s: its description of the net is damaged", path) end
   local is_built, net = pcall(build, description, tensors)
-  if not is_built then error(("%s cannot be loaded: %s"):format(path, net), 0) end
-  return net
+  if is_built then return net end
+  -- What the checks let through may still trip the code that it describes.
+  local cause = tostring(net):find "^[^\n]-%.lua:%d+: " and "its description of the net is damaged"
+  error(("%s cannot be loaded: %s"):format(path, cause or net), 0)
 end
 
 return model

@@ -35,21 +35,25 @@ local function kind(wanted, read)
 end
 
 ---@param least number
+---@param most integer
 ---@return fun(node: dnn.proto.Node): integer?
-local function whole(least)
+local function whole(least, most)
   return function(node)
     local word = node.word or ""
     local number = word:find "^0[0-7]+$" and tonumber(word, 8) or tonumber(word)
     number = math.tointeger(number)
-    return number and number >= least and number < 1 << 62 and number or nil
+    if number and (number > most or number < -most) then
+      errors.raise("%s:%d: %s is %s, which is too large", node.file, node.line, node.name, word)
+    end
+    return number and number >= least and number or nil
   end
 end
 
 message.text = kind("text in quotes", function(node) return node.text end)
 message.flag = kind("true or false", function(node) return TRUTH[node.word] end)
-message.integer = kind("a whole number", whole(-math.huge))
-message.whole = kind("a whole number of 0 or more", whole(0))
-message.count = kind("a whole number of 1 or more", whole(1))
+message.integer = kind("a whole number", whole(-math.huge, 1 << 62))
+message.whole = kind("a whole number of 0 or more", whole(0, 1 << 32))
+message.count = kind("a whole number of 1 or more", whole(1, 1 << 32))
 message.number = kind("a number", function(node)
   local word = (node.word or ""):lower()
   if word:find "^-?inf$" then return word == "inf" and math.huge or -math.huge end

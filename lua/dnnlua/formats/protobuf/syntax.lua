@@ -21,7 +21,7 @@ local Scanner = {}
 Scanner.__index = Scanner
 
 local CLOSERS = { ["{"] = "}", ["<"] = ">" }
-local DEEPEST = 64
+local DEEPEST, LARGEST_FILE = 64, 64 << 20
 
 -- stylua: ignore
 local ESCAPES = {
@@ -189,8 +189,8 @@ end
 ---@param path string
 ---@return dnn.proto.Node
 function syntax.read(path)
-  local file <close> = files.open(path)
-  return syntax.parse(file:read "a", path)
+  files.check_size(path, LARGEST_FILE)
+  return syntax.parse(files.head(path), path)
 end
 
 ---The first field of that name.

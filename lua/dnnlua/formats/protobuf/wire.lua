@@ -41,12 +41,13 @@ function wire.decode(bytes, file)
     local key, value
     key, at = read_varint(bytes, at, file)
     local number, kind = key >> 3, key & 7
+    if number == 0 then damaged(file) end
     if kind == VARINT or kind == SIZED then
       value, at = read_varint(bytes, at, file)
     end
     if kind ~= VARINT then
       local size = value or FIXED_BYTES[kind] or -1
-      if size < 0 or size > #bytes - at + 1 or number == 0 then damaged(file) end
+      if size < 0 or size > #bytes - at + 1 then damaged(file) end
       value, at = bytes:sub(at, at + size - 1), at + size
     end
     fields[number] = fields[number] or {}

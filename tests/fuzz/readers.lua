@@ -1,0 +1,260 @@
+-- Every reader of files, for the fuzzers. To add one, add an entry:
+--
+--   name     for the command line
+--   file     what the input is called; a refusal must name it, or `blames` if that is given
+--   is_text  mutate it by numbers and tokens rather than by bytes
+--   is_net   a sound one may need more memory than there is
+--   seeds    returns sound contents, and writes any other files that they need in the current folder
+--   encode   optional: turns mutated contents into the file, so that a length or checksum is right
+--   read     takes the file's name, and uses the file as a user would
+local Job = require "dnnlua.formats.caffe.job"
+local blobs = require "dnnlua.formats.caffe.blobs"
+local caffe = require "tests.caffe.support"
+local darknet_weights = require "dnnlua.formats.darknet.weights"
+local dnn = require "dnnlua"
+local files = require "dnnlua.data.files"
+local fixtures = require "tests.data.fixtures"
+local read_plan = require "dnnlua.formats.caffe.plan"
+local records = require "tests.data.records"
+local samples = require "tests.fuzz.samples"
+local shapes = require "dnnlua.compile.shape"
+local singa = require "dnnlua.formats.singa"
+local syntax = require "dnnlua.formats.protobuf.syntax"
+local weights = require "dnnlua.formats.caffe.weights"
+
+local readers = {}
+local function add(reader) readers[#readers + 1] = reader end
+
+local function write(path, bytes)
+  files.write(path, function(put) put(bytes) end)
+end
+
+-- The bytes that `save(path, ...)` writes.
+local function saved(save, path, ...)
+  save(path, ...)
+  return files.head(path)
+end
+
+local function drain(path)
+  for _ in dnn.data.open(path):batches { size = 64 } do
+  end
+end
+
+local function pictures()
+  local jpeg = saved(dnn.image.save, "seed.jpg", records.picture(19, 35))
+  return {
+    saved(dnn.image.save, "seed.png", records.picture(9, 7)),
+    jpeg,
+    jpeg:sub(1, 2) .. fixtures.exif(6, ">") .. jpeg:sub(3),
+  }
+end
+
+add { name = "image", file = "input.png", seeds = pictures, read = dnn.image.load }
+
+local function datums()
+  return {
+    records.datum({ 3, 2, 2 }, ("abc"):rep(4), 1),
+    records.datum({ 2, 1, 2 }, { 1, 2, 3, 4 }, 0),
+    records.encoded(pictures()[1], 2),
+  }
+end
+
+local function database(values)
+  local bytes = files.head(records.lmdb("made", values) .. "/data.mdb")
+  assert(os.remove "made/data.mdb" and (os.remove "made/lock.mdb" or true) and os.remove "made")
+  return bytes
+end
+
+add {
+  name = "datum",
+  file = "input.mdb",
+  seeds = datums,
+  encode = function(datum) return database { datum } end,
+  read = drain,
+}
+
+add {
+  name = "lmdb",
+  file = "input.mdb",
+  seeds = function()
+    local many = {}
+    for i = 1, 300 do
+      many[i] = records.datum({ 1, 1, 1 }, "a", i % 3)
+    end
+    return { database(many), database { records.datum({ 1, 70, 70 }, ("\0"):rep(4900), 1) } }
+  end,
+  read = drain,
+}
+
+add {
+  name = "idx",
+  file = "input-images-idx3-ubyte",
+  blames = "input-",
+  seeds = function()
+    local plain = fixtures.idx({ 2, 2, 3 }, ("ab"):rep(6))
+    write("input-labels-idx1-ubyte", fixtures.idx({ 2 }, "\0\1"))
+    return { plain, fixtures.gzip(plain), fixtures.idx({ 2, 2 }, ("\0\1"):rep(4), 11) }
+  end,
+  read = drain,
+}
+
+add {
+  name = "list",
+  file = "input.txt",
+  is_text = true,
+  seeds = function()
+    write("a.png", fixtures.plain_png(2, 2, 9))
+    write("b c.png", fixtures.plain_png(2, 2, 99))
+    return samples.LISTS
+  end,
+  read = drain,
+}
+
+add {
+  name = "npy",
+  file = "input.npy",
+  is_text = true,
+  seeds = function()
+    local plain = saved(dnn.save, "seed.npy", dnn.ones(2, 3))
+    return { plain, (plain:gsub("<f4", ">i2"):gsub("False", "True ")) }
+  end,
+  read = dnn.load,
+}
+
+-- The header alone is mutated, and its length is then set right.
+local function safetensors_parts(bytes)
+  local header, after = ("<s8"):unpack(bytes)
+  local data = bytes:sub(after)
+  return header, function(mutated) return ("<s8"):pack(mutated) .. data end
+end
+
+local function tensor_file()
+  local tensors = { a = dnn.ones(2, 3), b = dnn.ones(3):to "u8" }
+  return saved(dnn.save, "seed.safetensors", tensors, { metadata = { key = "value" } })
+end
+
+add {
+  name = "safetensors",
+  file = "input.safetensors",
+  seeds = function() return { tensor_file() } end,
+  read = dnn.load,
+}
+
+-- An entry for the header of the .safetensors file that `make` returns.
+local function add_header(name, make, read)
+  local reader = { name = name, file = "input.safetensors", is_text = true, read = read }
+  function reader.seeds()
+    local header
+    header, reader.encode = safetensors_parts(make())
+    return { header }
+  end
+  add(reader)
+end
+
+add_header("safetensors-header", tensor_file, dnn.load)
+
+local function load_and_run(path, weights_path)
+  local net = dnn.models.load(path, weights_path):eval()
+  local shape = net.input_shape or {}
+  if #shape == 3 and shapes.count(shape) < 1e4 then net(dnn.zeros { 2, table.unpack(shape) }) end
+end
+
+add {
+  name = "prototxt",
+  file = "input.prototxt",
+  is_text = true,
+  is_net = true,
+  seeds = function() return { samples.DEPLOY, samples.OLD_DEPLOY } end,
+  read = load_and_run,
+}
+
+add {
+  name = "caffemodel",
+  file = "input.caffemodel",
+  seeds = function()
+    write("net.prototxt", samples.OLD_DEPLOY)
+    local net = dnn.models.load "net.prototxt"
+    return { saved(function(path) weights.save(net, path) end, "seed.caffemodel") }
+  end,
+  read = function(path) load_and_run("net.prototxt", path) end,
+}
+
+add {
+  name = "binaryproto",
+  file = "input.binaryproto",
+  seeds = function() return { blobs.encode(dnn.ones(1, 3, 1, 2)) } end,
+  read = blobs.read_mean,
+}
+
+local function open_job(path, snapshot)
+  return Job.new(read_plan(syntax.read(path), {}), { snapshot = snapshot })
+end
+
+add {
+  name = "solver",
+  file = "input.prototxt",
+  is_text = true,
+  is_net = true,
+  seeds = function()
+    caffe.write_images("images", 6)
+    return { samples.SOLVER }
+  end,
+  read = open_job,
+}
+
+add {
+  name = "solverstate",
+  file = "input.solverstate",
+  seeds = function()
+    caffe.write_images("images", 6)
+    write("solver.prototxt", (samples.SOLVER:gsub("5, 5", "1, 1"):gsub("size: 5", "size: 1")))
+    open_job("solver.prototxt"):run()
+    return { files.head "snapshot_iter_2.solverstate" }
+  end,
+  read = function(path) open_job("solver.prototxt", path) end,
+}
+
+add {
+  name = "singa",
+  file = "input.conf",
+  is_text = true,
+  is_net = true,
+  seeds = function()
+    caffe.write_images("images", 6)
+    return { samples.SINGA }
+  end,
+  read = function(path) Job.new(singa.plan(syntax.read(path), "images"), {}) end,
+}
+
+add {
+  name = "cfg",
+  file = "input.cfg",
+  is_text = true,
+  is_net = true,
+  seeds = function() return { samples.CFG } end,
+  read = load_and_run,
+}
+
+add {
+  name = "weights",
+  file = "input.weights",
+  seeds = function()
+    write("net.cfg", samples.CFG)
+    local net = dnn.models.load "net.cfg"
+    return { saved(function(path) darknet_weights.save(net, path) end, "seed.weights") }
+  end,
+  read = function(path) load_and_run("net.cfg", path) end,
+}
+
+local function model_file()
+  local nn = dnn.nn
+  local Own = nn.define("Own", { forward = function(_, x) return x:tanh():reshape(#x, -1) * 2 end })
+  local net =
+    nn.Sequential { nn.Conv2d(3, 2, 3), nn.BatchNorm(2), nn.MaxPool2d(2), Own(), nn.Linear(8, 2) }
+  local settings = { input_shapes = { { 3, 6, 6 } }, classes = { "a", "b" } }
+  return saved(function(path) dnn.models.save(net, path, settings) end, "seed.safetensors")
+end
+
+add_header("model", model_file, dnn.models.load)
+
+return readers
