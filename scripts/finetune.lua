@@ -44,7 +44,7 @@ local OPTIONS = {
   quiet = { "boolean", false },
 }
 
-local CROP_AREA = { 0.5, 1 }
+local CROP_AREA = { 0.7, 1 }
 local RELATIVE_RATE = 0.01
 local WARM_UP, AVERAGED = 0.1, 0.03 -- parts of the run
 

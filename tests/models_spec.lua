@@ -1,5 +1,7 @@
 local Sandbox = require "tests.runner.sandbox"
 local dnn = require "dnnlua"
+local expect = require "tests.support.expect"
+local gpu = require "tests.support.gpu"
 local json = require "dkjson"
 local shell = require "tests.runner.shell"
 local zoo = require "dnnlua.models.zoo"
@@ -53,6 +55,18 @@ describe("the zoo", function()
         assert.same(parameter.shape, parameter.grad and parameter.grad.shape, paths[i])
       end
     end)
+
+    it(
+      "gives the CPU's scores for " .. name .. " #gpu",
+      gpu.test(function(device)
+        local net, x = dnn.models.load(name, { classes = 3 }), dnn.randn(4, 3, 64, 64)
+        local forward = dnn.compile(function(images) return net(images) end, { precision = "fp32" })
+        local scores = dnn.no_grad(forward, x)
+        assert.equal(device, scores.device)
+        net:to "cpu"
+        expect.close(net(x:to "cpu"), scores, 1e-3)
+      end)
+    )
   end
 
   it("starts a ResNet as timm does", function()

@@ -13,8 +13,8 @@ import torch
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
-BATCH, RATE, HEAD_RATE_FACTOR, WEIGHT_DECAY = 32, 5e-4, 10, 0.05
-CROP_AREA, TEST_CROP, HEAD_GAIN = (0.5, 1.0), 0.875, 0.1
+BATCH, RELATIVE_RATE, HEAD_RATE_FACTOR, WEIGHT_DECAY = 32, 0.01, 5, 0.05
+CROP_AREA, TEST_CROP, HEAD_GAIN = (0.7, 1.0), 0.875, 0.1
 WARM_UP, AVERAGED, RAMP_UPDATES = 0.1, 0.03, 10
 
 
@@ -40,12 +40,17 @@ def replace_head(model: torch.nn.Module, classes: int) -> None:
     torch.nn.init.zeros_(head.bias)
 
 
+def default_rate(model: torch.nn.Module) -> float:
+    sizes = sorted(p.square().mean().sqrt().item() for p in model.parameters() if p.dim() > 1)
+    return float(f"{RELATIVE_RATE * sizes[len(sizes) // 2]:.1e}")
+
+
 def parameter_groups(model: torch.nn.Module) -> list[dict[str, object]]:
-    head = set(model.get_classifier().parameters())
+    head, rate = set(model.get_classifier().parameters()), default_rate(model)
     return [
         {
             "params": [parameter],
-            "lr": RATE * (HEAD_RATE_FACTOR if parameter in head else 1),
+            "lr": rate * (HEAD_RATE_FACTOR if parameter in head else 1),
             "weight_decay": WEIGHT_DECAY if parameter.dim() > 1 else 0,
         }
         for parameter in model.parameters()

@@ -151,6 +151,8 @@ describe("a model in timm's format", function()
     end
     refuses('is for "vit_tiny", which is not in the zoo', '{ "architecture": "vit_tiny" }')
     refuses('names no "architecture"', '{ "architectures": ["ResNetForImageClassification"] }')
+    refuses('has "act_layer" in its model_args', '{ "model_args": { "act_layer": "silu" } }')
+    refuses('global_pool must be "avg", not "max"', '{ "global_pool": "max" }')
     refuses("is not a JSON object", "<html>")
     expect.fails("save the state dict with safetensors", dnn.models.load, "resnet18", "net.pth")
     expect.fails("/no/such/run: no such file or folder", dnn.models.load, "/no/such/run")

@@ -25,6 +25,7 @@ timm.CONFIG, timm.WEIGHTS = "config.json", "model.safetensors"
 ---@field mean number[] for colours from 0 to 1
 ---@field std number[]
 ---@field label_names? table
+---@field model_args? table
 
 ---@class dnn.timm.Options
 ---@field classes? integer
@@ -40,6 +41,9 @@ local CONFIG = {
   mean = { "table", { 0.485, 0.456, 0.406 } },
   std = { "table", { 0.229, 0.224, 0.225 } },
   label_names = { "table" },
+  -- These two could make it another net with the same weights.
+  global_pool = { { "avg" } },
+  model_args = { "table" },
 }
 
 local HEADS = { "fc", "classifier", "head.fc" }
@@ -54,6 +58,11 @@ local function check_config(path, config)
   for i = 1, #config.mean do
     options.check(path, "each mean", config.mean[i], "number")
     options.check(path, "each std", config.std[i], "positive")
+  end
+  for _, name in ipairs(options.sorted_keys(config.model_args or {})) do
+    if name ~= "num_classes" and name ~= "in_chans" then
+      errors.raise('%s has "%s" in its model_args, which the zoo cannot follow', path, name)
+    end
   end
   if not config.architecture then
     errors.raise('%s names no "architecture"; only models in timm\'s format can be loaded', path)
