@@ -123,10 +123,8 @@ end
 local function adapt_model(model, classes, settings)
   model:train()
   local knows_classes = table.concat(model.classes or {}, "\0") == table.concat(classes, "\0")
-  if not knows_classes or outputs.are_probabilities(model) then model:replace_head(#classes) end
-  if outputs.are_probabilities(model) then
-    error("the model ends in a softmax; take that off", 0)
-  end
+  if not knows_classes then model:replace_head(#classes) end
+  outputs.remove_softmax(model)
   local head = outputs.head(model)
   model.classes = classes
   model

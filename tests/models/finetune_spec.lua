@@ -24,6 +24,9 @@ layer { name: "fc" type: "InnerProduct" bottom: "b" top: "fc" inner_product_para
 layer { name: "prob" type: "Softmax" bottom: "fc" top: "prob" }
 ]]
 
+local DARKNET = "[net]\nwidth=8\nheight=8\nchannels=3\n"
+  .. "[convolutional]\nfilters=9\nsize=1\nactivation=linear\n[avgpool]\n[softmax]\n"
+
 local function base_net()
   dnn.seed(1)
   local net = nn.Sequential():add({ nn.Conv2d(3, 8, 3), nn.BatchNorm(8), nn.ReLU() }, "stem")
@@ -144,6 +147,14 @@ describe("fine-tuning", function()
     assert.is_true(
       plain.loss < 0.2 and call({ data = "ramps", crop = false, epochs = 20 }).loss > 0.4
     )
+  end)
+
+  it("trains on the scores from before a closing Softmax", function()
+    local score, model = call { model = base_net():add(nn.Softmax(), "softmax"), epochs = 20 }
+    assert.same({ 1, "Flatten" }, { score.accuracy, model.softmax.kind })
+    box:write("net.cfg", DARKNET)
+    assert.equal(0, command("net.cfg", "three", "darknet", "--epochs", "20").status)
+    assert.equal("green", class_of("darknet", "three/val/green/1.png"))
   end)
 
   it("keeps the head of a model that has the classes already", function()
