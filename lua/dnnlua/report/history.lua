@@ -95,7 +95,8 @@ function History:points()
     local steps, values = {}, {}
     for i, sum in ipairs(curve.values) do
       local count = i == #curve.values and curve.in_last or curve.width
-      steps[i], values[i] = curve.steps[i] // count, tonumber(("%.5g"):format(sum / count)) or 0 / 0
+      local mean = sum / count
+      steps[i], values[i] = curve.steps[i] // count, tonumber(("%.5g"):format(mean)) or mean
     end
     all[name] = { steps = steps, values = values }
   end

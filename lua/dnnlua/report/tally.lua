@@ -12,7 +12,7 @@ local roc = require "dnnlua.report.roc"
 ---@field confidence number the probability that the net gave `predicted`
 ---@field name? string the example's path or key
 
----@class dnn.Tally
+---@class dnn.ClassTally
 ---@field package classes string[]
 ---@field package count integer
 ---@field package in_top5 integer
@@ -59,7 +59,7 @@ end
 
 ---@param classes string[]
 ---@param most_mistakes integer
----@return dnn.Tally
+---@return dnn.ClassTally
 function Tally.new(classes, most_mistakes)
   return setmetatable({
     classes = classes,

@@ -60,7 +60,7 @@ function Tester.new(settings, device)
 end
 
 ---@param batches? integer
----@return dnn.Tally? tally if each example has one label
+---@return dnn.ClassTally? tally if each example has one label
 ---@package
 function Tester:add_batches(batches)
   local settings, tally, unread, done = self.settings, nil, {}, 0
