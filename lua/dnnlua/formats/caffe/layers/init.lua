@@ -29,7 +29,8 @@ local ADVICE = {
 }
 
 -- Like Caffe, pass over the block that is left when a layer's type has been changed.
-for name in ("hdf5_data hdf5_output infogain_loss memory_data python spp window_data"):gmatch "%S+" do
+local STALE_BLOCKS = "hdf5_data hdf5_output infogain_loss memory_data python spp window_data"
+for name in STALE_BLOCKS:gmatch "%S+" do
   schema.LAYER[name .. "_param"] = message.unchecked()
 end
 
