@@ -1,7 +1,8 @@
--- Tells the classes of images, or paints where a class is in a large one.
+-- Tells the classes or boxes of images, or paints where a class is in a large one.
 local dnn = require "dnnlua"
 local Classifier = require "dnnlua.models.classifier"
 local arguments = require "dnnlua.cli.arguments"
+local boxes = require "dnnlua.cli.boxes"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
 local flags = require "dnnlua.cli.flags"
@@ -10,6 +11,7 @@ local heat_map = require "dnnlua.models.heat_map"
 local json = require "dnnlua.report.json"
 local lfs = require "lfs"
 local report = require("dnnlua.cli.errors").print
+local yolo = require "dnnlua.detection.yolo"
 local zoo = require "dnnlua.models.zoo"
 
 ---@param a string
@@ -22,7 +24,7 @@ end
 
 ---@return table request
 local function parse_arguments()
-  local parser = arguments.parser("predict", "Prints the likeliest classes of each image.")
+  local parser = arguments.parser("predict", "Prints each image's likeliest classes, or its boxes.")
   parser:argument("images", "PNG and JPEG files, or folders that hold them at any depth"):args "+"
   flags.add_model(parser)
   parser:flag("--json", "print a line of JSON for each image")
@@ -34,6 +36,7 @@ local function parse_arguments()
     :option("--window", "SIDE or WIDTHxHEIGHT (default: that of the training images)")
     :convert(flags.size)
   parser:option("--stride", "likewise (default: half the window)"):convert(flags.size)
+  boxes.add_options(parser)
   local request = parser:parse()
   local out, image = request.heat_map, request.images[1]
   if not out and (request.class or request.window or request.stride) then
@@ -156,13 +159,17 @@ end
 local function predict(request)
   local paths = find_images(request.images)
   request.classes = flags.read_classes(request.classes)
-  if not request.weights and (zoo.has(request.model) or request.model:find "%.prototxt$") then
+  local is_definition = request.model:find "%.prototxt$" or request.model:find "%.cfg$"
+  if not request.weights and (zoo.has(request.model) or is_definition) then
     errors.raise(
       "%s has no weights; give --weights, or a name such as timm/resnet18.a1_in1k",
       request.model
     )
   end
-  local classifier = Classifier.new(dnn.models.load(request.model, request.weights), request)
+  local model = dnn.models.load(request.model, request.weights)
+  if yolo.is_detector(model) then return boxes.predict(model, paths, request) end
+  if request.out then errors.raise "--out is for detectors, and this is a classifier" end
+  local classifier = Classifier.new(model, request)
   if request.heat_map then return paint_class(classifier, paths[1], request) end
   print_classes(classifier, paths, request)
 end

@@ -102,6 +102,53 @@ describe("Darknet's commands", function()
     assert.same({ 3, 32, 32 }, dnn.image.load(box.path "predictions.jpg").shape)
   end)
 
+  it("have their boxes drawn by predict", function()
+    local words = {
+      "predict",
+      "--model",
+      "tiny.cfg",
+      "--weights",
+      FINAL,
+      "--classes",
+      "obj.names",
+      "--json",
+      "valid/101_green.png",
+    }
+    local result = json.decode((box.output(words)))
+    local best, x = result.boxes[1], box:read("valid/101_green.txt"):match "1 (%S+)"
+    assert.same({ "predictions.jpg", "green" }, { result.picture, best.class })
+    assert.near(32 * x, best.left + best.width / 2, 2.5)
+    words[#words + 1] = "valid/101_green.png"
+    box.output(words)
+    assert.same({ "101_green-2.jpg", "101_green.jpg" }, files.list(box.path "predictions"))
+    fails(
+      1,
+      "predictions.jpg is one of the images",
+      { "predict", "--model", "tiny.cfg", "--weights", FINAL, "predictions.jpg" }
+    )
+  end)
+
+  it("have their weights exported, but no cfg replaced", function()
+    local words = {
+      "export",
+      "--model",
+      "tiny.cfg",
+      "--weights",
+      FINAL,
+      "--classes",
+      "obj.names",
+      "--out",
+      "copy.weights",
+    }
+    box.output(words)
+    assert.same(
+      { box:read(FINAL), box:read "tiny.cfg", "red\ngreen\n" },
+      { box:read "copy.weights", box:read "copy.cfg", box:read "copy.names" }
+    )
+    words[#words] = "kinds.weights"
+    fails(1, "kinds.cfg exists, and is not this net's cfg", words)
+  end)
+
   it("go on from the iteration of the weights, unless they are cleared", function()
     box:write("more.cfg", support.cfg(DETECTOR:gsub("max_batches=300", "max_batches=202")))
     local out =

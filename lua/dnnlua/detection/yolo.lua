@@ -88,6 +88,7 @@ local function by_channel(head, device, centre, size, score)
   return create.tensor(numbers, { device = device }):reshape(1, #numbers, 1, 1)
 end
 
+---Ends a detector's head: it puts a sigmoid on all channels but the sizes.
 ---In training, the gradient passes through as it is. For the sigmoids, that makes the difference
 ---between output and target the gradient of a cross-entropy.
 ---@type fun(options: dnn.YoloOptions): dnn.Module

@@ -52,6 +52,7 @@ local FORMATS = {
   lua = require "dnnlua.formats.export.source",
   onnx = require "dnnlua.formats.onnx",
   safetensors = require "dnnlua.formats.export.timm",
+  weights = require "dnnlua.formats.darknet.export",
 }
 
 export.EXTENSIONS = "."
@@ -121,7 +122,7 @@ end
 
 ---Writes a net as it is at inference, with its labels and its preprocessing.
 ---@param net dnn.Module
----@param path string ends in .onnx, .caffemodel, .safetensors or .lua
+---@param path string ends in .onnx, .caffemodel, .safetensors, .weights or .lua
 ---@param given? dnn.ExportOptions
 ---@return string[] paths of the files that it wrote
 function export.write(net, path, given)

@@ -7,6 +7,7 @@ local npy = require "dnnlua.formats.npy"
 local options = require "dnnlua.util.options"
 local shapes = require "dnnlua.compile.shape"
 local state = require "dnnlua.tensor.state"
+local yolo = require "dnnlua.detection.yolo"
 
 local notes = {}
 
@@ -64,6 +65,7 @@ function notes.of(job)
     if state.is_tensor(steps[name]) then steps[name] = image_path(job, name):match "[^/]*$" end
   end
   local all = { version = VERSION, inputs = job.inputs, outputs = job.outputs }
+  all.heads = yolo.is_detector(job.net) and yolo.heads(job.net) or nil
   return data.encode(options.merge(all, { classes = job.stored.classes, preprocessing = steps }))
 end
 

@@ -1,0 +1,124 @@
+-- What `dnnlua predict` does with a detector: it prints each image's boxes, and draws them.
+local detection = require "dnnlua.detection"
+local errors = require "dnnlua.util.errors"
+local files = require "dnnlua.data.files"
+local flags = require "dnnlua.cli.flags"
+local image = require "dnnlua.image"
+local json = require "dnnlua.report.json"
+local lfs = require "lfs"
+local preprocessing = require "dnnlua.models.preprocessing"
+local report = require("dnnlua.cli.errors").print
+local yolo = require "dnnlua.detection.yolo"
+
+local boxes = {}
+
+---@param parser any
+function boxes.add_options(parser)
+  parser
+    :option("--threshold", "a detector's boxes count above this score", "0.25")
+    :convert(flags.fraction)
+  parser:option(
+    "--out",
+    "where they are drawn (default: predictions.jpg; for several images, the folder predictions)"
+  )
+end
+
+---@param path string
+---@return string? identity of the file, if there is one
+local function identity(path)
+  local facts = lfs.attributes(path)
+  return facts and facts.dev .. ":" .. facts.ino
+end
+
+---Where each image's picture goes. None takes the place of an image, or of another picture.
+---@param paths string[]
+---@param out? string
+---@return string[]
+local function picture_paths(paths, out)
+  out = out or paths[2] and "predictions" or "predictions.jpg"
+  local pictures, counts, is_input = {}, {}, {}
+  if files.is_image(out) and paths[2] then
+    errors.raise "for several images, --out must be a folder"
+  end
+  for i, path in ipairs(paths) do
+    local stem = path:match("[^/]*$"):gsub("%.%w+$", "")
+    local name = stem
+    while counts[name] do
+      counts[stem] = counts[stem] + 1
+      name = stem .. "-" .. counts[stem]
+    end
+    counts[name], is_input[identity(path) or path] = 1, true
+    pictures[i] = files.is_image(out) and out or ("%s/%s.jpg"):format(out:gsub("/+$", ""), name)
+  end
+  for _, picture in ipairs(pictures) do
+    if is_input[identity(picture)] then
+      errors.raise("%s is one of the images; choose another --out", picture)
+    end
+  end
+  return pictures
+end
+
+---@param number number
+---@return number
+local function rounded(number) return tonumber(("%.6g"):format(number)) or number end
+
+---@param model dnn.Model
+---@param path string
+---@param picture string
+---@param request table
+local function show_boxes(model, path, picture, request)
+  local found = detection.detect(model, path, { threshold = request.threshold })
+  local pixels, entries, words = image.load(path), {}, {}
+  local height, width = pixels:size(2), pixels:size(3)
+  for i, box in ipairs(found) do
+    box.name = box.name or tostring(box.class - 1)
+    local left, top = (box.x - box.w / 2) * width, (box.y - box.h / 2) * height
+    entries[i] = {
+      class = box.name,
+      probability = rounded(box.score),
+      left = rounded(left),
+      top = rounded(top),
+      width = rounded(box.w * width),
+      height = rounded(box.h * height),
+    }
+    words[i] = ("\n  %s %.3f: %.0fx%.0f at %.0f,%.0f"):format(
+      box.name,
+      box.score,
+      box.w * width,
+      box.h * height,
+      left,
+      top
+    )
+  end
+  files.make_folder(picture:match "^(.*)/" or ".")
+  image.save(picture, detection.draw(pixels, found))
+  local summary = ("%s: %d box%s; see %s"):format(path, #found, #found == 1 and "" or "es", picture)
+  print(
+    request.json and json.encode { file = path, picture = picture, boxes = entries }
+      or summary .. table.concat(words)
+  )
+end
+
+---@param model dnn.Model a detector
+---@param paths string[]
+---@param request table the command's flags
+function boxes.predict(model, paths, request)
+  if request.heat_map then errors.raise "--heat-map is for classifiers, and this is a detector" end
+  model.classes, model.preprocessing =
+    request.classes or model.classes, preprocessing.for_model(model, request)
+  local pictures, failures, count =
+    picture_paths(paths, request.out), 0, yolo.heads(model)[1].classes
+  if model.classes and #model.classes ~= count then
+    errors.raise("the model has %d classes, but there are %d names", count, #model.classes)
+  end
+  for i, path in ipairs(paths) do
+    local is_done, problem = pcall(flags.explaining, show_boxes, model, path, pictures[i], request)
+    if not is_done then
+      failures = failures + 1
+      report(tostring(problem))
+    end
+  end
+  if failures > 0 then errors.raise("%d of %d images failed", failures, #paths) end
+end
+
+return boxes
