@@ -41,7 +41,7 @@ local function is_same_file(a, b)
 end
 
 local function refuse_to_overwrite_model()
-  local stored = model_file.find(given.model)
+  local stored = model_file.find(given.model) or given.model .. "/model.safetensors"
   for _, path in ipairs { given.out, format.beside and stem .. format.beside } do
     local is_weights = is_same_file(path, given.weights) or is_same_file(path, stored)
     if is_weights or is_same_file(path, given.model) then
@@ -64,8 +64,9 @@ local function main()
     end
     settings.input_shapes = { { net.input_shape[1], given.size[1], given.size[2] } }
   end
-  local is_definition = files.kind(given.model) == "file"
-    and not given.model:lower():find "%.safetensors$"
+  local extension = given.model:lower():match "%w*$"
+  local has_weights = extension == "safetensors" or extension == "weights"
+  local is_definition = files.kind(given.model) == "file" and not has_weights
   if not given.weights and is_definition and format.options.weights then
     settings.weights = false
   elseif not given.weights and (is_definition or zoo.has(given.model)) then

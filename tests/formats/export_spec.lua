@@ -144,6 +144,12 @@ describe("ONNX", function()
     assert.same({ 13, { 8, 5 }, "Softmax" }, { onnx.opset, onnx.shapes.output, onnx.ops[7] })
   end)
 
+  it("has the batch size that is asked for, or is not written", function()
+    local net = nets.of({ 4 }, function(_, x) return x:reshape(2, 2) end)
+    assert.same({ 2, 2 }, onnx_of(net).shapes.output)
+    expect.fails("cannot turn [3, 4] into [2, 2]", onnx_of, net, { batch_size = 3 })
+  end)
+
   it("spells a pool that rounds up with pads", function()
     local onnx =
       onnx_of(nn.MaxPool2d(2, { pad = 1, ceil = true }), { input_shapes = { { 1, 3, 3 } } })

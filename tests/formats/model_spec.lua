@@ -262,6 +262,7 @@ describe("a damaged model file", function()
     { "[4,3,{", "[4000000,3000000,{", "Linear needs a weight of shape [3000000, 4000000]" },
     { '"$value":1', '"$value":9', "uses value 9 before it is made" },
     { '"$self":["beta"]', '"$self":["forward"]', 'uses "forward", which is gone' },
+    { '"$self":["body"]', '"$self":[]', "calls itself without end" },
     { '"$module":2', '"$module":99', "there is no module 99" },
     { '["beta",', '["_keys",', 'cannot have a field "_keys"' },
     { "[[3,8,8]]", "[[5,8,8]]", "expects 3 input channels" },

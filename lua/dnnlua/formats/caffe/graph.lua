@@ -239,12 +239,9 @@ function graph.build(net, definition, input_shapes)
   for _, step in ipairs(steps) do
     absorb_scale(step, net)
   end
-  return {
-    name = definition.net.name,
-    steps = steps,
-    inputs = inputs,
-    outputs = find_outputs(steps),
-  }
+  local name, outputs = definition.net.name, find_outputs(steps)
+  -- With a metatable, it is not searched each time that the net's members are listed.
+  return setmetatable({ name = name, steps = steps, inputs = inputs, outputs = outputs }, {})
 end
 
 ---Brings the shapes up to date after a layer has been replaced.

@@ -31,6 +31,6 @@ return function(net)
       twin[step.key] = plain_batch_norm(net[step.key], step.scale and net[step.scale.key])
     end
   end
-  twin.graph = options.merge(net.graph, { steps = steps })
+  twin.graph = setmetatable(options.merge(net.graph, { steps = steps }), getmetatable(net.graph))
   return twin
 end

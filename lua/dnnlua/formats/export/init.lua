@@ -6,6 +6,7 @@ local files = require "dnnlua.data.files"
 local fold = require "dnnlua.formats.export.fold"
 local inputs = require "dnnlua.formats.model.inputs"
 local model = require "dnnlua.formats.model"
+local new_names = require "dnnlua.formats.export.names"
 local notes = require "dnnlua.formats.export.notes"
 local options = require "dnnlua.util.options"
 
@@ -69,12 +70,13 @@ end
 ---@param nodes dnn.GraphNode[]
 ---@param stem string
 ---@param own? { name: string? }[] a Caffe net's blobs, whose names its users' programs know
+---@param new_name fun(wanted: string): string
 ---@return dnn.Port[]
-local function ports(nodes, stem, own)
+local function ports(nodes, stem, own, new_name)
   local list = {}
   for i, node in ipairs(nodes) do
     local name = own and #own == #nodes and own[i].name or stem .. (#nodes > 1 and i or "")
-    list[i] = { name = name, shape = node.shape }
+    list[i] = { name = new_name(name), shape = node.shape }
   end
   return list
 end
@@ -94,13 +96,16 @@ end
 local function add_graph(job, format)
   local wanted = job.settings.batch_size or 1
   local given = inputs.of(job.net, { input_shapes = job.stored.input_shapes, batch_size = wanted })
+  given.is_fixed = true
   local graph = Graph.of(job.net, given, format --[[@as table]])
   if job.settings.softmax then add_softmax(graph) end
   fold(graph)
   graph:isolate_outputs()
-  local blobs = job.net.batch_norm_steps and job.net.graph or {}
-  job.graph, job.inputs = graph, ports(graph.inputs, format.input or "input", blobs.inputs)
-  job.outputs = ports(graph.outputs, "output", not job.net.returns_scores and blobs.outputs or nil)
+  local blobs, new_name = job.net.batch_norm_steps and job.net.graph or {}, new_names()
+  local outputs = not job.net.returns_scores and blobs.outputs or nil
+  job.graph, job.inputs =
+    graph, ports(graph.inputs, format.input or "input", blobs.inputs, new_name)
+  job.outputs = ports(graph.outputs, "output", outputs, new_name)
 end
 
 ---@param net dnn.Module

@@ -9,6 +9,7 @@ local inputs = {}
 ---@class dnn.NetInputs
 ---@field sizes dnn.Shape[] each input's shape, without the batch
 ---@field batch_size integer
+---@field is_fixed? boolean no other batch size will do
 
 ---@param net dnn.Module
 ---@param settings { input_shapes: dnn.Shape[]?, batch_size: integer? }
@@ -41,7 +42,8 @@ end
 ---@param try fun(input_shapes: dnn.Shape[]): string? gives the problem
 function inputs.settle(self, try)
   local problem = try(inputs.shapes(self))
-  if problem and (self.batch_size == 1 or try(inputs.shapes(self, 1))) then error(problem, 0) end
+  local may_change = self.batch_size > 1 and not self.is_fixed
+  if problem and (not may_change or try(inputs.shapes(self, 1))) then error(problem, 0) end
   if problem then self.batch_size = 1 end
 end
 

@@ -99,6 +99,8 @@ local function column(items, key)
   return entries
 end
 
+local function no_rule() end
+
 ---What all the items are, with a rule for each number in which they differ.
 ---@param items any[] one for each sample
 ---@param find_rule fun(numbers: number[]): dnn.SizeRule?
@@ -113,7 +115,7 @@ local function merge(items, find_rule)
   local rule = type(first) == "number" and find_rule(items)
   if type(first) ~= "table" then return rule and { ["$size"] = rule } or nil end
   local keys, merged = options.sorted_keys(options.merge(table.unpack(items))), {}
-  if data.tag(first) then find_rule = function() end end
+  if data.tag(first) then find_rule = no_rule end
   for _, key in ipairs(keys) do
     local entries = column(items, key)
     if not data.is_list(entries) or #entries < #items then return nil end
@@ -141,9 +143,15 @@ local function merge_arguments(samples, index, arguments)
   end)
 end
 
----@param step dnn.StoredStep
----@return string
-local function outline(step) return data.to_json(options.merge(step, { with = {} })) end
+---@param steps dnn.StoredStep[]
+---@return boolean are_alike but for their arguments
+local function are_alike(steps)
+  local outlines = {}
+  for i, step in ipairs(steps) do
+    outlines[i] = options.merge(step, { with = true })
+  end
+  return merge(outlines, no_rule) ~= nil
+end
 
 ---@param a integer
 ---@param b integer
@@ -194,10 +202,7 @@ local function generalise(samples, is_regular)
   end
   for i, step in ipairs(first.steps) do
     local alike = column(column(samples, "steps"), i)
-    for other = 2, #alike do
-      if outline(alike[other]) ~= outline(step) then return nil end
-    end
-    local with = merge_arguments(samples, i, column(alike, "with"))
+    local with = are_alike(alike) and merge_arguments(samples, i, column(alike, "with"))
     if not with then return nil end
     steps[i] = options.merge(step, { with = with })
   end

@@ -5,6 +5,7 @@ local autograd = require "dnnlua.ops.autograd"
 local core = require "dnnlua.core"
 local data = require "dnnlua.formats.model.data"
 local devices = require "dnnlua.device"
+local errors = require "dnnlua.util.errors"
 local inputs = require "dnnlua.formats.model.inputs"
 local map_nested = require "dnnlua.compile.nested"
 local public = require "dnnlua.ops.public"
@@ -40,6 +41,7 @@ local record = {}
 ---@field training boolean
 ---@field inlines dnn.Inlining
 ---@field calls dnn.RecordedCall[] those that have returned
+---@field depth integer of the calls in progress
 ---@field call? dnn.RecordedCall
 ---@field layer? dnn.Module
 ---@field dtype_of? dnn.Tensor
@@ -48,6 +50,8 @@ Recorder.__index = Recorder
 
 ---@type { recorder: dnn.Recorder? }
 local active = {}
+
+local DEEPEST = 100
 
 local SIZE_READERS = { shape = true, size = true, numel = true }
 
@@ -89,6 +93,8 @@ end
 ---@param forward function
 ---@param arguments table
 function Recorder:enter(call, forward, arguments)
+  if self.depth == DEEPEST then errors.reject("the net", "calls itself without end") end
+  local _ <close> = scope(self, "depth", self.depth + 1)
   local _ <close> = scope(self, "call", call)
   local _ <close> = scope(self, "layer", call.module)
   local _ <close> = scope(autograd, "enabled", nil)
@@ -204,7 +210,8 @@ end
 ---@return dnn.RecordedCall[] calls in the order in which they returned, so the net's is last
 ---@return string? problem the error that stopped the net
 function record.calls(net, input_shapes, training, inlines)
-  local self = setmetatable({ training = training, inlines = inlines, calls = {} }, Recorder)
+  local self = { training = training, inlines = inlines, calls = {}, depth = 0 }
+  setmetatable(self, Recorder)
   local ran, problem = pcall(self.trace, self, net, input_shapes)
   return self.calls, not ran and tostring(problem) or nil
 end

@@ -36,6 +36,7 @@ local STEP = {
 local function follow(item, keys)
   keys = data.decode(options.check("a reference", "its keys", keys, "table"))
   for _, key in ipairs(keys) do
+    options.check("a reference", "a key", key, "string|number")
     item = type(item) == "table" and rawget(item, key) or nil
   end
   if nn.is_module(item) or state.is_tensor(item) then return item end

@@ -1,5 +1,6 @@
 -- Numbers that a layer works out from its tensors' sizes, as in `x:reshape(#x, -1)`. A recording
 -- shows only the result, so the rule is found by comparing recordings at several sizes.
+local errors = require "dnnlua.util.errors"
 local options = require "dnnlua.util.options"
 local shapes = require "dnnlua.compile.shape"
 
@@ -32,6 +33,7 @@ local DIVISORS, POWERS = { 1, 2, 3, 4, 8, 16, 32 }, { 1, -1, 0.5, -0.5 }
 ---@param shape dnn.Shape
 ---@return number
 function sizes.apply(rule, shape)
+  if rule.last > #shape then errors.raise("%s has no size %d", shapes.format(shape), rule.last) end
   local product = shapes.count(shape, rule.first, rule.last)
   if rule.power then return product ^ rule.power * (rule.times or 1) end
   return product // (rule.over or 1) * (rule.times or 1) + (rule.plus or 0)
