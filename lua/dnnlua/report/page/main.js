@@ -123,7 +123,7 @@ function curveSection() {
     "Curves",
     toggle("epochs", "By epoch", redrawCurves),
     main.length ? html("div.columns", {}, main) : faint("Nothing has been logged yet."),
-    html("div.columns", { style: "--least: 260px" }, others),
+    html("div.columns", { style: "--least: 220px" }, others),
   );
 }
 
