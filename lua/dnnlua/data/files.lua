@@ -183,7 +183,8 @@ end
 ---Writes a file whole or not at all.
 ---@param path string
 ---@param produce fun(write: fun(bytes: string))
-function files.write(path, produce)
+---@param skips_sync? boolean for what can be made again, and must not wait for a busy disk
+function files.write(path, produce, skips_sync)
   local function check(result, why)
     if not result then errors.raise("cannot write %s: %s", path, (why:gsub("^.*: ", ""))) end
     return result
@@ -191,7 +192,7 @@ function files.write(path, produce)
   files.replace(path, function(draft)
     local file <close> = check(io.open(draft, "wb"))
     produce(function(bytes) check(file:write(bytes)) end)
-    check(core.sync_file(file))
+    check((skips_sync and file.flush or core.sync_file)(file))
   end)
 end
 

@@ -113,14 +113,7 @@ end
 ---@param path string
 ---@param text string
 function page.write(path, text)
-  local function check(result, why)
-    if not result then errors.raise("cannot write %s: %s", path, (why:gsub("^.*: ", ""))) end
-    return result
-  end
-  files.replace(path, function(draft)
-    local file <close> = check(io.open(draft, "wb"))
-    check(check(file:write(text)):flush())
-  end)
+  files.write(path, function(write) write(text) end, true)
 end
 
 return page
