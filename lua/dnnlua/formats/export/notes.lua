@@ -61,8 +61,10 @@ end
 ---@return table notes as JSON holds them, with a file's name for a mean image
 function notes.of(job)
   local steps = job.stored.preprocessing and options.merge(job.stored.preprocessing)
-  for _, name in ipairs(steps and { "mean", "std" } or {}) do
-    if state.is_tensor(steps[name]) then steps[name] = image_path(job, name):match "[^/]*$" end
+  for _, name in ipairs { "mean", "std" } do
+    if steps and state.is_tensor(steps[name]) then
+      steps[name] = image_path(job, name):match "[^/]*$"
+    end
   end
   local all = { version = VERSION, inputs = job.inputs, outputs = job.outputs }
   all.heads = yolo.is_detector(job.net) and yolo.heads(job.net) or nil

@@ -323,7 +323,7 @@ end
 
 ---@param job dnn.ExportJob
 function source.write(job)
-  local net = job.net.batch_norm_steps and caffe_plain(job.net) or job.net
+  local net = job.net.batch_norm_steps and caffe_plain(job.net --[[@as dnn.caffe.Net]]) or job.net
   local description, tensors = describe(net, job.stored, { inlines = holds_nothing })
   if not is_simple(description) then
     description, tensors = describe(net, job.stored, { is_flat = true })

@@ -145,7 +145,7 @@ return function(given, tensors)
       return copies[name]
     end,
   }
-  local net = readers["$module"](1)
+  local net = readers["$module"](1) --[[@as dnn.Model]]
   for i, stored in ipairs(description.modules) do
     fill(modules[i], stored, readers)
   end

@@ -78,7 +78,7 @@ function data.encode_all(list, tag_of)
   return result
 end
 
----@alias dnn.TagReaders table<string, fun(contents: any, readers: table): any>
+---@alias dnn.TagReaders table<string, fun(contents: any, readers: table?): any>
 
 ---@type dnn.TagReaders
 local READERS = {

@@ -87,7 +87,7 @@ function Describer:refer(module, item, layer)
   local own, everywhere = self.places[module], self.places[self.net]
   if own[item] then return { ["$self"] = data.encode(own[item]) } end
   if not everywhere[item] then
-    local known = state.of(item)
+    local known = state.of(item --[[@as dnn.Tensor]])
     if known.cell.trace or known.cell.is_parameter and not known.is_parameter then
       errors.raise("%s uses a tensor that no public op has made", self:title(layer))
     end
@@ -121,7 +121,7 @@ function Describer:sample(given, inlines)
       if not self.built_in[call.module] then
         samples[call.module] = samples[call.module] or {}
         table.insert(samples[call.module], { call = call, change = change })
-        reads_sizes = reads_sizes or call.reads_sizes
+        reads_sizes = reads_sizes or call.reads_sizes == true
       end
     end
     return problem

@@ -5,7 +5,6 @@ local data = require "dnnlua.formats.model.data"
 local inputs = require "dnnlua.formats.model.inputs"
 local options = require "dnnlua.util.options"
 local record = require "dnnlua.formats.model.record"
-local shapes = require "dnnlua.compile.shape"
 local sizes = require "dnnlua.formats.model.sizes"
 local state = require "dnnlua.tensor.state"
 
@@ -55,7 +54,7 @@ end
 ---@param sample dnn.Sample
 ---@param around dnn.Surroundings
 local function encode(sample, around)
-  local call, numbers, layer = sample.call, {}, nil
+  local call, numbers, layer = sample.call, {}, sample.call.module
   sample.steps, sample.shapes, sample.known = {}, {}, {}
   local function learn(tensors)
     for _, tensor in ipairs(tensors) do
@@ -131,12 +130,12 @@ end
 ---@return any[]?
 local function merge_arguments(samples, index, arguments)
   return merge(arguments, function(numbers)
-    local candidates, known = {}, samples[1].known
+    local candidates = {}
     local function suggest(number) candidates[#candidates + 1] = number end
     for _, argument in ipairs(arguments[1]) do
       suggest(type(argument) == "table" and argument["$value"] or nil)
     end
-    for number = 1, known[index] do
+    for number = 1, samples[1].known[index] do
       suggest(number)
     end
     return sizes.find(numbers, column(samples, "shapes"), candidates)
@@ -178,15 +177,16 @@ end
 local function pattern(samples, is_regular)
   local number, reads_sizes = 0, false
   for _, sample in ipairs(samples) do
-    reads_sizes = reads_sizes or sample.call.reads_sizes
+    reads_sizes = reads_sizes or sample.call.reads_sizes == true
     is_regular = is_regular or sample.call.is_regular == true
   end
   return data.encode_all(samples[1].call.arguments, function(tensor)
     if not state.is_tensor(tensor) then return nil end
     number = number + 1
-    local seen, shape = column(column(samples, "shapes"), number), shapes.filled(tensor:dim(), 0)
-    for dim = 1, reads_sizes and #shape or 0 do
-      if dim ~= 2 then shape[dim] = size_pattern(column(seen, dim), is_regular and dim > 2) end
+    local seen, shape = column(column(samples, "shapes"), number), {}
+    for dim = 1, tensor:dim() do
+      local is_free = dim == 2 or not reads_sizes
+      shape[dim] = is_free and 0 or size_pattern(column(seen, dim), is_regular and dim > 2)
     end
     return { ["$shape"] = shape }
   end)

@@ -112,7 +112,7 @@ local function fits(wanted, item)
 end
 
 ---@param program dnn.StoredProgram
----@return any[]
+---@return table
 local function patterns(program)
   local function read(shape) return setmetatable({ table.unpack(shape) }, Pattern) end
   return data.decode(program.takes, { ["$shape"] = read })

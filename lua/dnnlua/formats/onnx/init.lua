@@ -65,7 +65,7 @@ end
 ---@return string
 function Writer:as_float(name) return self:node("Cast", { name }, { to = proto.TYPES.f32 }) end
 
----@param operand dnn.onnx.Operand
+---@param operand any a dnn.onnx.Operand
 ---@return string
 function Writer:name_of(operand)
   if type(operand) == "string" then return operand end

@@ -32,7 +32,8 @@ function lower.avg_pool2d(shape, x, size, settings)
     end
     return (apply or pool.avg_pool2d)(images, size, { stride = window.stride })
   end
-  return average(x, x.avg_pool2d) * lowerings.correction(x, size, settings, average)
+  return average(x, x.avg_pool2d) --[[@as dnn.GraphNode]]
+    * lowerings.correction(x, size, settings, average)
 end
 
 ---Before opset 13, Softmax takes in all dimensions from its axis on.
@@ -134,8 +135,10 @@ end
 
 function write.where(out, node, condition, yes, no)
   local rank = #node.shape
-  local test = Graph.is_node(condition) and #condition.shape == rank and out.names[condition]
-  if not out.is_boolean[test] then test = write.ne(out, node, condition, 0) end
+  local test = out.names[condition]
+  if not (out.is_boolean[test] and #condition.shape == rank) then
+    test = write.ne(out, node, condition, 0)
+  end
   return out:node("Where", { test, out:ranked(yes, rank), out:ranked(no, rank) })
 end
 

@@ -26,7 +26,7 @@ function lower.maximum(_, x, low) return type(low) == "number" and x:clamp(low) 
 
 function lower.minimum(_, x, high)
   if type(high) == "number" then return x:clamp(nil, high) end
-  return Graph.is_node(x) and -(-x):maximum(-high) or nil
+  return Graph.is_node(x) and x:neg():maximum(-high):neg() or nil
 end
 
 for op, global_pool in pairs {
@@ -181,7 +181,7 @@ end
 ---@param out dnn.caffe.Writer
 ---@param node dnn.GraphNode a sum or a product
 ---@param x dnn.GraphNode of its shape
----@param small dnn.GraphNode|dnn.Tensor
+---@param small any a node or a constant
 ---@return string
 local function broadcast(out, node, x, small)
   local first, last = Graph.span(small.shape, node.shape)
