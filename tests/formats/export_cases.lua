@@ -69,6 +69,10 @@ formula("comparisons", function(x)
   local rounded = (x * 3):to "i32"
   return x:ge(0.5):where(x:sin(), -1) + x:sign() + x:floor():ne(0) * x:ceil(), x:le(0), rounded
 end, "cast")
+formula("composite ops", function(x)
+  local first, second = table.unpack(x:split(2, 2))
+  return x:flip(4), first   //   0.3 + second % 0.7, (x * 3):round() + x:trunc(), x:logsumexp(2)
+end, "flip")
 formula("products", function(x) return x:matmul(x:transpose()):erf() end, "transpose")
 formula("resizing", function(x)
   return ops.upsample(x, { scale = 2, mode = "bilinear" }), ops.upsample(x, { size = { 10, 5 } }),

@@ -141,6 +141,14 @@ describe("a stored net", function()
     assert.equal("bf16", copy(dnn.ones({ 1, 1, 8, 8 }, { dtype = "bf16" })).dtype)
   end)
 
+  it("may sort, and use the methods that are made of other ops", function()
+    local net = nets.of(
+      { 2, 5 },
+      function(_, x) return x:topk(2, 3), x:sort(3), x:cumsum(3), x:gt(0):any(2), x:gt(0):all(3) end
+    )
+    assert_same_results(net, stored(net), { 3, 2, 5 })
+  end)
+
   it("may pass tensors between layers behind their backs", function()
     local kept
     local net = nn.Sequential {

@@ -72,6 +72,18 @@ function lower.index(shape, x, entries)
   return x:reshape(shape)
 end
 
+function lower.flip(shape, x, dim)
+  return x:index_select(dim, create.range(shape[arguments.dim("flip", dim, #shape)], 1, -1))
+end
+
+---@param a any
+---@param b any
+---@return dnn.GraphNode
+local function quotient(a, b) return (Graph.is_node(a) and a or b).graph:call("div", a, b):floor() end
+
+function lower.floor_divide(_, a, b) return quotient(a, b) end
+function lower.remainder(_, a, b) return -(quotient(a, b) * b) + a end
+
 function lower.cat(_, parts) return #parts == 1 and parts[1] or nil end
 
 function lower.stack(_, tensors, dim)
@@ -91,6 +103,7 @@ function lower.mish(_, x) return x * x:softplus():tanh() end
 function lower.gelu(_, x) return x * (((x * math.sqrt(0.5)):erf() + 1) * 0.5) end
 function lower.expm1(_, x) return x:exp() - 1 end
 function lower.log1p(_, x) return (x + 1):log() end
+function lower.isfinite(_, x) return x:abs():lt(math.huge) end
 function lower.sign(_, x) return x:gt(0):cast "f32" - x:lt(0):cast "f32" end
 
 function lower.norm(_, x, dims, settings) return (x * x):sum(dims, settings):sqrt() end
