@@ -42,7 +42,7 @@ local SHORT_NAMES =
 ---What any layer may have.
 ---@type dnn.darknet.Schema
 local COMMON = {
-  keys = { learning_rate = { "amount", 1 }, stopbackward = { { 0, 1 }, 0 } },
+  keys = { learning_rate = { "amount", 1 }, stopbackward = { "whole", 0 } },
   idle = "stream wait_stream",
   fixed = { dontload = 0, dontloadscales = 0 },
   fixed_in_training = {
@@ -68,7 +68,8 @@ local function matching_inputs(context)
   local layer = context.layers[#context.layers]
   for i, shape in ipairs(layer.inputs) do
     if sides(shape) ~= sides(layer.inputs[1]) then
-      local message = "layer %d is %s, but layer %d is %s; are width and height multiples of 32?"
+      local message =
+        "layer %d is %s, but layer %d is %s, and they must match; are width and height multiples of 32?"
       layer.section:reject(
         layer.kind.sources_key,
         message,
@@ -307,6 +308,10 @@ local function read_layer(section, index)
     schema[part] = options.merge(COMMON[part], kind[part] or {})
   end
   local keys, sources = section:read(schema), { name ~= "route" and index - 1 or nil }
+  if keys.stopbackward > 1 then
+    section.obstacle = section:place "stopbackward"
+      .. ": freezing for some iterations is not supported; set stopbackward=1, or delete that line"
+  end
   for _, given in ipairs(keys[kind.sources_key] or {}) do
     local source = given < 0 and index + given or given
     if source < 0 or source >= index then
