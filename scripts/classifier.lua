@@ -22,16 +22,20 @@ parser
 ---@param ... any
 local function say(format, ...) print(format:format(...)) end
 
+---@alias dnn.darknet.Visitor fun(scores: number[], label: integer)
+
 ---Makes a function that scores a set's images, and calls `visit` for each with its true class.
 ---@param net dnn.darknet.Net
----@return fun(set: dnn.Dataset, visit: fun(scores: number[], label: integer))
+---@return fun(set: dnn.Dataset, visit: dnn.darknet.Visitor)
 local function scorer(net)
   local forward = dnn.compile(function(x) return net(x):flatten(2):to "f32" end)
   return function(set, visit)
     local _ <close> = eval_mode(net)
     for x, labels in set:batches { size = BATCH_SIZE } do
       local truths = labels:totable()
-      for i, scores in ipairs(dnn.no_grad(forward, x):totable()) do
+      for i, scores in
+        ipairs(dnn.no_grad(forward --[[@as function]], x):totable())
+      do
         visit(scores, truths[i])
       end
     end
@@ -110,7 +114,7 @@ function actions.predict(flags)
   local net, data = command.load(flags, false)
   local score_set, top = scorer(net), math.min(flags.t or data.top or 1, net.class_count)
   for path in command.images(flags) do
-    local scores, ranked = nil, {}
+    local scores, ranked = {}, {}
     command.timed(path, function()
       local image = preprocessing.files(net.preprocessing, { path }, { resident = true })
       score_set(image, function(found) scores = found end)

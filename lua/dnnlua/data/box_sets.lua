@@ -24,6 +24,7 @@ local OPTIONS = options.merge(record_sets.OPTIONS, {
 })
 
 local FAULTS_SHOWN = 10
+local ROW = "<fffff"
 
 ---@param places string[]
 ---@param format string takes their number and the first
@@ -39,10 +40,21 @@ local function stop_at(faults)
   errors.raise("%s%s", shown, rest or "")
 end
 
+---@param rows number[][]
+---@param most? integer
+---@return string bytes
+local function pack(rows, most)
+  local parts = {}
+  for i = 1, math.min(#rows, most or #rows) do
+    parts[i] = ROW:pack(table.unpack(rows[i]))
+  end
+  return table.concat(parts)
+end
+
 ---@param packed string[] each image's rows
 ---@return dnn.Boxes
 local function stack(packed)
-  local row, longest = ("f"):packsize() * 5, 0
+  local row, longest = ROW:packsize(), 0
   for _, rows in ipairs(packed) do
     longest = math.max(longest, #rows, row)
   end
@@ -63,10 +75,7 @@ local function read_boxes(paths, classes, settings)
     local rows = path and box_files.read(path, classes, findings) or {}
     if not path then table.insert(unlabelled, image) end
     if #rows > (settings.most or #rows) then table.insert(crowded, path) end
-    for j, box in ipairs(rows) do
-      rows[j] = ("<fffff"):pack(table.unpack(box))
-    end
-    packed[i] = table.concat(rows, "", 1, math.min(#rows, settings.most or #rows))
+    packed[i] = pack(rows, settings.most)
   end
   if #unlabelled == #paths then
     errors.raise("no image has a label file; that of %s has its name, but ends in .txt", paths[1])

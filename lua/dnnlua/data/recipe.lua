@@ -150,7 +150,7 @@ end
 ---@return dnn.Tensor labels
 function Recipe:apply(stage, raw, x, labels)
   if stage == "stored" and self.has_boxes and #self.moves > 0 then
-    labels = boxes.follow(labels, raw.framings, x.shape)
+    labels = boxes.follow(labels, raw.framings --[[@as dnn.Tensor]], x.shape)
   end
   for _, effect in ipairs(self.effects) do
     if effect.step.stage == stage then

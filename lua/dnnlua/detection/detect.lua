@@ -146,19 +146,19 @@ end
 ---@return dnn.Detection[]|dnn.Detection[][]
 function detect.run(net, input, settings)
   settings = options.read("detect", settings, OPTIONS)
-  if type(options.check("detect", "its input", input, "string|tensor")) ~= "string" then
+  options.check("detect", "its input", input, "string|tensor")
+  if type(input) ~= "string" then
     if input.dtype == "u8" or input:dim() ~= 4 then
       local message = "detect takes an image's path, or inputs f32 [N, C, H, W], and got %s %s"
       errors.raise(message, input.dtype, shapes.format(input.shape))
     end
-    return in_batch(net, input --[[@as dnn.Tensor]], settings)
+    return in_batch(net, input, settings)
   end
   local steps = net.preprocessing
     or errors.raise "detect needs the net's `preprocessing` to read a file"
-  local set, found =
-    preprocessing.files(steps, {
-      input --[[@as string]],
-    }, { resident = true }), nil
+  local set, found = preprocessing.files(steps, {
+    input,
+  }, { resident = true }), nil
   detect.each(
     net,
     set,

@@ -187,7 +187,8 @@ end
 function loss.of(net, classes)
   yolo.expect_classes(net, classes)
   return function(outputs, truths)
-    local heads, cost, pull = yolo.heads(net), 0, 0
+    local heads, zero = yolo.heads(net), create.zeros({}, { device = truths.device })
+    local cost, pull = zero, zero
     outputs = state.is_tensor(outputs) and { outputs } or outputs
     if #outputs ~= #heads then
       errors.raise(

@@ -101,16 +101,13 @@ function overlap.ascent(kind, box, truth)
     diagonal = across.hull * across.hull + down.hull * down.hull,
     distance = across.offset * across.offset + down.offset * down.offset,
   }
-  local touch, steps = across.common:minimum(down.common):gt(0), {}
-  for i, way in ipairs {
-    { across, down, -1 },
-    { down, across, -1 },
-    { across, down, 1 },
-    { down, across, 1 },
-  } do
-    local plain, added = slopes(kind, terms, table.unpack(way))
-    steps[i] = added and touch:where(plain, 0) + added or plain
+  local touch = across.common:minimum(down.common):gt(0)
+  local function step(own, other, sign)
+    local plain, added = slopes(kind, terms, own, other, sign)
+    return added and touch:where(plain, 0) + added or plain
   end
+  local steps =
+    { step(across, down, -1), step(down, across, -1), step(across, down, 1), step(down, across, 1) }
   if kind == "ciou" then
     local angle = angle_between(box, truth)
     local mismatch = 4 / math.pi ^ 2 * angle * angle

@@ -158,7 +158,7 @@ local function classifier_moves(settings)
   local side, low, high =
     math.max(settings.height, settings.width),
     settings.min_crop or settings.width,
-    settings.max_crop or 2 * settings.width
+    settings.max_crop or (2 * settings.width)
   -- The scaled image's width changes by the aspect, and neither side stays below the crop's.
   local distortion = { kind = "distort", low = 1, high = 1, height = side, width = side }
   distortion.narrowest, distortion.widest = table.unpack(either_way(settings.aspect))

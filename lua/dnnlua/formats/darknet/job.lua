@@ -154,8 +154,9 @@ local function endless(set)
   }
 end
 
+---@param callbacks dnn.Callbacks
 ---@return dnn.Solver
-function Job:solver()
+function Job:solver(callbacks)
   return Solver {
     net = self.net,
     train = endless(self.train),
@@ -167,7 +168,7 @@ function Job:solver()
       self.progress:add(loss * (#targets / self.batch))
       return loss
     end,
-    callbacks = { step = function() self:after_step() end },
+    callbacks = callbacks,
     quiet = true,
   }
 end
@@ -175,7 +176,7 @@ end
 function Job:run()
   folder.prepare(self.data.backup, "backup")
   if self.valid then self:plan_score() end
-  local solver = self:solver()
+  local solver = self:solver { step = function() self:after_step() end }
   io.stderr:write(
     ("dnnlua: training in %s on %s\n"):format(solver.precision, solver.device:description())
   )

@@ -303,9 +303,10 @@ local function read_layer(section, index)
       table.concat(options.sorted_keys(KINDS), ", ")
     )
   end
+  ---@type table<string, any>
   local schema = { idle = COMMON.idle .. " " .. (kind.idle or "") }
   for _, part in ipairs { "keys", "fixed", "fixed_in_training" } do
-    schema[part] = options.merge(COMMON[part], kind[part] or {})
+    schema[part] = options.merge(COMMON[part] --[[@as table]], kind[part] --[[@as table?]] or {})
   end
   local keys, sources = section:read(schema), { name ~= "route" and index - 1 or nil }
   if keys.stopbackward > 1 then

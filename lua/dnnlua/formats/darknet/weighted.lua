@@ -14,7 +14,7 @@ end
 
 ---@type table<string, fun(): (dnn.Module|function)?>
 local ACTIVATIONS = {
-  linear = function() end,
+  linear = function() return nil end,
   logistic = nn.Sigmoid,
   relu = nn.ReLU,
   relu6 = nn.ReLU6,
