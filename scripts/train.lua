@@ -30,7 +30,6 @@ local function read_job()
     level = flags.level,
     stage = flags.stage,
     dialect = flags.dialect,
-    cards = math.max(#command.gpus(flags), 1),
   })
 end
 

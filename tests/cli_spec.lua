@@ -112,7 +112,10 @@ describe("the dnnlua program", function()
     for _, case in ipairs {
       { { "--gpus" }, 'unknown option "--gpus"' },
       { { "-e" }, "-e needs Lua code" },
-      { { "--gpu", "a.lua" }, '--gpu needs a card\'s number, not "a.lua"' },
+      {
+        { "--gpu", "a.lua" },
+        '--gpu needs a card\'s number, a list such as 0,1 or "all", not "a.lua"',
+      },
       { { "--cpu=1" }, "--cpu takes no value" },
       { { "--cpu", "--gpu=0" }, "give only one --gpu or --cpu" },
       { { "--precision=fp8" }, '--precision needs fp32, tf32, bf16 or fp16, not "fp8"' },

@@ -71,6 +71,8 @@ void bind_open_optimizer(lua_State *L);
 void bind_open_system(lua_State *L);
 void bind_open_signals(lua_State *L);
 void bind_open_background(lua_State *L);
+void bind_open_ranks(lua_State *L);
+void bind_open_processes(lua_State *L);
 void bind_open_data(lua_State *L);
 void bind_open_files(lua_State *L);
 void bind_open_image(lua_State *L);

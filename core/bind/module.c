@@ -96,6 +96,8 @@ int luaopen_dnnlua_core(lua_State *L) {
     bind_open_system(L);
     bind_open_signals(L);
     bind_open_background(L);
+    bind_open_ranks(L);
+    bind_open_processes(L);
     bind_open_data(L);
     bind_open_files(L);
     bind_open_image(L);

@@ -19,7 +19,7 @@ dnn_status gpu_check(CUresult result, const char *call) {
 }
 
 static dnn_status synchronize(dnn_device *device) {
-    CU(cuStreamSynchronize(gpu_enter(device)->stream));
+    CU_WAIT(cuStreamSynchronize(gpu_enter(device)->stream));
     return DNN_OK;
 }
 
@@ -96,7 +96,7 @@ static dnn_status end_recording(dnn_device *device, void **recording) {
 static dnn_status replay(dnn_device *device, void *recording) {
     gpu_device *gpu = gpu_enter(device);
     CUevent event = gpu->replayed[gpu->replays++ % GPU_REPLAYS_AHEAD];
-    CU(cuEventSynchronize(event));
+    CU_WAIT(cuEventSynchronize(event));
     CU(cuGraphLaunch(recording, gpu->stream));
     CU(cuEventRecord(event, gpu->stream));
     return DNN_OK;
@@ -163,6 +163,7 @@ const dnn_backend gpu_backend = {
     .copy = copy,
     .synchronize = synchronize,
     .staging = &gpu_staging,
+    .link = &gpu_link,
     .choose = choose,
     .compile = gpu_compile,
     .begin_recording = begin_recording,

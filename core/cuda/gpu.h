@@ -8,6 +8,7 @@
 
 #include "base/numbers.h"
 #include "base/text.h"
+#include "base/watchdog.h"
 #include "cuda/kernels/arguments.h"
 #include "tensor/backend.h"
 
@@ -36,17 +37,28 @@ typedef struct {
     int mark_count;
     cudnnHandle_t cudnn; // these two are made at first use
     cublasLtHandle_t cublas;
+    void *communicator; // NCCL's, once the device is linked
     gpu_memo *modules, *plans;
 } gpu_device;
 
 extern const dnn_backend gpu_backend, gpu_dry_backend;
 extern const dnn_staging gpu_staging;
+extern const dnn_link gpu_link;
 
 // Makes the device's context current. Everything that the core calls begins with it.
 gpu_device *gpu_enter(dnn_device *device);
 
 dnn_status gpu_check(CUresult result, const char *call);
 #define CU(call) DNN_TRY(gpu_check(call, #call))
+
+// For a call that waits for the card, which may in turn be waiting for another rank.
+#define CU_WAIT(call) \
+    do { \
+        dnn_wait_begins(); \
+        CUresult waited = (call); \
+        dnn_wait_ends(); \
+        DNN_TRY(gpu_check(waited, #call)); \
+    } while (0)
 
 // These fail with the cure if the driver, or a card of that capability, does not suit the build.
 dnn_status gpu_start_driver(void);

@@ -93,4 +93,4 @@ static dnn_status run(dnn_device *device, const dnn_step *step, void *workspace)
     return gpu_launch(gpu, plan->module, "finish", grid, &arguments);
 }
 
-const dnn_primitive gpu_grouped = {prepare, run, free};
+const dnn_primitive gpu_grouped = {.prepare = prepare, .run = run, .release = free};

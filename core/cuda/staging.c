@@ -30,7 +30,7 @@ static dnn_status upload(dnn_device *device, void *to, const void *from, size_t 
     if (!gpu->side_stream) CU(cuStreamCreate(&gpu->side_stream, CU_STREAM_NON_BLOCKING));
     CU(cuStreamWaitEvent(gpu->side_stream, mark, 0));
     CU(cuMemcpyHtoDAsync((CUdeviceptr)to, from, bytes, gpu->side_stream));
-    CU(cuStreamSynchronize(gpu->side_stream));
+    CU_WAIT(cuStreamSynchronize(gpu->side_stream));
     return DNN_OK;
 }
 

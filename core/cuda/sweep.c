@@ -176,4 +176,4 @@ static dnn_status run(dnn_device *device, const dnn_step *step, void *workspace)
                       arguments);
 }
 
-const dnn_primitive gpu_sweep = {prepare, run, free};
+const dnn_primitive gpu_sweep = {.prepare = prepare, .run = run, .release = free};

@@ -4,15 +4,21 @@
 
 #include "base/clock.h"
 #include "base/numbers.h"
+#include "program/ranks.h"
 
 static void drop_plan(dnn_step *step) {
     if (step->plan && step->primitive->release) step->primitive->release(step->plan);
     step->plan = NULL;
 }
 
+static const dnn_primitive *choose(const dnn_device *device, const dnn_op *op) {
+    if (op->kind != DNN_ALL_REDUCE) return device->backend->choose(device, op);
+    return device->is_linked ? &device->backend->link->all_reduce : &dnn_all_reduce_on_host;
+}
+
 static dnn_status prepare_step(dnn_device *device, dnn_step *step) {
     drop_plan(step);
-    step->primitive = device->backend->choose(device, &step->op);
+    step->primitive = choose(device, &step->op);
     if (!step->primitive)
         return dnn_fail("%s cannot compute this op in %s", device->name,
                         dnn_dtype_names[step->op.operands[0].dtype]);
@@ -28,6 +34,7 @@ dnn_status dnn_program_prepare(dnn_program *program) {
     for (int i = 0; i < program->count; i++) {
         dnn_step *step = &program->steps[i];
         DNN_TRY(prepare_step(device, step));
+        program->needs_host |= step->primitive->needs_host;
         size_t *most = step->aside_until ? &program->aside_workspace : &program->workspace;
         *most = (size_t)dnn_max((int64_t)*most, dnn_round_up((int64_t)step->workspace, 256));
     }
@@ -92,7 +99,7 @@ dnn_status dnn_program_run(dnn_program *program) {
     dnn_device *device = program->device;
     DNN_TRY(reserve_workspace(program));
     // The first run is direct: libraries load their kernels in it, and it may be the only one.
-    if (!program->has_run || !device->backend->replay) {
+    if (!program->has_run || !device->backend->replay || program->needs_host) {
         program->has_run = true;
         return run_in_order(program);
     }
@@ -118,10 +125,11 @@ static dnn_status profile_recording(const dnn_program *program, double *seconds)
 dnn_status dnn_program_profile(dnn_program *program, double *seconds) {
     dnn_device *device = program->device;
     DNN_TRY(reserve_workspace(program));
-    if (device->backend->mark) return profile_recording(program, seconds);
+    if (device->backend->mark && !program->needs_host) return profile_recording(program, seconds);
     for (int i = 0; i < program->count; i++) {
         double start = dnn_clock();
         DNN_TRY(run_step(program, &program->steps[i]));
+        DNN_TRY(device->backend->synchronize(device));
         seconds[i] = dnn_clock() - start;
     }
     return DNN_OK;

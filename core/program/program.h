@@ -9,6 +9,7 @@ typedef struct {
     int count;
     dnn_step *steps;
     size_t workspace, aside_workspace; // the second follows the first
+    bool needs_host;
     bool has_run;
     void *recording;
     unsigned recorded_moves;

@@ -11,6 +11,7 @@ typedef struct {
     dnn_status (*prepare)(dnn_device *device, dnn_step *step); // may overwrite the op's results
     dnn_status (*run)(dnn_device *device, const dnn_step *step, void *workspace);
     void (*release)(void *plan);
+    bool needs_host; // it waits for the device, so a program that has it cannot be recorded
 } dnn_primitive;
 
 // An op made ready to run. Storage can move between runs, so a plan holds no addresses.
@@ -35,6 +36,16 @@ typedef struct {
     dnn_status (*upload)(dnn_device *device, void *to, const void *from, size_t bytes, void *mark);
 } dnn_staging;
 
+enum { DNN_INVITATION_BYTES = 128 };
+
+// A direct way between the devices of a job's ranks.
+typedef struct {
+    // Fails if there is none. One rank is the host, whose invitation all of them then join by.
+    dnn_status (*invite)(dnn_device *device, bool is_host, void *invitation);
+    dnn_status (*join)(dnn_device *device, const void *invitation, int rank, int count);
+    dnn_primitive all_reduce;
+} dnn_link;
+
 typedef struct {
     dnn_status (*allocate)(dnn_device *device, size_t bytes, void **data); // aligned to 64 or more
     void (*free)(dnn_device *device, void *data);
@@ -44,6 +55,7 @@ typedef struct {
     dnn_status (*copy)(dnn_device *device, void *to, const void *from, size_t bytes);
     dnn_status (*synchronize)(dnn_device *device);
     const dnn_staging *staging; // optional
+    const dnn_link *link;       // optional
 
     // NULL if the op's dtype is not supported.
     const dnn_primitive *(*choose)(const dnn_device *device, const dnn_op *op);
@@ -75,6 +87,7 @@ struct dnn_device {
     char name[16];         // "cpu", "cuda:0"
     char description[160]; // for people
     bool is_host;
+    bool is_linked; // it has joined the other ranks' devices
     int capability; // 90 for sm_90; 0 for the CPU
     dnn_pool pool;
     dnn_storage *workspace; // shared by all steps

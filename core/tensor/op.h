@@ -21,6 +21,7 @@ typedef enum {
     DNN_SCATTER,       // y [A, M, B], indices [M] -> x [A, N, B], summing in order
     DNN_RESAMPLE,      // u8 or f32 pixels, views [N, ...] -> f32 y [N, C, H, W]; see resample.h
     DNN_UPDATE,        // see optim/update.h
+    DNN_ALL_REDUCE,    // any number of terms -> the sum of each over the ranks
     DNN_OP_KINDS
 } dnn_op_kind;
 

@@ -185,6 +185,44 @@ function core.write_later(files) end
 ---@return integer
 function core.crc32(bytes, earlier) end
 
+---Joins the job that a launcher has started. A wait for another rank that lasts `timeout` seconds
+---ends the process.
+---@param timeout number
+---@return integer? rank
+---@return integer|string count or why not
+---@return integer local_rank
+function core.start_ranks(timeout) end
+
+---@param bytes string
+---@return string[] all each rank's
+function core.gather(bytes) end
+
+---@param device dnn.Device
+---@return string? invitation rank 0's is the one that all devices join by
+---@return string? why
+function core.invite(device) end
+
+---@param device dnn.Device
+---@param invitation string
+function core.join(device, invitation) end
+
+---Starts a program, which gets SIGTERM if this process dies.
+---@param ... string its name and arguments
+---@return integer? process
+---@return string? why
+function core.spawn(...) end
+
+---@param child integer
+---@return integer? status as a shell gives it; nil while it runs
+function core.child_status(child) end
+
+---@param process integer
+---@param signal integer
+function core.send_signal(process, signal) end
+
+---@param seconds number
+function core.sleep(seconds) end
+
 ---How long batches that were ready have waited for a device, in all.
 ---@param device dnn.Device
 ---@return number

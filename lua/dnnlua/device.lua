@@ -2,6 +2,7 @@
 local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
 local phase = require "dnnlua.util.phase"
+local ranks = require "dnnlua.ranks"
 
 local devices = {}
 
@@ -16,10 +17,9 @@ local function open(name)
   return device --[[@as dnn.Device]]
 end
 
+---Fails unless there is such a card, without opening it.
 ---@param id integer
----@return dnn.Device
-local function open_gpu(id)
-  local _ <close> = not default and phase "starting CUDA"
+function devices.check_gpu(id)
   local cards, why = core.list_gpus()
   if not cards then
     errors.raise("cannot use GPU %d: %s", id, why)
@@ -29,6 +29,13 @@ local function open_gpu(id)
     end
     errors.raise("there is no GPU %d; choose from %s", id, table.concat(cards, "; "))
   end
+end
+
+---@param id integer
+---@return dnn.Device
+local function open_gpu(id)
+  local _ <close> = not default and phase "starting CUDA"
+  devices.check_gpu(id)
   return open("cuda:" .. id)
 end
 
@@ -53,6 +60,7 @@ function devices.use(which)
 end
 
 ---The device on which new tensors are made: unless one was chosen, the first GPU or else the CPU.
+---A job's ranks take a machine's GPUs in turn.
 ---@return dnn.Device
 function devices.default()
   if default then return default end
@@ -60,7 +68,7 @@ function devices.default()
   local cards, why = core.list_gpus()
   starting:close()
   if not cards then io.stderr:write("dnnlua: using the CPU, because ", why, "\n") end
-  return devices.use(cards and "cuda:0" or "cpu")
+  return devices.use(cards and "cuda:" .. ranks.local_rank % #cards or "cpu")
 end
 
 ---Whether the default device is settled, as by --gpu or --cpu.

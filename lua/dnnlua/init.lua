@@ -49,6 +49,7 @@ local dnn = {
   plot = require "dnnlua.view.plot",
   show = require "dnnlua.view.show",
   schedule = require "dnnlua.optim.schedule",
+  ranks = require "dnnlua.ranks.public",
   Solver = require "dnnlua.solver",
   evaluate = require "dnnlua.report.evaluate",
   detection = require "dnnlua.detection",

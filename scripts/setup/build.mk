@@ -5,6 +5,7 @@ BUILD ?= build
 CFLAGS ?= -O3 -g
 ONEDNN ?= auto
 CUDA ?= auto
+MPI ?= auto
 
 # What is installed
 
@@ -23,6 +24,8 @@ endif
 
 WITH_ONEDNN := $(if $(filter no,$(ONEDNN)),,$(call has,dnnl.h))
 
+WITH_MPI := $(if $(filter no,$(MPI)),,$(shell pkg-config --exists ompi-c && echo yes))
+
 # This sets CUDA_FOUND, and then either CUDA_INCLUDE and CUDA_LINK, or CUDA_MISSING.
 ifeq ($(CUDA),no)
 CUDA_MISSING := CUDA=no
@@ -37,12 +40,14 @@ WITH_CUDA := $(CUDA_FOUND)
 
 KERNELS := $(wildcard core/cpu/kernels/*.c)
 ENTRY := core/bind/entry.c
-SOURCES := $(filter-out $(ENTRY) core/cuda/% $(if $(WITH_ONEDNN),,core/cpu/onednn.c), \
+SOURCES := $(filter-out $(ENTRY) core/cuda/% core/mpi/% $(if $(WITH_ONEDNN),,core/cpu/onednn.c), \
 	$(wildcard core/*/*.c))
 CUDA_SOURCES := $(if $(WITH_CUDA),$(wildcard core/cuda/*.c))
+MPI_SOURCES := $(if $(WITH_MPI),core/mpi/plugin.c)
 
 OBJECTS := $(patsubst %.c,$(BUILD)/%.o,$(SOURCES) $(KERNELS)) $(KERNELS:%.c=$(BUILD)/%.wide.o)
 CUDA_OBJECTS := $(CUDA_SOURCES:%.c=$(BUILD)/%.o)
+MPI_OBJECTS := $(MPI_SOURCES:%.c=$(BUILD)/%.o)
 
 LANGUAGE := -std=c11 -D_GNU_SOURCE $(if $(WITH_ONEDNN),-DDNN_ONEDNN) -Icore \
 	$(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES))) $(CPPFLAGS)
@@ -65,12 +70,17 @@ CUDA_LIBS := $(CUDA_LINK) -Wl,--disable-new-dtags -lm
 
 CORE := $(BUILD)/lib/libdnnlua.so
 PLUGIN := $(BUILD)/lib/libdnnlua_cuda.so
+MPI_PLUGIN := $(BUILD)/lib/libdnnlua_mpi.so
 
 .PHONY: all tidy always
 .DELETE_ON_ERROR:
 say = $(if $(V),,@echo '$1';)
 
-all: $(BUILD)/bin/dnnlua $(BUILD)/lib/core.so $(BUILD)/lua $(if $(CUDA_SOURCES),$(PLUGIN))
+all: $(BUILD)/bin/dnnlua $(BUILD)/lib/core.so $(BUILD)/lua $(if $(CUDA_SOURCES),$(PLUGIN)) \
+	$(if $(WITH_MPI),$(MPI_PLUGIN))
+ifeq ($(WITH_MPI),)
+	@rm -f $(MPI_PLUGIN)
+endif
 ifeq ($(WITH_CUDA),)
 	@rm -f $(PLUGIN)
 	@echo 'Built the CPU backend only: $(CUDA_MISSING).'
@@ -110,6 +120,13 @@ $(BUILD)/parsers: $(BUILD)/tests/fuzz/parsers.o $(FUZZED:%=$(BUILD)/core/%.o)
 $(CUDA_OBJECTS) $(addprefix tidy/,$(CUDA_SOURCES)): private INCLUDE := $(CUDA_INCLUDE)
 $(CUDA_OBJECTS): $(BUILD)/cuda.settings
 
+$(MPI_PLUGIN): $(MPI_OBJECTS) $(CORE)
+	$(call say,link $@) $(LINK) $(SHARED) -o $@ $^ -Wl,-rpath,'$$ORIGIN' \
+		$(shell pkg-config --libs ompi-c) -lm
+
+$(MPI_OBJECTS) $(addprefix tidy/,$(MPI_SOURCES)): private INCLUDE = \
+	$(patsubst -I%,-isystem %,$(shell pkg-config --cflags ompi-c))
+
 # This one embeds the kernels' text with .incbin, which -MMD does not see.
 $(BUILD)/core/cuda/sources.o: $(wildcard core/cuda/kernels/*) core/tensor/scalar.h core/optim/rule.h \
 	core/tensor/resample.h
@@ -132,10 +149,10 @@ $(BUILD)/compile.settings $(BUILD)/cuda.settings $(BUILD)/link.settings: always
 	@echo "$$SETTINGS" | cmp -s - $@ || echo "$$SETTINGS" >$@
 
 # clang-tidy reads each file as the compiler does.
-TIDY := $(addprefix tidy/,core/main.c $(ENTRY) $(SOURCES) $(KERNELS) $(CUDA_SOURCES))
+TIDY := $(addprefix tidy/,core/main.c $(ENTRY) $(SOURCES) $(KERNELS) $(CUDA_SOURCES) $(MPI_SOURCES))
 .PHONY: $(TIDY)
 tidy: $(TIDY)
 $(TIDY): tidy/%:
 	@clang-tidy --quiet $* -- $(LANGUAGE) $(INCLUDE) -fopenmp -fno-caret-diagnostics
 
--include $(patsubst %.o,%.d,$(BUILD)/core/main.o $(BUILD)/tests/fuzz/parsers.o $(OBJECTS) $(CUDA_OBJECTS))
+-include $(patsubst %.o,%.d,$(BUILD)/core/main.o $(BUILD)/tests/fuzz/parsers.o $(OBJECTS) $(CUDA_OBJECTS) $(MPI_OBJECTS))

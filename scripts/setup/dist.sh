@@ -37,9 +37,9 @@ copy_module() {
 
 binaries() { find "$dist/bin" "$dist/lib" -type f \( -name dnnlua -o -name '*.so*' \); }
 
-# glibc's parts must be the server's own, and all that the CUDA plug-in adds is NVIDIA's.
+# glibc's parts and MPI must be the server's own, and all that the CUDA plug-in adds is NVIDIA's.
 copy_shared_libraries() {
-    binaries | grep -v libdnnlua_cuda | xargs -d '\n' ldd | awk '$2 == "=>" { print $1, $3 }' |
+    binaries | grep -Ev 'libdnnlua_(cuda|mpi)' | xargs -d '\n' ldd | awk '$2 == "=>" { print $1, $3 }' |
         while read -r name path; do
             case ${name%%.so*} in
             libdnnlua | libc | libm | libmvec | libdl | libpthread | librt | libresolv | libutil) ;;

@@ -17,7 +17,8 @@ elif [ "${1:-}" = fuzz ]; then
 else
     required="gcc make libc6-dev pkg-config liblua5.4-dev libpng-dev libjpeg-dev zlib1g-dev \
 liblmdb-dev libedit-dev lua-argparse lua-dkjson lua-filesystem lua-busted"
-    optional="libdnnl-dev dataset-fashion-mnist patchelf curl ca-certificates"
+    optional="libdnnl-dev libopenmpi-dev openmpi-bin \
+dataset-fashion-mnist patchelf curl ca-certificates"
 fi
 
 say() { echo "setup: $*" >&2; }

@@ -123,11 +123,6 @@ describe("a Caffe solver", function()
     contains(log, "#1: b = 1 ")
   end)
 
-  it(
-    "does the work of several GPUs as each fork shares it out",
-    function() assert.equal(2, select(3, train("", nil, { cards = 2 })).optimizer.accumulate) end
-  )
-
   it("logs in Caffe's order, with the loss averaged", function()
     local _, log = train "max_iter: 2 display: 1 average_loss: 2 test_iter: 1 test_interval: 2"
     local wanted = [[

@@ -280,4 +280,4 @@ static dnn_status prepare(dnn_device *device, dnn_step *step) {
     return DNN_OK;
 }
 
-const dnn_primitive TYPED(dnn_cpu_sweep) = {prepare, run, free};
+const dnn_primitive TYPED(dnn_cpu_sweep) = {.prepare = prepare, .run = run, .release = free};

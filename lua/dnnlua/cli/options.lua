@@ -11,7 +11,8 @@ local options = {}
 ---@field interactive boolean?
 ---@field help boolean?
 ---@field version boolean?
----@field device string?
+---@field device string? "cpu", or "cuda:" and the value of --gpu
+---@field command string? the name, if the script is a command's
 ---@field precision string?
 
 local USAGE = [[
@@ -29,6 +30,7 @@ Options:
 options.DEVICE_HELP = [[
 Device options, before a script's name or anywhere with a command:
   --gpu ID          use this GPU, numbered as by nvidia-smi (default: the first, else the CPU)
+  --gpu 0,1,2|all   train on these GPUs, with a process for each
   --cpu             use the CPU
   --precision NAME  compute in fp32, tf32, bf16 or fp16]]
 
@@ -59,9 +61,11 @@ local OPTIONS = {
   ["--gpu"] = {
     value = "a card's number",
     anywhere = true,
-    apply = function(request, id)
-      if not id:match "^%d%d?%d?$" then refuse('--gpu needs a card\'s number, not "%s"', id) end
-      choose_device(request, "cuda:" .. tonumber(id))
+    apply = function(request, ids)
+      if ids ~= "all" and (ids .. ","):gsub("%d%d?%d?,", "") ~= "" then
+        refuse('--gpu needs a card\'s number, a list such as 0,1 or "all", not "%s"', ids)
+      end
+      choose_device(request, "cuda:" .. ids:gsub("%d+", tonumber))
     end,
   },
   ["--precision"] = {
@@ -100,11 +104,9 @@ local function read_option(request, argv, at)
   return at + 1
 end
 
----Caffe's "--gpu 0,1" and "--gpu all" are left to the commands that know them.
-local function names_several_gpus(argv, at)
-  local name, value = split(argv[at])
-  value = value or argv[at + 1] or ""
-  return name == "--gpu" and (value == "all" or value:find "^%d+,")
+---`device_query` describes the cards that it is given, and must not open any.
+local function is_commands_own(request, word)
+  return request.command == "device_query" and split(word) == "--gpu"
 end
 
 ---Takes the device options from among a command's arguments.
@@ -113,7 +115,7 @@ local function read_command_arguments(request, argv, at)
   while argv[at] and argv[at] ~= "--" do
     local option = OPTIONS[split(argv[at])]
     wants_help = wants_help or option == OPTIONS["--help"]
-    if option and option.anywhere and not names_several_gpus(argv, at) then
+    if option and option.anywhere and not is_commands_own(request, argv[at]) then
       at = read_option(request, argv, at)
     else
       table.insert(request.arguments, argv[at])
@@ -141,6 +143,7 @@ local function read(argv)
 
   request.script, request.script_at = commands.find(name), at
   if request.script then
+    request.command = name
     read_command_arguments(request, argv, at + 1)
   elseif names_script(name) then
     request.script, request.arguments = name, table.move(argv, at + 1, #argv, 1, {})

@@ -2,6 +2,7 @@
 -- the libraries, then by recomputing.
 local Recomputer = require "dnnlua.compile.recompute"
 local devices = require "dnnlua.device"
+local exchange = require "dnnlua.compile.exchange"
 local overlap = require "dnnlua.compile.overlap"
 local plan = require "dnnlua.compile.plan"
 
@@ -69,6 +70,9 @@ function budget.fit(device, kernels, outputs, stored, wishes, shared)
     Recomputer.new(kernels, outputs, stored), take_stock(device, wishes, shared)
   local blocks
   local function fits()
+    if memory.streams == 1 and devices.is_gpu(device) then
+      overlap(recomputer.kernels, exchange.is_sum)
+    end
     blocks = plan.blocks(recomputer.kernels, outputs, stored)
     memory.arena = plan.pack(blocks)
     local ample = math.max(32 * MIB, memory.arena // (2048 * MIB) * 16 * MIB)

@@ -3,6 +3,7 @@ local budget = require "dnnlua.compile.budget"
 local core = require "dnnlua.core"
 local devices = require "dnnlua.device"
 local emit = require "dnnlua.compile.emit"
+local exchange = require "dnnlua.compile.exchange"
 local fuse = require "dnnlua.compile.fuse"
 local materialise = require "dnnlua.compile.materialise"
 local plan = require "dnnlua.compile.plan"
@@ -136,8 +137,14 @@ function build.reusable(device, outputs, effects, wishes)
   local graph = prune(table.move(effects, 1, #effects, #outputs + 1, { table.unpack(outputs) }))
   local stored = materialise(graph, outputs, devices.is_gpu(device))
   local arena = arenas[device] or core.empty(device, "u8", { 1 })
-  local kernels, blocks, memory =
-    budget.fit(device, fuse(graph, stored), outputs, stored, wishes, core.reserve(arena, 0))
+  local kernels, blocks, memory = budget.fit(
+    device,
+    exchange.hasten(fuse(graph, stored)),
+    outputs,
+    stored,
+    wishes,
+    core.reserve(arena, 0)
+  )
   if memory.needed > memory.limit then return nil, memory end
   arenas[device] = arena
   place_in_arena(blocks, arena, memory.arena)

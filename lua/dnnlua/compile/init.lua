@@ -14,12 +14,14 @@ local trace = require "dnnlua.compile.trace"
 
 ---@class dnn.CompileOptions: dnn.MemoryWishes
 ---@field precision? dnn.Precision
+---@field sync_batch_norm? boolean take batch norm's statistics over the batches of all ranks
 ---@field deterministic? boolean on a GPU, choose kernels so that every run gives the same bits
 
 local OPTIONS = {
   precision = { precision.NAMES },
   memory_limit = { "positive" },
   recompute = { "boolean" },
+  sync_batch_norm = { "boolean" },
   deterministic = { "boolean" },
 }
 
@@ -104,6 +106,7 @@ function Compiled:__call(...)
   if not found then
     device = device or devices.default()
     local record = trace.new(device, precision.choose(self.wanted_precision, device))
+    record.syncs_batch_norm = self.wishes.sync_batch_norm
     found = Variant.new(self, arguments, inputs, record)
     self:keep(signature, found)
   end

@@ -1,5 +1,6 @@
 -- A small program's kernels leave most of a GPU idle. So those that nothing waits for until the
 -- end, such as filters' gradients, are set aside: they run on a second stream, beside the rest.
+-- In a large program, only the sums over the ranks are.
 
 ---@param kernels dnn.Kernel[]
 ---@return integer position of the update, or just past the last kernel
@@ -12,13 +13,15 @@ end
 
 ---Sets `aside_until` on such kernels, to the position before which they must be done.
 ---@param kernels dnn.Kernel[]
-return function(kernels)
+---@param may_go? fun(kernel: dnn.Kernel): boolean all may, by default
+return function(kernels, may_go)
   local finish = find_end(kernels)
   -- What later kernels do to each value. Of a chain, only the last kernel goes aside, and the one
   -- before it if the last is a sweep; otherwise all would.
   local is_read, is_awaited, is_overwritten = {}, {}, {}
   for position = finish - 1, 1, -1 do
-    local kernel, can_wait, is_last = kernels[position], true, true
+    local kernel, is_last = kernels[position], true
+    local can_wait = not may_go or may_go(kernel)
     for _, result in ipairs(kernel.results) do
       can_wait = can_wait and not is_awaited[result] and not is_overwritten[result]
       is_last = is_last and not is_read[result]

@@ -3,6 +3,7 @@
 --
 -- Values are tried in order of bytes freed for the work, and kept dropped if the plan's peaks get
 -- lower. A dropped value may need others that were dropped, so whole blocks can come to be rerun.
+local exchange = require "dnnlua.compile.exchange"
 local expressions = require "dnnlua.compile.expression"
 local plan = require "dnnlua.compile.plan"
 local shapes = require "dnnlua.compile.shape"
@@ -58,6 +59,7 @@ end
 ---@param stored dnn.InMemory
 ---@return dnn.Kernel?
 local function repeat_of(value, writer, stored)
+  if exchange.is_sum(writer) then return nil end -- the other ranks might not repeat it
   local kernel = { results = { value }, repeats = { [value] = true } }
   if value.kind == "result" and not value.base and #writer.results == 1 then
     kernel.call, kernel.reads = writer.call, writer.reads
@@ -187,6 +189,7 @@ end
 local function find_carrier(kernels, position, again)
   local waiting = kernels[position]
   if not waiting.call or #waiting.results > 1 or waiting.results[1].base then return nil end
+  if exchange.is_sum(waiting) then return nil end
   for later = position + 1, math.min(position + 2, #kernels) do
     local kernel = kernels[later]
     if holds(kernel.reads, waiting.results[1]) or holds(kernel.reads, again.results[1]) then

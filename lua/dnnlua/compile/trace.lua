@@ -11,6 +11,7 @@ local scope = require "dnnlua.util.scope"
 ---@class dnn.Trace
 ---@field device dnn.Device
 ---@field precision dnn.Precision
+---@field syncs_batch_norm? boolean
 ---@field contents table<dnn.Cell, dnn.Value> of the real tensors that it has touched
 ---@field written dnn.Cell[]
 ---@field guards { expected: any, read: fun(): any }[]

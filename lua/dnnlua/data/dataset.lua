@@ -68,6 +68,8 @@ Dataset.__index = Dataset
 ---@field drop_last? boolean leave out a last batch that would be smaller
 ---@field wrap? boolean never end: go on into the next epoch, within a batch too
 ---@field start? integer the examples to pass over first
+---@field stop? integer the place in the epoch after which it ends, without `wrap`
+---@field shard? boolean give this rank only its part of each batch
 ---@field threads? integer that read and decode
 ---@field device? string|dnn.Device
 
@@ -79,6 +81,8 @@ local FEED_OPTIONS = {
   drop_last = { "boolean", false },
   wrap = { "boolean", false },
   start = { "whole", 0 },
+  stop = { "whole" },
+  shard = { "boolean", false },
   threads = { "count" },
   device = { "any" },
 }

@@ -62,8 +62,8 @@ function multiscale.feed(set, pass, settings)
   if not set.recipe.resamples then
     errors.raise "multiscale needs an augmentation that resizes, such as resize { size = 416 }"
   end
-  local done = math.max((settings.epoch or 1) - 1, 0) * (#set // pass.size) + settings.start
-    // pass.size
+  local done = math.max((settings.epoch or 1) - 1, 0) * (#set // pass.batch) + settings.start
+    // pass.batch
   local asked = {} -- a loader works ahead
   function pass.next_size()
     local size = batch_size(set.sizes(done, settings.seed))

@@ -1,6 +1,7 @@
 -- One pass over a set: which examples each batch has, and the keys of their random choices.
 local errors = require "dnnlua.util.errors"
 local random = require "dnnlua.ops.random"
+local ranks = require "dnnlua.ranks"
 
 ---A stretch of one epoch's order. A sample's choices follow from `key` and its place in the order.
 ---@class dnn.Run
@@ -16,7 +17,8 @@ local random = require "dnnlua.ops.random"
 ---@field width integer
 
 ---@class dnn.Pass
----@field size integer of a full batch
+---@field size integer the most samples that it gives at once
+---@field batch integer the size of a full batch, of which this rank may have a shard
 ---@field device dnn.Device
 ---@field threads? integer
 ---@field is_exact? boolean samples must be read at the stored size, and all have the same
@@ -46,11 +48,18 @@ function Pass.new(count, arrange, settings, device)
     elseif start > count then
       errors.raise("a pass over %d examples cannot start after %d of them", count, start)
     end
+    local stop = math.min(settings.stop or count, count)
     size = math.min(size, count)
-    last = settings.drop_last and count - (count - start) % size or count
+    last = math.max(settings.drop_last and stop - (stop - start) % size or stop, start)
+  end
+  if settings.shard and not (settings.drop_last or settings.wrap) then
+    errors.raise "shard needs drop_last or wrap, so that every rank has a part of every batch"
+  elseif settings.shard and size < ranks.count then
+    errors.raise("a batch of %d cannot be shared by %d ranks; make it larger", size, ranks.count)
   end
   return setmetatable({
-    size = size,
+    size = settings.shard and -(-size // ranks.count) or size,
+    batch = size,
     device = device,
     threads = settings.threads,
     settings = settings,
@@ -76,8 +85,13 @@ end
 
 ---@return dnn.Runs? batch
 function Pass:next()
-  local left = math.min(self.size, self.last - self.position) --[[@as integer]]
-  if left == 0 then return nil end
+  local whole = math.min(self.batch, self.last - self.position) --[[@as integer]]
+  if whole == 0 then return nil end
+  local before, left, finish = 0, whole, self.position + whole
+  if self.settings.shard then
+    before, left = ranks.part(whole)
+  end
+  self.position = self.position + before
   local runs = { count = left, height = 0, width = 0 }
   if self.next_size then
     runs.height, runs.width = self.next_size()
@@ -89,6 +103,7 @@ function Pass:next()
     runs[#runs + 1] = { order = current.order, key = current.key, first = done + 1, count = count }
     self.position, left = self.position + count, left - count
   end
+  self.position = finish
   return runs
 end
 

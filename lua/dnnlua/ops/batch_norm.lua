@@ -7,7 +7,10 @@ local gram = require "dnnlua.ops.gram"
 local moments = require "dnnlua.ops.moments"
 local options = require "dnnlua.util.options"
 local public = require "dnnlua.ops.public"
+local pooled_moments = require "dnnlua.ops.pooled_moments"
+local ranks = require "dnnlua.ranks"
 local state = require "dnnlua.tensor.state"
+local sum = require "dnnlua.ranks.sum"
 local trace = require "dnnlua.compile.trace"
 
 ---What is normalised. Everything but x and its gradients has one number for each channel.
@@ -40,11 +43,12 @@ local OPTIONS = {
 ---Moves the running statistics towards the batch's, unless the batch overflowed. In a compiled
 ---function each channel decides alone, since asking the others would take a kernel of its own.
 ---@param normand dnn.Normand
----@param count integer of the elements in each channel
+---@param count dnn.Operand of the elements in each channel
 ---@param settings dnn.BatchNormOptions
 local function track(normand, count, settings)
   local is_sound = (normand.mean + normand.variance):isfinite()
   if not trace.active then is_sound = (1 - is_sound:widened()):sum({ 2 }):eq(0) end
+  local others = type(count) == "number" and math.max(count - 1, 1) or count - 1
   local function move(running, fresh)
     if not running then return end
     state.update(running, function(whole)
@@ -53,7 +57,7 @@ local function track(normand, count, settings)
     end)
   end
   move(settings.running_mean, normand.mean)
-  move(settings.running_var, normand.variance * (count / math.max(count - 1, 1)))
+  move(settings.running_var, normand.variance * (count / others))
 end
 
 ---@param x dnn.Value
@@ -82,8 +86,14 @@ local function lower(x, weight, bias, given)
   arguments.expect_channels("batch_norm", x)
   local gamma = weight and arguments.per_channel("batch_norm", weight, x) or 1
   local beta = bias and arguments.per_channel("batch_norm", bias, x) or 0
-  local normand, count, channels =
-    find_normand(x, settings), x:count() // x.shape[2], { x.shape[2] }
+  local is_pooled = settings.training and ranks.is_joined and (trace.active or {}).syncs_batch_norm
+  local channels = { x.shape[2] }
+  local normand, count
+  if is_pooled then
+    normand, count = pooled_moments(x, trace.active.device)
+  else
+    normand, count = find_normand(x, settings), x:count() // x.shape[2]
+  end
   local inverse_std = 1 / (normand.variance + settings.eps):sqrt()
   local scale = gamma * inverse_std
   local shift = beta - normand.mean * scale
@@ -91,9 +101,11 @@ local function lower(x, weight, bias, given)
   return normand:affine(scale, shift),
     function(dy)
       local dbeta, dgamma = normand:sums(dy, inverse_std)
+      local sums = { dbeta, dgamma }
+      if is_pooled then sums = sum.values({ dbeta:cast "f32", dgamma:cast "f32" }, x.device) end
       local share = scale * (1 / count)
-      local slope = share * dgamma * inverse_std
-      local line = { scale = scale, slope = slope, offset = share * dbeta - normand.mean * slope }
+      local slope = share * sums[2] * inverse_std
+      local line = { scale = scale, slope = slope, offset = share * sums[1] - normand.mean * slope }
       local dx = settings.training and normand:gradient(dy, line) or dy * scale
       return dx, dgamma:reshape(channels), dbeta:reshape(channels)
     end

@@ -2,9 +2,12 @@
 -- place. So draws are the same at once and compiled, on every device and thread count.
 local Value = require "dnnlua.compile.views"
 local options = require "dnnlua.util.options"
+local shapes = require "dnnlua.compile.shape"
 local trace = require "dnnlua.compile.trace"
 
 local random = {}
+
+local STRIDE = 0x9e3779b97f4a7c15 -- from one number of a stream to the next, here and on the device
 
 ---SplitMix64's finaliser.
 ---@param bits integer
@@ -21,16 +24,20 @@ end
 function random.stream(...)
   local position = 0
   for _, number in ipairs { ... } do
-    position = scramble(position + number + 0x9e3779b97f4a7c15)
+    position = scramble(position + number + STRIDE)
   end
   return function()
-    position = position + 0x9e3779b97f4a7c15
+    position = position + STRIDE
     return scramble(position)
   end
 end
 
 ---Where keys come from. A Solver puts a stream of its own here while it runs.
 random.next_key = random.stream(0)
+
+---While a Solver runs: the samples of each batch that come before this rank's, and its own.
+---@type { before: integer, count: integer }?
+random.shard = nil
 
 ---Restarts the numbers behind initialisation, rand, randn, and dropout outside a Solver.
 ---@param seed integer
@@ -43,7 +50,11 @@ end
 ---@param device dnn.Device
 ---@return dnn.Value
 function random.uniform(shape, device)
-  return Value.random(shape, trace.feed(device, "i32", function() return random.next_key() end))
+  local shard = random.shard
+  -- A rank's samples get the numbers that they would in the whole batch.
+  local before = shard and shape[1] == shard.count and shard.before * shapes.count(shape, 2) or 0
+  local function provide() return random.next_key() + before * STRIDE end
+  return Value.random(shape, trace.feed(device, "i32", provide))
 end
 
 ---Standard normal, by the Box-Muller transform.

@@ -11,6 +11,7 @@ local optim = {}
 ---@field clip? number the largest global norm of the gradients
 ---@field accumulate? integer how many calls of `step` make one update
 ---@field loss_scale? "dynamic"|number by default dynamic under fp16, and otherwise none
+---@field exchange_dtype? "f32"|"bf16"|"f16" in which gradients go between ranks
 ---@field momentum? number|dnn.Schedule SGD, Nesterov, RMSProp, LARS and LARC
 ---@field form? "pytorch"|"caffe"|"nvcaffe" where the rate and eps stand, and whose trust ratio
 ---@field beta1? number|dnn.Schedule Adam and AdamW
@@ -26,6 +27,7 @@ local COMMON = {
   clip = { "positive" },
   accumulate = { "count", 1 },
   loss_scale = { "positive|string" },
+  exchange_dtype = { { "f32", "bf16", "f16" }, "f32" },
 }
 
 local FORM = { { "pytorch", "caffe" }, "pytorch" }

@@ -7,8 +7,10 @@ local create = require "dnnlua.tensor.create"
 local errors = require "dnnlua.util.errors"
 local grads = require "dnnlua.tensor.grads"
 local options = require "dnnlua.util.options"
+local ranks = require "dnnlua.ranks"
 local shapes = require "dnnlua.compile.shape"
 local state = require "dnnlua.tensor.state"
+local sum = require "dnnlua.ranks.sum"
 local trace = require "dnnlua.compile.trace"
 
 ---@class dnn.Optimizer
@@ -121,7 +123,7 @@ function Optimizer:backward(loss, settings)
   for _, parameter in ipairs(self:parameters()) do
     backward.only[state.of(parameter)] = true
   end
-  autograd.backward(loss, 1, backward)
+  autograd.backward(loss, 1 / ranks.count, backward) -- the ranks' gradients will be added up
 end
 
 ---A setting's value at some iteration.
@@ -179,7 +181,11 @@ end
 
 ---Its name and the options that cannot change. Internal.
 ---@return table
-function Optimizer:describe() return options.merge(self.given, { name = self.name }) end
+function Optimizer:describe()
+  local description = options.merge(self.given, { name = self.name })
+  description.exchange_dtype = nil -- it may change with the number of ranks
+  return description
+end
 
 ---Internal.
 ---@return boolean
@@ -214,18 +220,39 @@ local function add_changed(update, tensor)
   end
 end
 
+---The parameters that an update changes, and their gradients, scaled and summed over the ranks.
+---@return dnn.Tensor[] parameters
+---@return dnn.Value[] gradients
+---@package
+function Optimizer:gradients()
+  local parameters, gradients = {}, {}
+  for _, parameter in ipairs(self:parameters()) do
+    local own, grad, scaler = state.of(parameter), nil, nil
+    if parameter.requires_grad then
+      grad, scaler = grads.get(own)
+      grad = grad or self.steps_unreached and create.zeros(own.shape, { device = own.device })
+    end
+    if grad then
+      table.insert(parameters, parameter)
+      table.insert(
+        gradients,
+        grads.rescaled(state.value(grad), scaler, self.loss_scale and self.control)
+      )
+    end
+  end
+  if not ranks.is_joined then return parameters, gradients end
+  return parameters, sum.gradients(gradients, self.given.exchange_dtype, self.control.device)
+end
+
 ---@param update dnn.Update
 ---@param parameter dnn.Tensor
+---@param gradient dnn.Value
 ---@package
-function Optimizer:add_slot(update, parameter)
+function Optimizer:add_slot(update, parameter, gradient)
   local own = state.of(parameter)
-  local grad, scaler = grads.get(own)
-  if not grad and not self.steps_unreached then return end
-  grad = grad or create.zeros(own.shape, { device = own.device })
   local moments = self:moments_of(own)
-  local scaled = grads.rescaled(state.value(grad), scaler, self.loss_scale and self.control)
   add_changed(update, parameter)
-  table.insert(update.operands, scaled:original(true):dense())
+  table.insert(update.operands, gradient:original(true):dense())
   add_changed(update, moments[1])
   add_changed(update, moments[2])
   add_changed(update, trace.depend(function() return own.cell.half end))
@@ -238,8 +265,7 @@ end
 ---@param ahead integer how many calls of `step` come before this one in the same run
 ---@package
 function Optimizer:update(ahead)
-  local parameters = self:parameters()
-  local device = parameters[1].device
+  local device = self:parameters()[1].device
   self:start(device, trace.active ~= nil and trace.active.precision == "fp16")
   local update = { operands = {}, multipliers = {}, results = {}, cells = {} }
   add_changed(update, self.control)
@@ -249,8 +275,9 @@ function Optimizer:update(ahead)
     end
     table.insert(update.operands, trace.feed(device, "f32", provide))
   end
-  for _, parameter in ipairs(parameters) do
-    if parameter.requires_grad then self:add_slot(update, parameter) end
+  local parameters, gradients = self:gradients()
+  for i, parameter in ipairs(parameters) do
+    self:add_slot(update, parameter, gradients[i])
   end
   if #update.multipliers == 0 then
     errors.raise("%s has no gradients to step with; call optimizer:backward(loss) first", self.name)

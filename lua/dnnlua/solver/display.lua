@@ -3,6 +3,8 @@ local bytes = require "dnnlua.util.bytes"
 local commas = require "dnnlua.util.commas"
 local core = require "dnnlua.core"
 local phase = require "dnnlua.util.phase"
+local ranks = require "dnnlua.ranks"
+local sum = require "dnnlua.ranks.sum"
 
 ---@class dnn.Display
 ---@field has_bar boolean
@@ -148,7 +150,12 @@ end
 function Display:start()
   local solver = self.solver
   local plan = ("%s steps of %s"):format(commas(solver.steps), commas(solver.step_size))
-  self:say("training in %s on %s: %s images", solver.precision, solver.device:description(), plan)
+  local place = solver.device:description()
+  if ranks.is_joined then
+    local count = ranks.count == 1 and "1 rank" or ranks.count .. " ranks"
+    place = ("%s, joined by %s; the first is %s"):format(count, sum.transport(solver.device), place)
+  end
+  self:say("training in %s on %s: %s images", solver.precision, place, plan)
 end
 
 ---@param saved dnn.Checkpoint

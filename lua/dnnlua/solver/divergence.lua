@@ -3,6 +3,7 @@
 local compile = require "dnnlua.compile"
 local errors = require "dnnlua.util.errors"
 local objective = require "dnnlua.solver.objective"
+local options = require "dnnlua.util.options"
 local snapshot = require "dnnlua.solver.snapshot"
 local state = require "dnnlua.tensor.state"
 
@@ -63,6 +64,7 @@ end
 local function first_fault(settings, raw)
   local findings = { places = {} }
   local _ <close> = watch_layers(settings.net, findings)
+  local alone = options.merge(objective.compile_options(settings), { sync_batch_norm = false })
   local passed = compile(function(given)
     local loss = objective.compute(settings, settings.train:prepare(given))
     check(findings, "the loss", loss)
@@ -73,7 +75,7 @@ local function first_fault(settings, raw)
     end
     settings.optimizer:zero_grad()
     return { table.unpack(findings) }
-  end, objective.compile_options(settings))(raw)
+  end, alone)(raw)
   for i, place in ipairs(findings.places) do
     if passed[i]:item() == 0 then return place end
   end

@@ -16,10 +16,12 @@ local errors = require "dnnlua.util.errors"
 local journal = require "dnnlua.report.journal"
 local precision = require "dnnlua.precision"
 local random = require "dnnlua.ops.random"
+local ranks = require "dnnlua.ranks"
 local read_settings = require "dnnlua.solver.settings"
 local scope = require "dnnlua.util.scope"
 local signals = require "dnnlua.solver.signals"
 local snapshot = require "dnnlua.solver.snapshot"
+local team = require "dnnlua.solver.team"
 
 ---@class dnn.TrainRecord Means over a stretch of training.
 ---@field step integer its last
@@ -53,7 +55,7 @@ local snapshot = require "dnnlua.solver.snapshot"
 ---@field display dnn.Display internal
 ---@field shadows dnn.Shadows internal
 ---@field judge dnn.Judge internal
----@field archive? dnn.Archive internal
+---@field archive? dnn.Archive on rank 0 alone; internal
 ---@field journal? dnn.Journal internal
 ---@field raw any the latest batch; internal
 ---@field epoch_steps integer internal
@@ -63,6 +65,7 @@ local snapshot = require "dnnlua.solver.snapshot"
 ---@field package is_fitted? boolean
 ---@field package due { log: number, bar: number } by the clock
 ---@field package logged_step integer
+---@field package news dnn.News
 ---@field package is_stopping boolean
 local Solver = { __name = "dnn.Solver" }
 Solver.__index = Solver
@@ -193,10 +196,21 @@ function Solver:draw()
   self.due.bar = core.clock() + BAR_SECONDS
 end
 
+---The clock, signals and callbacks differ between ranks, but all must act on them at one step.
+---@package
+function Solver:take_news()
+  local news = team.agree {
+    signal = self.news.signal or self.catcher and self.catcher:next(),
+    stops = self.is_stopping or nil,
+    logs = ranks.rank == 0 and core.clock() >= self.due.log or nil,
+  }
+  self.news, self.is_stopping = news, news.stops or false
+end
+
 ---Does not return if a signal has come.
 ---@package
 function Solver:obey_signals()
-  local number = self.catcher and self.catcher:next()
+  local number = self.news.signal
   if not number then return end
   local text = ("stopped by %s at step %d"):format(signals.name(number), self.step)
   if self.archive then
@@ -204,22 +218,25 @@ function Solver:obey_signals()
     text = ("%s; %s; run again to resume"):format(text, self.archive:whereabouts())
   end
   self.display:alert(text)
+  team.meet()
   signals.obey(number)
 end
 
 ---@package
 function Solver:after_update()
-  local settings, step, now = self.settings, self.step, core.clock()
+  local settings, step = self.settings, self.step
   if settings.callbacks.step then settings.callbacks.step(self) end
   local every = settings.log_every
-  if every and step % every == 0 or not every and now >= self.due.log then self:log() end
-  if self.display.has_bar and now >= self.due.bar then self:draw() end
+  if every and step % every == 0 or not every and self.news.logs then self:log() end
+  if self.display.has_bar and core.clock() >= self.due.bar then self:draw() end
   if step % (settings.test_every or self.epoch_steps) == 0 then self:test() end
   if step % self.epoch_steps == 0 then self:announce("epoch", self:record "epoch") end
-  if self.archive and not self:is_over() then
+  self:take_news()
+  if self:is_over() then return end
+  if self.archive then
     self.archive:tend(step % (settings.checkpoint_every or self.epoch_steps) == 0)
   end
-  if not self:is_over() then self:obey_signals() end
+  self:obey_signals()
 end
 
 ---@return boolean
@@ -237,6 +254,7 @@ function Solver:feed(done)
     epoch = self.epoch,
     start = done * self.settings.batch_size,
     drop_last = true,
+    shard = true,
     device = self.device,
   }
 end
@@ -296,7 +314,7 @@ end
 ---@package
 function Solver:begin()
   self.judge:reopen()
-  self.is_stopping, self.due = false, { log = 0, bar = 0 }
+  self.is_stopping, self.news, self.due = false, { logs = true }, { log = 0, bar = 0 }
   self.optimizer.steps = self.steps
   self.display:start()
   self.shadows:trust_statistics()
@@ -312,6 +330,7 @@ end
 function Solver:finish(started)
   self:log()
   self:test()
+  self.judge:align()
   local score = self.judge:verdict() or { loss = self:record("epoch").loss }
   local result = {
     loss = score.loss,
@@ -323,6 +342,8 @@ function Solver:finish(started)
   local path = self.archive and self.archive:finish(self.judge:weights(), result)
   if self.journal then self.journal:finish(result) end
   self.display:finish(result, path)
+  result = team.share(result)
+  self:take_news()
   self:obey_signals()
   self.judge:conclude()
   return result
@@ -351,9 +372,10 @@ end
 ---@return dnn.Result? result if that has ended
 ---@package
 function Solver:set_up()
+  team.copy_from_first((self.net:tensors()))
   self.shadows = Shadows.new(self.settings)
   self.judge = Judge.new(self.settings, self.shadows)
-  local earlier = self.archive and self.archive:survey() or {}
+  local earlier = team.share(self.archive and self.archive:survey() or {})
   if earlier.finished then return self:recall(earlier.finished) end
   self:resume(earlier)
   self.trainer = Trainer.new(self.settings, self.meter.loss, self.shadows)
@@ -366,7 +388,9 @@ function Solver:run()
   local started, settings = core.clock(), self.settings
   local _ <close> = self
   local _ <close> = scope(random, "next_key", random.stream(STEP_STREAM, settings.seed))
-  self.archive = self.archive or settings.out and Archive.new(self)
+  local before, count = ranks.part(settings.batch_size)
+  local _ <close> = scope(random, "shard", { before = before, count = count })
+  self.archive = self.archive or settings.out and ranks.rank == 0 and Archive.new(self) or nil
   local archive <close> = self.archive and self.archive:open(settings.restart and not self.trainer)
   local result = not self.trainer and self:set_up()
   if result then return result end

@@ -1,5 +1,7 @@
 -- Which weights a run tests and ends with: the trained ones, their average, or the best so far.
+local ranks = require "dnnlua.ranks"
 local snapshot = require "dnnlua.solver.snapshot"
+local team = require "dnnlua.solver.team"
 
 ---@class dnn.Judge
 ---@field latest? dnn.Mark
@@ -33,7 +35,8 @@ end
 ---@return dnn.Score
 function Judge:test(tester, step)
   local _ <close> = self.shadows:averaged()
-  local settings, score = self.settings, tester:run()
+  team.align_buffers(self.settings.net)
+  local settings, score = self.settings, tester:run(true)
   self.latest =
     { step = step, loss = score.loss, accuracy = score.accuracy, samples = score.samples }
   local keeps_best = settings.out or settings.keep == "best"
@@ -41,6 +44,13 @@ function Judge:test(tester, step)
     self.best = { score = self.latest, weights = snapshot.weights(settings.net) }
   end
   return score
+end
+
+---Gives every rank the statistics of rank 0, averaged ones too.
+function Judge:align()
+  team.align_buffers(self.settings.net)
+  local _ <close> = ranks.count > 1 and self.shadows:averaged()
+  team.align_buffers(self.settings.net)
 end
 
 ---@return dnn.Mark? score of the weights that the run ends with

@@ -56,6 +56,7 @@ function objective.compile_options(settings)
     precision = settings.precision,
     memory_limit = settings.memory_limit,
     recompute = settings.recompute,
+    sync_batch_norm = settings.sync_batch_norm,
     deterministic = settings.deterministic,
   }
 end

@@ -150,6 +150,7 @@ function recipe.of(settings, steps, device)
     seed = settings.seed,
     average = settings.average,
     keep = settings.keep,
+    sync_batch_norm = settings.sync_batch_norm,
     precision = is_chosen and precision.choose(settings.precision, device) or nil,
     loss = settings.loss and describe_loss(settings) or "cross-entropy",
     recipe = settings.recipe,

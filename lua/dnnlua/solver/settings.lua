@@ -37,6 +37,7 @@ local precision = require "dnnlua.precision"
 ---@field checkpoint_every? integer steps; by default an epoch's. Five minutes are the most.
 ---@field checkpoints? integer how many of the latest are kept
 ---@field recipe? table further settings that a run must share to be resumed
+---@field sync_batch_norm? boolean take batch norm's statistics over the batches of all ranks
 ---@field deterministic? boolean on a GPU, give the same bits in every run
 ---@field callbacks? dnn.Callbacks
 ---@field quiet? boolean print no progress
@@ -64,6 +65,7 @@ local OPTIONS = {
   checkpoint_every = { "count" },
   checkpoints = { "count", 3 },
   recipe = { "table" },
+  sync_batch_norm = { "boolean", false },
   deterministic = { "boolean", false },
   callbacks = { "table" },
   quiet = { "boolean", false },

@@ -5,7 +5,9 @@ local compile = require "dnnlua.compile"
 local create = require "dnnlua.tensor.create"
 local eval_mode = require "dnnlua.nn.eval_mode"
 local objective = require "dnnlua.solver.objective"
+local ranks = require "dnnlua.ranks"
 local sampling = require "dnnlua.data.sampling"
+local team = require "dnnlua.solver.team"
 
 ---The fields after `samples` need one label for each example. Their lists go by class.
 ---@class dnn.Score
@@ -59,25 +61,53 @@ function Tester.new(settings, device)
   return setmetatable(self, Tester)
 end
 
+---@param order dnn.FeedOptions
 ---@param batches? integer
----@return dnn.ClassTally? tally if each example has one label
+---@return dnn.Tensor[] verdicts on the CPU, if each example has one label
 ---@package
-function Tester:add_batches(batches)
-  local settings, tally, unread, done = self.settings, nil, {}, 0
-  local function read()
-    for i, verdicts in ipairs(unread) do
-      tally, unread[i] = tally or Tally.new(settings.train.classes, self.most_mistakes), nil
-      tally:add(verdicts)
+function Tester:add_batches(order, batches)
+  local verdicts, read, done = {}, 0, 0
+  local function catch_up()
+    for i = read + 1, #verdicts do
+      verdicts[i], read = verdicts[i]:to "cpu", i
     end
   end
-  for raw in settings.test:feed { size = self.size, device = self.device } do
-    unread[#unread + 1], done =
+  for raw in self.settings.test:feed(order) do
+    verdicts[#verdicts + 1], done =
       autograd.no_grad(function() return self.add_batch(raw) end), done + 1
     if done == batches then break end
-    if done % BATCHES_AHEAD == 0 then read() end
+    if done % BATCHES_AHEAD == 0 then catch_up() end
   end
-  read()
-  return tally
+  catch_up()
+  return verdicts
+end
+
+---@class dnn.TestPart The sums and verdicts of a stretch of the set.
+---@field loss number
+---@field samples integer
+---@field right integer
+---@field labels integer
+---@field verdicts dnn.Tensor[]
+
+---@param is_shared boolean whether to take this rank's stretch alone
+---@param batches? integer
+---@return dnn.TestPart
+---@package
+function Tester:score_part(is_shared, batches)
+  local _ <close> = eval_mode(self.settings.net)
+  local order = { size = self.size, device = self.device }
+  if is_shared then
+    local before, count = ranks.part(#self.settings.test)
+    order.start, order.stop = before, before + count
+  end
+  for _, sum in pairs(self.sums) do
+    sum:zero_()
+  end
+  local part = { verdicts = self:add_batches(order, batches) }
+  for name, sum in pairs(self.sums) do
+    part[name] = sum:item()
+  end
+  return part
 end
 
 ---@param set dnn.Dataset
@@ -90,20 +120,24 @@ local function name_examples(set, mistakes)
   end
 end
 
----@param batches? integer stops after so many, for a trial
+---@param is_shared? boolean each rank takes a stretch of the set, and all get the whole score
 ---@return dnn.Score
-function Tester:run(batches)
-  local sums = self.sums
-  local _ <close> = eval_mode(self.settings.net)
-  for _, sum in pairs(sums) do
-    sum:zero_()
+function Tester:run(is_shared)
+  is_shared = is_shared == true and ranks.count > 1
+  local own = self:score_part(is_shared)
+  local loss, samples, right, labels, tally = 0, 0, 0, 0, nil
+  for _, part in ipairs(is_shared and team.gather(own) or { own }) do
+    loss, samples = loss + part.loss, samples + part.samples
+    right, labels = right + part.right, labels + part.labels
+    for _, verdicts in ipairs(part.verdicts) do
+      tally = tally or Tally.new(self.settings.train.classes, self.most_mistakes)
+      tally:add(verdicts)
+    end
   end
-  local tally = self:add_batches(batches)
-  local samples, labels = sums.samples:item(), sums.labels:item()
   local score = {
-    loss = sums.loss:item() / samples,
-    accuracy = labels > 0 and sums.right:item() / labels or nil,
-    samples = math.tointeger(samples),
+    loss = loss / samples,
+    accuracy = labels > 0 and right / labels or nil,
+    samples = samples,
   }
   if tally then
     tally:finish(score)
@@ -114,7 +148,7 @@ end
 
 ---Tries one batch. Scores do not depend on the batch size, so it is halved until it fits.
 function Tester:fit()
-  local ok, problem = pcall(self.run, self, 1)
+  local ok, problem = pcall(self.score_part, self, false, 1)
   if ok then return end
   local memory = self.add_batch.memory
   if not memory or memory.needed <= memory.limit or self.size == 1 then error(problem, 0) end

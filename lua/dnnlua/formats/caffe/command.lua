@@ -4,7 +4,9 @@ local definition = require "dnnlua.formats.caffe.definition"
 local devices = require "dnnlua.device"
 local digits = require "dnnlua.formats.caffe.digits"
 local files = require "dnnlua.data.files"
+local launch = require "dnnlua.cli.launch"
 local log = require "dnnlua.formats.caffe.log"
+local ranks = require "dnnlua.ranks"
 
 local command = {}
 
@@ -123,15 +125,14 @@ end
 ---@param flags table
 ---@param solver? dnn.proto.Message
 function command.use_device(flags, solver)
-  local ids, mode = command.gpus(flags), solver and solver.solver_mode
-  if ids[1] then devices.use("cuda:" .. ids[1]) end
-  if ids[2] then
-    log.warn("Several GPUs are not supported; GPU %s does the work of all %d", ids[1], #ids)
-  end
+  local mode = solver and solver.solver_mode
+  if flags.gpu and flags.gpu[1] then launch.use_gpus(flags.gpu, not solver) end
   if mode == "CPU" and not devices.is_chosen() then devices.use "cpu" end
   if devices.is_chosen() then return end
   local cards, why = devices.gpus()
-  if #cards > 0 then
+  if #cards > 0 and ranks.count > 1 then
+    devices.default()
+  elseif #cards > 0 then
     devices.use("cuda:" .. (solver and solver.device_id or 0))
   else
     local say = mode and log.warn or log.info
@@ -174,10 +175,10 @@ end
 ---@param flags table
 ---@param main fun()
 function command.run(flags, main)
-  log.use_glog(flags.log_dir and open_log(flags.log_dir))
+  log.use_glog(flags.log_dir and ranks.rank == 0 and open_log(flags.log_dir))
   local problem = command.attempt(main)
   if not problem then return end
-  log.write("F", problem)
+  log.write("F", ranks.speak_up() .. problem)
   os.exit(1, true)
 end
 

@@ -2,6 +2,8 @@
 local commas = require "dnnlua.util.commas"
 local devices = require "dnnlua.device"
 local log = require "dnnlua.formats.caffe.log"
+local ranks = require "dnnlua.ranks"
+local sum = require "dnnlua.ranks.sum"
 
 local health = {}
 
@@ -20,6 +22,10 @@ function health.summarize(pass, dialect)
     if net[step.key]:is_frozen() then frozen = frozen + 1 end
   end
   log.info("Using %s in %s", devices.default():description(), pass.precision)
+  if ranks.is_joined then
+    local text, size = "%d ranks, joined by %s, each take %d of a batch of %d", pass:batch_size()
+    log.info(text, ranks.count, sum.transport(devices.default()), size, size * ranks.count)
+  end
   log.info("The net has %d layers and %s parameters", #net.graph.steps, commas(count))
   local text = "Dialect: %s (%s); %d of %d batch-norm layers are frozen"
   log.info(text, dialect, DIALECTS[dialect], frozen, #norms)

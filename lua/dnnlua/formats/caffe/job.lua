@@ -16,6 +16,7 @@ local parameters = require "dnnlua.formats.caffe.parameters"
 local paths = require "dnnlua.formats.caffe.paths"
 local phase = require "dnnlua.util.phase"
 local random = require "dnnlua.ops.random"
+local ranks = require "dnnlua.ranks"
 local rearrange = require "dnnlua.ops.rearrange"
 local signals = require "dnnlua.solver.signals"
 local snapshot = require "dnnlua.formats.caffe.snapshot"
@@ -88,7 +89,7 @@ function Job:build_nets()
   local plan = self.plan
   local settings = { dialect = plan.dialect, seed = self.seed, open = plan.open }
   self.tests = {}
-  settings.shares = plan.dialect == "nvcaffe" and plan.cards or 1
+  settings.shares = plan.dialect == "nvcaffe" and ranks.count or 1
   self.train, settings.shares = Pass.new(plan.train, settings), 1
   for i, definition in ipairs(plan.tests) do
     self.tests[i] = Pass.new(definition, settings)
@@ -131,7 +132,7 @@ end
 
 ---@package
 function Job:snapshot()
-  if self.saved ~= self.optimizer.iteration then snapshot.save(self) end
+  if ranks.rank == 0 and self.saved ~= self.optimizer.iteration then snapshot.save(self) end
   self.saved = self.optimizer.iteration
 end
 
@@ -144,9 +145,10 @@ function Job:obey_signals()
   end
 end
 
+---As in Caffe, the first rank tests alone.
 ---@package
 function Job:test()
-  for i, pass in ipairs(self.tests) do
+  for i, pass in ipairs(ranks.rank == 0 and self.tests or {}) do
     local batches = self.plan.solver.test_iter[i]
     log.info("Iteration %d, Testing net (#%d)", self.optimizer.iteration, i - 1)
     pass:clear()
@@ -243,7 +245,7 @@ function Job:solve()
     net = self.train.net,
     train = self.train --[[@as any]],
     optimizer = self.optimizer,
-    batch_size = self.train:batch_size(),
+    batch_size = self.train:batch_size() * ranks.count,
     steps = self.plan.solver.max_iter,
     seed = self.seed,
     precision = self.train.precision,
@@ -253,7 +255,8 @@ function Job:solve()
   }):run()
   local steps, seconds =
     self.optimizer.iteration - self.timed.iteration, core.clock() - self.timed.since
-  local images = steps * self.optimizer.accumulate * self.train:batch_size()
+  local images = steps * self.optimizer.accumulate * self.train:batch_size() * ranks.count
+  self.is_stopping = self.is_stopping or self.optimizer.iteration < self.plan.solver.max_iter
   return steps > 0 and ("%.1f img/s over %d iterations"):format(images / seconds, steps) or nil
 end
 
@@ -277,7 +280,7 @@ end
 
 function Job:run()
   local plan, solver, first = self.plan, self.plan.solver, self.start.iteration
-  if solver.snapshot > 0 or solver.snapshot_after_train then
+  if ranks.rank == 0 and (solver.snapshot > 0 or solver.snapshot_after_train) then
     folder.prepare(paths.folder(plan.prefix), "snapshot_prefix")
   end
   local catcher <close> =
@@ -291,7 +294,7 @@ function Job:run()
   if has_steps and is_due(solver.test_interval, first) and (first > 0 or tests_at_zero) then
     self:test()
   end
-  local speed = has_steps and not self.is_stopping and self:solve()
+  local speed = has_steps and (ranks.count > 1 or not self.is_stopping) and self:solve()
   if solver.snapshot_after_train then self:snapshot() end
   local last = not self.is_stopping and self.optimizer.iteration
   if last and is_due(solver.display, last) then self:display_last() end

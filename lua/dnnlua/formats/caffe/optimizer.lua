@@ -87,7 +87,7 @@ return function(plan, net, start, loss_scale)
       decay_kind = DECAY_KINDS[solver.regularization_type],
       -- Caffe clips the sum of the passes' gradients, and the engine their mean.
       clip = solver.clip_gradients > 0 and solver.clip_gradients / solver.iter_size or nil,
-      accumulate = solver.iter_size * plan.cards,
+      accumulate = solver.iter_size,
       loss_scale = loss_scale,
     })
   )

@@ -14,13 +14,11 @@ local syntax = require "dnnlua.formats.protobuf.syntax"
 ---@field tests dnn.caffe.Definition[]
 ---@field dialect dnn.caffe.Dialect
 ---@field prefix string of the snapshots
----@field cards integer how many GPUs' work one device does
 ---@field lr? dnn.Schedule in place of the solver's policy
 ---@field open? dnn.caffe.Opener in place of the layers' own files
 
 ---@class dnn.caffe.PlanOptions: dnn.caffe.State
 ---@field dialect? dnn.caffe.Dialect
----@field cards? integer
 
 local given = message.given
 
@@ -145,6 +143,5 @@ return function(root, settings)
     tests = test_definitions(solver, is_for_tests_too and net or nil),
     dialect = settings.dialect or definition.dialect(net),
     prefix = snapshot_prefix(solver, root.file),
-    cards = settings.cards or 1,
   }
 end

@@ -10,6 +10,7 @@ local message = require "dnnlua.formats.protobuf.message"
 local options = require "dnnlua.util.options"
 local paths = require "dnnlua.formats.caffe.paths"
 local random = require "dnnlua.ops.random"
+local ranks = require "dnnlua.ranks"
 local survey = require "dnnlua.data.survey"
 local transform = require "dnnlua.formats.caffe.transform"
 
@@ -130,6 +131,19 @@ local function wants_shuffle(layer, set, phase)
   return shuffles
 end
 
+---In training, each rank reads a batch of its own.
+---@param set dnn.Dataset
+---@param order dnn.FeedOptions
+---@param phase "TRAIN"|"TEST"
+---@param batches integer to pass over
+---@return fun(): dnn.RawBatch?
+function sources.feed(set, order, phase, batches)
+  order.shard = phase == "TRAIN"
+  order.size = order.size * (order.shard and ranks.count or 1)
+  order.start = (order.start or 0) + batches * order.size
+  return (set:feed(order))
+end
+
 ---@param layer dnn.proto.Message
 ---@param phase "TRAIN"|"TEST"
 ---@param settings dnn.caffe.SourceOptions
@@ -150,8 +164,8 @@ function sources.open(layer, phase, settings)
     start = function(batches, labels)
       set = open(options.merge(labels, { resident = false })):augment(steps):normalize(levels)
       set.source.stream.decoding.truncates_grey = true
-      local start = skipped + batches * size
-      return (set:feed { size = size, shuffle = shuffle, seed = seed, wrap = true, start = start })
+      local order = { size = size, shuffle = shuffle, seed = seed, wrap = true, start = skipped }
+      return sources.feed(set, order, phase, batches)
     end,
     prepare = function(raw)
       local x, labels = set:prepare(raw)

@@ -4,6 +4,7 @@ local data = require "dnnlua.data"
 local errors = require "dnnlua.util.errors"
 local log = require "dnnlua.formats.caffe.log"
 local message = require "dnnlua.formats.protobuf.message"
+local sources = require "dnnlua.formats.caffe.sources"
 local schema = require "dnnlua.formats.singa.schema"
 local syntax = require "dnnlua.formats.protobuf.syntax"
 local translate = require "dnnlua.formats.singa.layers"
@@ -76,8 +77,7 @@ local function opener(path)
       records = #set,
       start = function(batches)
         local order = { size = size, shuffle = phase == "TRAIN", seed = settings.seed, wrap = true }
-        order.start = batches * size
-        return (set:feed(order))
+        return sources.feed(set, order, phase, batches)
       end,
       prepare = function(raw)
         local x, labels = set:prepare(raw)
@@ -138,7 +138,6 @@ function singa.plan(root, data_path)
     tests = { has_test and { net = net, layers = translate(job, "kTest"), phase = "TEST" } or nil },
     dialect = "bvlc",
     prefix = job.cluster.workspace .. "/checkpoint/" .. job.name:gsub("/", "_"),
-    cards = 1,
     lr = function(step) return policy(rate, step) end,
     open = opener(data_path --[[@as string]]),
   }

@@ -1,0 +1,11 @@
+// Ends a rank that has waited too long for the others. Such a wait cannot be broken off, since it
+// is inside MPI or on a GPU, so this is the one place in which the core ends the process.
+#pragma once
+
+#include "base/status.h"
+
+dnn_status dnn_watchdog_start(int rank, double seconds);
+
+// Go around a wait that another rank may be holding up. They cost next to nothing.
+void dnn_wait_begins(void);
+void dnn_wait_ends(void);

@@ -1,0 +1,88 @@
+-- Several GPUs of one machine: this command is run again under mpirun, once for each card.
+local core = require "dnnlua.core"
+local devices = require "dnnlua.device"
+local files = require "dnnlua.data.files"
+local lfs = require "lfs"
+local ranks = require "dnnlua.ranks"
+local signals = require "dnnlua.solver.signals"
+
+local launch = {}
+
+local POLL_SECONDS, NOT_FOUND = 0.05, 127
+
+-- Left alone, mpirun would bind a rank and its loader to one core.
+-- stylua: ignore
+local MPIRUN = {
+  "mpirun", "--quiet", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none",
+  "--stdin", "none", "-np",
+}
+
+---@param parent integer
+---@return integer[]
+local function children(parent)
+  local found = {}
+  for name in lfs.dir "/proc" do
+    local stat <close> = name:find "^%d+$" and io.open(("/proc/%s/stat"):format(name))
+    local of = stat and (stat:read "a" or ""):match ".*%) %S+ (%d+)"
+    if tonumber(of) == parent then table.insert(found, math.tointeger(tonumber(name))) end
+  end
+  return found
+end
+
+---mpirun would kill its ranks a second after a signal, too soon for a checkpoint. So they get it
+---directly.
+---@param mpirun integer
+---@param catcher dnn.core.SignalCatcher
+local function relay_signals(mpirun, catcher)
+  for number in catcher.next, catcher do
+    local targets = children(mpirun)
+    for _, process in ipairs(targets[1] and targets or { mpirun }) do
+      core.send_signal(process, number)
+    end
+  end
+end
+
+---Runs this process's command as so many ranks, and exits as they do.
+---@param count integer
+function launch.ranks(count)
+  local words = { table.unpack(MPIRUN) }
+  table.insert(words, tostring(count))
+  table.insert(words, lfs.symlinkattributes("/proc/self/exe", "target"))
+  for word in files.head("/proc/self/cmdline"):gsub("^[^\0]*\0", ""):gmatch "([^\0]*)\0" do
+    table.insert(words, word)
+  end
+  local catcher <close> = signals.catch()
+  local mpirun, status = assert(core.spawn(table.unpack(words))), nil
+  while not status do
+    core.sleep(POLL_SECONDS)
+    relay_signals(mpirun, catcher)
+    status = core.child_status(mpirun)
+  end
+  if status == NOT_FOUND then
+    error("several GPUs need Open MPI's mpirun on the PATH; run `make setup`, or use one GPU", 0)
+  end
+  os.exit(status, true)
+end
+
+---Gives each of the cards a rank, and this rank its card.
+---@param ids string[] their numbers, or just "all"
+---@param takes_one? boolean use only the first
+function launch.use_gpus(ids, takes_one)
+  if ids[1] == "all" then
+    ids = {}
+    for id = 0, math.max(#devices.gpus(), 1) - 1 do
+      ids[id + 1] = tostring(id)
+    end
+  end
+  if takes_one then ids = { ids[1] } end
+  if #ids > 1 and not ranks.is_joined then
+    for _, id in ipairs(ids) do
+      devices.check_gpu(math.tointeger(tonumber(id)) or -1)
+    end
+    if os.getenv "DNNLUA_RANKS" == "0" then error("several GPUs need DNNLUA_RANKS unset", 0) end
+    launch.ranks(#ids)
+  end
+  devices.use("cuda:" .. ids[ranks.local_rank % #ids + 1])
+end
+
+return launch

@@ -1,0 +1,19 @@
+-- dnn.ranks: what a script may know of the job that it is a part of.
+local define = require "dnnlua.ops.define"
+local errors = require "dnnlua.util.errors"
+local ranks = require "dnnlua.ranks"
+local sum = require "dnnlua.ranks.sum"
+
+---@class dnn.Ranks
+---@field rank integer this process's number, from 0
+---@field count integer how many processes the job has
+local public = { rank = ranks.rank, count = ranks.count }
+
+---The sum of every rank's `x`, in f32 and without a gradient. All ranks must call it.
+---@type fun(x: dnn.Tensor): dnn.Tensor
+public.sum = define("ranks.sum", { "tensor" }, function(x)
+  if x.dtype == "f64" then errors.reject("ranks.sum", "adds in f32; convert its argument") end
+  return ranks.is_joined and sum.values({ x:cast "f32" }, x.device)[1] or x:cast "f32"
+end)
+
+return public
