@@ -151,7 +151,7 @@ describe("the dnnlua program", function()
   describe("with a command", function()
     before_each(function()
       local prefix = program:match "^(.*)/bin/"
-      box:write("lua/dnnlua/init.lua", "return { use = print }")
+      box:write("lua/dnnlua/init.lua", "return { use = print, ranks = { rank = 0 } }")
       box:write("lua/dnnlua/precision.lua", "return { force = print }")
       box:write(
         "scripts/greet.lua",

@@ -163,5 +163,6 @@ static dnn_status run_matmul(dnn_device *device, const dnn_step *step, void *wor
     return DNN_OK;
 }
 
-const dnn_primitive dnn_onednn_conv = {.prepare = prepare_conv, .run = run_conv, .release = release_conv};
+const dnn_primitive dnn_onednn_conv = {
+    .prepare = prepare_conv, .run = run_conv, .release = release_conv};
 const dnn_primitive dnn_onednn_matmul = {.run = run_matmul};

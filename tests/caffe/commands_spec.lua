@@ -149,15 +149,10 @@ describe("dnnlua train", function()
     local outcome = box:run { shell.dnnlua, "train", "-solver", "solver.prototxt" }
     assert.equal(0, outcome.status)
     assert.matches("^W[^\n]*solver_mode is GPU. Using the CPU", outcome.err)
-    for _, flag in ipairs { "--gpu=0", "-gpu=0", "--gpu=0,1", "--gpu=all" } do
-      assert_fails(
-        1,
-        "cannot use GPU 0",
-        "train",
-        "-solver",
-        "solver.prototxt",
-        flag == "--gpu=0" and "-gpus=0" or flag
-      )
+    for _, flag in ipairs { "-gpus=0", "-gpu=0", "-gpu=0,1", "--gpu=0,1", "--gpu=all" } do
+      local refusal = box:run { shell.dnnlua, "train", "-solver", "solver.prototxt", flag }
+      assert.equal(1, refusal.status)
+      contains(refusal.err, "cannot use GPU 0")
     end
     contains(box:run({ shell.dnnlua, "device_query", "--gpu=all" }).err, "cannot use GPU 0")
   end)

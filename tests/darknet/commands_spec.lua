@@ -4,6 +4,7 @@ local expect = require "tests.support.expect"
 local files = require "dnnlua.data.files"
 local gpu = require "tests.support.gpu"
 local json = require "dkjson"
+local mpi = require "tests.support.mpi"
 local shell = require "tests.runner.shell"
 local support = require "tests.darknet.support"
 
@@ -174,6 +175,26 @@ describe("Darknet's commands", function()
     assert.equal(143, box:run({ "sh", "-c", script }).status)
     local seen = ("<i8"):unpack(box:read "backup/long_last.weights", 13)
     assert.equal(tonumber(box:read("long.log"):match "(%d+) images[^\n]*\n$"), seen)
+  end)
+
+  it("give each of several ranks a batch, and count an iteration for each", function()
+    if not mpi.is_there(box) then return pending "no Open MPI" end
+    local function train(count, name, net)
+      local layers = " width=32 height=32 channels=3 [convolutional] filters=7 size=8 stride=8 "
+        .. "activation=linear [yolo] classes=2 anchors=13,13"
+      box:write(name .. ".cfg", support.cfg("[net] " .. net .. layers))
+      local outcome = mpi.run(box, count, "--cpu", "detector", "train", "obj.data", name .. ".cfg")
+      assert.equal(0, outcome.status, outcome.err)
+      local path = ("%s/%s.cfg"):format(box.folder, name)
+      local weights = ("%s/backup/%s_final.weights"):format(box.folder, name)
+      return dnn.models.load(path, weights), outcome
+    end
+    local alone = train(nil, "one", "batch=8 max_batches=3 learning_rate=.002")
+    local together, outcome = train(2, "two", "batch=4 max_batches=6 learning_rate=.001")
+    expect.close(alone:parameters(), (together:parameters()), 1e-5)
+    assert.equal(alone.seen, together.seen)
+    assert.matches("on 2 ranks, .*: 8 images a step", outcome.err)
+    assert.equal(3, select(2, outcome.out:gsub(" images", "")))
   end)
 
   it("update as Darknet does, in any subdivisions", function()

@@ -4,6 +4,7 @@ local dnn = require "dnnlua"
 local expect = require "tests.support.expect"
 local files = require "dnnlua.data.files"
 local gpu = require "tests.support.gpu"
+local mpi = require "tests.support.mpi"
 local shell = require "tests.runner.shell"
 
 -- train.lua OUT SETTINGS: the settings are a Lua table, whose `strike` is { rank, step, command }.
@@ -55,23 +56,11 @@ describe("a job of several ranks", function()
   end)
   after_each(function() box:remove() end)
 
-  -- Open MPI keeps memory to the end, which the leak checker would count.
-  local function run(count, ...)
-    local words = { "env", "DNNLUA_RANK_TIMEOUT=" .. (box.timeout or 120), "timeout", "300" }
-    table.insert(words, 2, "ASAN_OPTIONS=" .. (os.getenv "ASAN_OPTIONS" or "") .. ":detect_leaks=0")
-    local mpirun = { "mpirun", "--allow-run-as-root", "--oversubscribe", "-np", count }
-    for _, list in ipairs { count and mpirun or {}, { shell.dnnlua, device, ... } } do
-      table.move(list, 1, #list, #words + 1, words)
-    end
-    return box:run(words)
-  end
+  local function run(count, ...) return mpi.run(box, count, device, ...) end
 
   local function with_mpi(name, body)
     it(name, function()
-      local plugin = shell.dnnlua:gsub("bin/dnnlua$", "lib/libdnnlua_mpi.so")
-      if not files.kind(plugin) or box:run({ "mpirun", "--version" }).status ~= 0 then
-        return pending "no Open MPI"
-      end
+      if not mpi.is_there(box) then return pending "no Open MPI" end
       body()
     end)
   end

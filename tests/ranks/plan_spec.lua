@@ -61,7 +61,9 @@ describe("a rank's step", function()
   it("sets the sums aside on a GPU, in a large program too", function()
     local card, why = core.open_device "dry:90"
     if not card then return pending(why) end
-    gpu.on(card, as_rank, function()
+    gpu.on(card, function()
+      local _ <close> = scope(ranks, "is_joined", true)
+      local _ <close> = scope(sum, "BUCKET_BYTES", 2000)
       for _, x in ipairs { dnn.zeros(2, 8, 4, 4), dnn.zeros(64, 8, 512, 512) } do
         local step = new_step { precision = "bf16" }
         step(x)

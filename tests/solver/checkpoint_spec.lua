@@ -234,7 +234,7 @@ describe("a run's folder", function()
     assert.same({ 1, 1 }, dnn.load(out .. "/model.safetensors").weight:totable())
   end)
 
-  for fault, edit in pairs {
+  local FAULTS = {
     ["cut off"] = function(bytes) return bytes:sub(1, -100) end,
     ["empty"] = function() return "" end,
     ["wrong in one bit"] = function(bytes)
@@ -242,10 +242,11 @@ describe("a run's folder", function()
     end,
     ["wrong in its header"] = function(bytes) return (bytes:gsub('step\\":15', 'step\\":14')) end,
     ["wrong in its header's length"] = function(bytes) return "\255\255\255" .. bytes:sub(4) end,
-  } do
+  }
+  for _, fault in ipairs(options.sorted_keys(FAULTS)) do
     it("passes over a checkpoint that is " .. fault, function()
       crash({ epochs = 4 }, 17)
-      change("checkpoints/step-00000015.safetensors", edit)
+      change("checkpoints/step-00000015.safetensors", FAULTS[fault])
       assert.is_true(select(2, run { epochs = 4 }) == support.trained_weights { epochs = 4 })
       assert.matches("step%-00000015.safetensors.*; passing over it$", warnings[1])
     end)

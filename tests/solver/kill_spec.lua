@@ -76,7 +76,8 @@ describe("a training script", function()
     return resumed
   end
 
-  for name, number in pairs { HUP = 1, INT = 2, TERM = 15 } do
+  for _, name in ipairs { "HUP", "INT", "TERM" } do
+    local number = ({ HUP = 1, INT = 2, TERM = 15 })[name]
     it("saves on SIG" .. name .. ", and exits with 128 + " .. number, function()
       local run = box:run {
         "env",

@@ -38,21 +38,25 @@ end
 local TRAINS = { train = true, finetune = true, time = true }
 
 ---@param request dnn.cli.Request
-local function use_device(request)
-  local ids = require("dnnlua.cli.flags").words(request.device:match "^cuda:(.*)" or "")
-  if not ids[1] then return require("dnnlua.device").use "cpu" end
-  local trains = not request.command or TRAINS[request.command] or request.arguments[1] == "train"
-  if (ids[2] or ids[1] == "all") and (request.interactive or request.script == "-") then
+---@param ids string as --gpu has them
+local function use_several_gpus(request, ids)
+  if request.interactive or request.script == "-" then
     error("the prompt and standard input take one GPU; give --gpu one number", 0)
   end
-  require("dnnlua.cli.launch").use_gpus(ids, not trains)
+  local trains = not request.command or TRAINS[request.command] or request.arguments[1] == "train"
+  require("dnnlua.cli.launch").use_gpus(require("dnnlua.cli.flags").words(ids), not trains)
 end
 
 ---@param request dnn.cli.Request
 local function prepare(request)
   local dnn = require "dnnlua"
   _G.dnn = dnn
-  if request.device then use_device(request) end
+  local ids = (request.device or ""):match "^cuda:(.*%D.*)"
+  if ids then
+    use_several_gpus(request, ids)
+  elseif request.device then
+    dnn.use(request.device)
+  end
   if request.command and dnn.ranks.rank > 0 then require("dnnlua.ranks").silence_output() end
   if request.precision then require("dnnlua.precision").force(request.precision) end
 end

@@ -147,15 +147,23 @@ function Display:fitted(memory, parts)
   )
 end
 
+---The device, and the ranks if there are any.
+---@return string
+function Display:place()
+  local device = self.solver.device
+  if not ranks.is_joined then return device:description() end
+  local count = ranks.count == 1 and "1 rank" or ranks.count .. " ranks"
+  return ("%s, joined by %s; the first is %s"):format(
+    count,
+    sum.transport(device),
+    device:description()
+  )
+end
+
 function Display:start()
   local solver = self.solver
   local plan = ("%s steps of %s"):format(commas(solver.steps), commas(solver.step_size))
-  local place = solver.device:description()
-  if ranks.is_joined then
-    local count = ranks.count == 1 and "1 rank" or ranks.count .. " ranks"
-    place = ("%s, joined by %s; the first is %s"):format(count, sum.transport(solver.device), place)
-  end
-  self:say("training in %s on %s: %s images", solver.precision, place, plan)
+  self:say("training in %s on %s: %s images", solver.precision, self:place(), plan)
 end
 
 ---@param saved dnn.Checkpoint

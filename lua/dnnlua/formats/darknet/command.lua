@@ -5,6 +5,7 @@ local core = require "dnnlua.core"
 local delimited = require "dnnlua.data.delimited"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
+local launch = require "dnnlua.cli.launch"
 local model = require "dnnlua.formats.darknet.model"
 local report = require("dnnlua.cli.errors").print
 local values = require "dnnlua.cli.flags"
@@ -34,7 +35,7 @@ function command.parser(name, description, actions)
   parser:argument("weights", "to use, or to train on from"):args "?"
   parser:argument("image", "default: a path on each line of the standard input"):args "?"
   parser:flag("--clear", "train: count the iterations from 0")
-  parser:option("-i --gpus", "the GPU"):convert(gpu_ids)
+  parser:option("-i --gpus", "the GPU, or for training several"):convert(gpu_ids)
   parser:flag("--nogpu"):hidden(true)
   for _, switch in ipairs(IDLE_SWITCHES) do
     parser:flag("--" .. switch):hidden(true)
@@ -47,12 +48,7 @@ local function use_device(flags)
   local ids = flags.gpus
   if flags.nogpu then devices.use "cpu" end
   if not ids or devices.is_chosen() then return end
-  devices.use("cuda:" .. ids[1])
-  if ids[2] then
-    io.stderr:write(
-      ("dnnlua: Darknet's commands use one GPU, so %s does all the work\n"):format(ids[1])
-    )
-  end
+  launch.use_gpus(ids, flags.action ~= "train")
 end
 
 ---Parses the command line, and calls its action. An error shows no lines of the script.

@@ -1,5 +1,8 @@
 -- A training job. The Solver makes the steps; between them, this keeps Darknet's timetable of
 -- progress lines, scores and backups.
+--
+-- As in Darknet, each of N GPUs takes a whole batch, so a step counts as N iterations, at N times
+-- the rate.
 local Progress = require "dnnlua.formats.darknet.progress"
 local Solver = require "dnnlua.solver"
 local errors = require "dnnlua.util.errors"
@@ -7,6 +10,7 @@ local folder = require "dnnlua.solver.folder"
 local objective = require "dnnlua.formats.darknet.objective"
 local optim = require "dnnlua.optim"
 local options = require "dnnlua.util.options"
+local ranks = require "dnnlua.ranks"
 local rates = require "dnnlua.formats.darknet.rates"
 local sizes = require "dnnlua.formats.darknet.sizes"
 local weights = require "dnnlua.formats.darknet.weights"
@@ -68,13 +72,14 @@ local function new_optimizer(net, done)
       "the weights have had %d iterations, and max_batches is %d; raise it, or pass -clear to count from 0"
     settings.section:reject("max_batches", message, done, settings.max_batches)
   end
+  local rate, count = rates(settings), ranks.count
   local optimizer = optim.SGD(net, {
-    lr = rates(settings),
+    lr = function(steps) return count * rate(count * steps) end,
     momentum = settings.momentum,
     weight_decay = settings.decay,
     accumulate = settings.subdivisions,
   })
-  optimizer:resume(done, {})
+  optimizer:resume(done // count, {})
   return optimizer
 end
 
@@ -93,22 +98,27 @@ function Job.new(net, data, given)
   self.optimizer = new_optimizer(net, net.seen // self.batch)
   self.train, self.valid = data:train_set(net), given.score and data:valid_set(net)
   if heads[1] and heads[#heads].keys.random > 0 then
-    local size_after = sizes(settings, heads[#heads].keys.random, self.optimizer.iteration)
+    local size_after = sizes(settings, heads[#heads].keys.random, self:iteration())
     self.train:multiscale {
-      sizes = function(passes) return size_after(passes // settings.subdivisions) end,
+      sizes = function(passes) return size_after(passes // settings.subdivisions * ranks.count) end,
     }
   end
   self.progress = Progress.new(self.optimizer, function(line) given.show(line, self) end)
   return self
 end
 
+---@return integer done
+---@package
+function Job:iteration() return self.optimizer.iteration * ranks.count end
+
 ---@param suffix string|integer
 ---@package
 function Job:save(suffix)
+  if ranks.rank > 0 then return end
   local name = self.net.definition.path:match "[^/]*$":gsub("%..*", "")
   local path = ("%s/%s_%s.weights"):format(self.data.backup, name, suffix)
   self.progress:flush()
-  weights.save(self.net, path, self.optimizer.iteration * self.batch)
+  weights.save(self.net, path, self:iteration() * self.batch)
   io.stderr:write("Saving weights to ", path, "\n")
   self.progress:restart_clock()
 end
@@ -116,10 +126,8 @@ end
 ---@package
 function Job:plan_score()
   local between = math.max(self.options.epochs * #self.train // self.batch, LEAST_BETWEEN_SCORES)
-  self.next_score = math.min(
-    math.max(self.optimizer.iteration + between, self.settings.burn_in),
-    self.settings.max_batches
-  )
+  self.next_score =
+    math.min(math.max(self:iteration() + between, self.settings.burn_in), self.settings.max_batches)
 end
 
 ---@package
@@ -136,11 +144,12 @@ end
 
 ---@package
 function Job:after_step()
-  local done = self.optimizer.iteration
+  local done = self:iteration()
+  local function has_passed(every) return done % every < ranks.count end
   self.progress:update()
-  if done == self.next_score then self:score() end
-  if done % self.options.save_every == 0 then self:save(done) end
-  if done % self.data.savelast == 0 then self:save "last" end
+  if self.next_score and done >= self.next_score then self:score() end
+  if has_passed(self.options.save_every) then self:save(done - done % self.options.save_every) end
+  if has_passed(self.data.savelast) then self:save "last" end
 end
 
 ---Darknet has no epochs, and a set may be smaller than a batch.
@@ -161,8 +170,8 @@ function Job:solver(callbacks)
     net = self.net,
     train = endless(self.train),
     optimizer = self.optimizer,
-    batch_size = self.batch // self.settings.subdivisions,
-    steps = self.settings.max_batches,
+    batch_size = self.batch // self.settings.subdivisions * ranks.count,
+    steps = -(-self.settings.max_batches // ranks.count),
     loss = function(outputs, targets)
       local loss = self.loss(outputs, targets)
       self.progress:add(loss * (#targets / self.batch))
@@ -174,12 +183,11 @@ function Job:solver(callbacks)
 end
 
 function Job:run()
-  folder.prepare(self.data.backup, "backup")
-  if self.valid then self:plan_score() end
+  if ranks.rank == 0 then folder.prepare(self.data.backup, "backup") end
+  if ranks.rank == 0 and self.valid then self:plan_score() end
   local solver = self:solver { step = function() self:after_step() end }
-  io.stderr:write(
-    ("dnnlua: training in %s on %s\n"):format(solver.precision, solver.device:description())
-  )
+  local text = "dnnlua: training in %s on %s: %d images a step\n"
+  io.stderr:write(text:format(solver.precision, solver.display:place(), solver.step_size))
   local first, suffix = solver.step, "last"
   -- After a signal the Solver ends the program, which closes this too.
   local _ <close> = setmetatable({}, {

@@ -3,6 +3,7 @@
 local core = require "dnnlua.core"
 local create = require "dnnlua.tensor.create"
 local host = require "dnnlua.tensor.host"
+local ranks = require "dnnlua.ranks"
 local state = require "dnnlua.tensor.state"
 local trace = require "dnnlua.compile.trace"
 
@@ -63,7 +64,7 @@ function Progress:flush()
     self.average = is_sound and 0.9 * self.average + 0.1 * loss or loss
     self.pace = self.pace and 0.9 * self.pace + 0.1 * seconds or seconds
     self.show {
-      iteration = iteration,
+      iteration = iteration * ranks.count,
       loss = loss,
       average = self.average,
       rate = optimizer:setting("lr", iteration - 1),
