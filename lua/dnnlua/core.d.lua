@@ -272,6 +272,14 @@ function core.sync_file(file) end
 ---@return string? why
 function core.write_image(file, pixels, format, quality) end
 
+---See core/data/suppress.h.
+---@param scored dnn.Tensor f32 [boxes, 4 + classes] on the CPU
+---@param threshold number
+---@param overlap number
+---@param beta number
+---@return dnn.Detection[] detections class by class
+function core.suppress(scored, threshold, overlap, beta) end
+
 ---Messages, by the place in `indices` of the record that they are about.
 ---@alias dnn.core.Faults table<integer, string>
 
