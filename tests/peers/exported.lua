@@ -33,6 +33,10 @@ local function calibrated(net, shape)
       layer.options.momentum, norms = 1, norms + 1
     end
   end
+  -- Residual branches as strong as their shortcuts would blow up rounding, unlike trained ones.
+  for _, weight in ipairs(net:parameters "layer*.bn3.weight") do
+    weight:mul_(0.25)
+  end
   if norms > 0 then dnn.no_grad(net:train(), dnn.randn(16, table.unpack(shape))) end
   return net
 end

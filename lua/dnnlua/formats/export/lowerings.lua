@@ -79,7 +79,10 @@ end
 ---@param a any
 ---@param b any
 ---@return dnn.GraphNode
-local function quotient(a, b) return (Graph.is_node(a) and a or b).graph:call("div", a, b):floor() end
+local function quotient(a, b)
+  local graph = (Graph.is_node(a) and a or b).graph
+  return graph:call("div", a, b):floor()
+end
 
 function lower.floor_divide(_, a, b) return quotient(a, b) end
 function lower.remainder(_, a, b) return -(quotient(a, b) * b) + a end

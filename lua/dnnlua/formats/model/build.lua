@@ -156,5 +156,6 @@ return function(given, tensors)
   end
   add_facts(net, description, tensors)
   record.results(net, inputs.of(net, description)) -- raises unless the shapes fit together
-  return net:train()
+  net:train()
+  return net
 end

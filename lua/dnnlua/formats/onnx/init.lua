@@ -8,6 +8,7 @@ local new_names = require "dnnlua.formats.export.names"
 local notes = require "dnnlua.formats.export.notes"
 local ops = require "dnnlua.formats.onnx.ops"
 local proto = require "dnnlua.formats.onnx.proto"
+local rearrange = require "dnnlua.ops.rearrange"
 local shapes = require "dnnlua.compile.shape"
 
 local onnx = {
@@ -65,7 +66,7 @@ end
 ---@return string
 function Writer:as_float(name) return self:node("Cast", { name }, { to = proto.TYPES.f32 }) end
 
----@param operand any a dnn.onnx.Operand
+---@param operand dnn.onnx.Operand
 ---@return string
 function Writer:name_of(operand)
   if type(operand) == "string" then return operand end
@@ -85,7 +86,9 @@ function Writer:ranked(operand, rank)
   if type(operand) == "number" then return self:constant("f32", shape, ("<f"):pack(operand)) end
   if type(operand) == "string" or #operand.shape == rank then return operand end
   table.move(operand.shape, 1, #operand.shape, rank - #operand.shape + 1, shape)
-  if not Graph.is_node(operand) then return operand:reshape(shape) end
+  if not Graph.is_node(operand) then
+    return rearrange.reshape(operand --[[@as dnn.Tensor]], shape)
+  end
   return self:node("Reshape", { operand, self:integers(shape) })
 end
 
