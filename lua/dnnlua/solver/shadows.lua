@@ -1,13 +1,14 @@
 -- The copies of a net's tensors that follow it from update to update: the running average of its
 -- weights, and batch norm's statistics as the last sound update left them.
 local compile = require "dnnlua.compile"
+local shapes = require "dnnlua.compile.shape"
 local state = require "dnnlua.tensor.state"
 local trace = require "dnnlua.compile.trace"
 
 ---@class dnn.Shadows
 ---@field averages dnn.Tensors by path; none without the Solver's `average`
 ---@field package settings dnn.SolverOptions
----@field package originals dnn.Tensors of the averages
+---@field package followed { live: dnn.Tensor, average: dnn.Tensor }[]
 ---@field package statistics { layer: dnn.Module, live: dnn.Tensor, sound: dnn.Tensor }[]
 ---@field package swap dnn.Compiled
 local Shadows = {}
@@ -33,30 +34,43 @@ local function statistics_of(layer)
   return found
 end
 
+---Neighbouring work on small tensors of one shape becomes one kernel.
+---@generic T: { live: dnn.Tensor }
+---@param list T[]
+---@return T[]
+local function by_shape(list)
+  local rank = {}
+  for i, each in ipairs(list) do
+    rank[each] = ("%s %9d"):format(shapes.format(each.live.shape), i)
+  end
+  table.sort(list, function(a, b) return rank[a] < rank[b] end)
+  return list
+end
+
 ---Starts from the net as it is now.
 ---@param settings dnn.SolverOptions
 ---@return dnn.Shadows
 function Shadows.new(settings)
-  local self = { settings = settings, averages = {}, originals = {}, statistics = {} }
+  local averages, followed, statistics = {}, {}, {}
   local tensors, paths = settings.net:tensors()
-  for i, path in ipairs(settings.average and paths or {}) do
-    if tensors[i].dtype == "f32" then
-      self.originals[path], self.averages[path] = tensors[i], copy_of(tensors[i])
+  for i, live in ipairs(settings.average and tensors or {}) do
+    if live.dtype == "f32" then
+      averages[paths[i]] = copy_of(live)
+      table.insert(followed, { live = live, average = averages[paths[i]] })
     end
   end
   for _, layer in ipairs(settings.net:modules()) do
     for _, live in ipairs(statistics_of(layer)) do
-      table.insert(self.statistics, { layer = layer, live = live, sound = copy_of(live) })
+      table.insert(statistics, { layer = layer, live = live, sound = copy_of(live) })
     end
   end
+  local self = { settings = settings, averages = averages }
+  self.followed, self.statistics = by_shape(followed), by_shape(statistics)
   self.swap = compile(function(_)
-    for _, path in ipairs(paths) do
-      local original, average = self.originals[path], self.averages[path]
-      if average then
-        local held = original:detach():clone()
-        original:copy_(average)
-        average:copy_(held)
-      end
+    for _, each in ipairs(followed) do
+      local held = each.live:detach():clone()
+      each.live:copy_(each.average)
+      each.average:copy_(held)
     end
   end)
   return setmetatable(self, Shadows)
@@ -78,20 +92,23 @@ function Shadows:move_averages(went_ahead)
     return 1 - math.min(settings.average, (1 + done) / (RAMP_UPDATES + done))
   end
   local share = went_ahead:where(state.wrap(trace.feed(device, "f32", provide), device), 0)
-  for _, path in ipairs(select(2, settings.net:tensors())) do
-    local average = self.averages[path]
-    if average then average:add_((self.originals[path]:detach() - average) * share) end
+  for _, each in ipairs(self.followed) do
+    each.average:add_((each.live:detach() - each.average) * share)
   end
 end
 
 ---Part of the traced step, after an update. If that was skipped, the statistics go back.
 function Shadows:follow()
   local went_ahead = self.settings.optimizer:went_ahead()
+  local moving = {}
   for _, each in ipairs(self.statistics) do
-    if each.layer.training then
-      each.sound:copy_(went_ahead:where(each.live, each.sound))
-      each.live:copy_(each.sound)
-    end
+    if each.layer.training then table.insert(moving, each) end
+  end
+  for _, each in ipairs(moving) do
+    each.live:copy_(went_ahead:where(each.live, each.sound))
+  end
+  for _, each in ipairs(moving) do
+    each.sound:copy_(each.live)
   end
   if self.settings.average then self:move_averages(went_ahead) end
 end
