@@ -68,6 +68,12 @@ describe("a stored net", function()
     expect.close(before, copy.stem[2].running_mean, 0)
   end)
 
+  it("keeps a function that has taken a layer's place in a Sequential", function()
+    local net = nn.Sequential { nn.Linear(3, 3), nn.ReLU() }
+    net[2] = function(x) return x * 2 end
+    assert_same_results(net, stored(net, { input_shapes = { { 3 } } }), { 2, 3 })
+  end)
+
   it("follows a layer that is replaced", function()
     local net = nets.of(
       { 2 },

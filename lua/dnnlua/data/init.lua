@@ -1,5 +1,6 @@
 -- dnn.data: the ways to get a data set.
 local options = require "dnnlua.util.options"
+local phase = require "dnnlua.util.phase"
 local reader_for = require "dnnlua.data.readers"
 
 local data = {
@@ -17,6 +18,7 @@ local data = {
 ---@return dnn.Dataset? held_out if `path` has a training part and a validation or test part
 function data.open(path, settings)
   path = options.check("dnn.data.open", "the path", path, "string"):gsub("(.)/+$", "%1")
+  local _ <close> = phase("opening " .. path)
   return reader_for(path).open(path, settings)
 end
 

@@ -1,4 +1,5 @@
 -- Notices a run that goes on without learning, or that waits for its data. Each is said once.
+local autograd = require "dnnlua.ops.autograd"
 local commas = require "dnnlua.util.commas"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
@@ -52,7 +53,10 @@ end
 
 ---@param tensor dnn.Tensor
 ---@return boolean
-local function is_zero(tensor) return not tensor:tobytes():find "[^\0]" end
+local function is_zero(tensor)
+  local bytes = tensor:tobytes()
+  return bytes == ("\0"):rep(#bytes)
+end
 
 ---A last layer may start at zero. Any other then passes nothing on, and its units stay alike.
 ---@param net dnn.Module
@@ -61,9 +65,8 @@ function Health:check_weights(net)
   for i, weight in ipairs(parameters) do
     if weight:dim() >= 2 and paths[i]:find "weight$" then
       last = paths[i]
-      if is_zero(weight:detach():slice(1, 1, 1)) and is_zero(weight) then
-        table.insert(zero, last)
-      end
+      local first_filter = autograd.no_grad(weight.slice, weight, 1, 1, 1) -- mostly settles it
+      if is_zero(first_filter) and is_zero(weight) then table.insert(zero, last) end
     end
   end
   if zero[#zero] == last then table.remove(zero) end

@@ -318,7 +318,7 @@ function Solver:begin()
   self.optimizer.steps = self.steps
   self.display:start()
   self.shadows:trust_statistics()
-  self.health:check_weights(self.net)
+  if not self:is_streaming() then self.health:check_weights(self.net) end -- front ends do their own
   local _ <close> = self.display:phase "compiling the test step"
   if self.tester then self.tester:fit() end
   self.meter:restart_clock()

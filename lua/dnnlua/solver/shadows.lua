@@ -1,6 +1,7 @@
 -- The copies of a net's tensors that follow it from update to update: the running average of its
 -- weights, and batch norm's statistics as the last sound update left them.
 local compile = require "dnnlua.compile"
+local core = require "dnnlua.core"
 local shapes = require "dnnlua.compile.shape"
 local state = require "dnnlua.tensor.state"
 local trace = require "dnnlua.compile.trace"
@@ -79,7 +80,7 @@ end
 ---Takes the statistics as they are now for sound.
 function Shadows:trust_statistics()
   for _, each in ipairs(self.statistics) do
-    each.sound:copy_(each.live)
+    core.copy(each.sound, state.dense(each.live)) -- needs no kernel, so nothing is compiled
   end
 end
 

@@ -66,12 +66,9 @@ function health.warn_of_coverage(pass, batches)
   log.warn(text, commas(seen), commas(records))
 end
 
----Logs a Solver's warning. Empty layers have had theirs, in Caffe's terms.
+---Logs a Solver's warning.
 ---@param _ dnn.Solver
 ---@param text string
----@param kind dnn.WarningKind
-function health.relay(_, text, kind)
-  if kind ~= "zero_weights" then log.warn("%s", text) end
-end
+function health.relay(_, text) log.warn("%s", text) end
 
 return health

@@ -6,7 +6,9 @@ local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
 local nn = require "dnnlua.nn"
 local options = require "dnnlua.util.options"
+local phase = require "dnnlua.util.phase"
 local safetensors = require "dnnlua.formats.safetensors"
+local seal = require "dnnlua.formats.seal"
 
 local model = {}
 
@@ -85,6 +87,8 @@ end
 ---@param path string a model file
 ---@return dnn.Model
 function model.load(path)
+  local _ <close> = phase("reading " .. path)
+  seal.check(path)
   local tensors, metadata = safetensors.load(path, function(tensor) return tensor end)
   local text = metadata[model.KEY]
   local description = type(text) == "string" and data.from_json(text)

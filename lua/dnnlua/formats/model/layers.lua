@@ -73,6 +73,9 @@ end
 function layers.arguments(module)
   local kind, arguments = module.kind, {}
   if not FIELDS[kind] or rawget(module, "forward") then return nil end
+  for _, key in ipairs(rawget(module, "order") or {}) do
+    if type(module[key]) == "function" then return nil end -- it has taken a layer's place
+  end
   for i, field in ipairs(FIELDS[kind]) do
     arguments[i] = rawget(module, field)
   end
