@@ -132,6 +132,8 @@ describe("dnn.detection", function()
       :run()
     assert.is_true(detection.evaluate(net, valid).map > 0.9)
 
+    expect.fails("for boxes there is dnn.detection.evaluate", dnn.evaluate, net, valid)
+
     local best = detection.detect(dnn.models.load(out), box.path "valid/101_green.png")[1]
     assert.equal("green", best.name)
     expect.close(valid:labels()[1][1], { best.class, best.x, best.y, best.w, best.h }, 0.06)

@@ -96,6 +96,8 @@ return function(net, set, given)
     set = open(net --[[@as dnn.Model]], set)
   elseif type(set) ~= "table" or not set.feed then
     errors.raise("%s needs a data set, such as dnn.data.open(path), not %s", NAME, errors.show(set))
+  elseif (set.source or {}).has_boxes then
+    errors.raise("%s scores classifiers; for boxes there is dnn.detection.evaluate", NAME)
   end
   local settings, tensor = options.read(NAME, given, OPTIONS), net:tensors()[1]
   local is_model = net.class_count and net.input_shape and not settings.loss

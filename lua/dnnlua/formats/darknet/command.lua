@@ -110,10 +110,9 @@ function command.images(flags)
 end
 
 ---Calls `predict`, and says how long that took.
----@generic T
 ---@param path string
----@param predict fun(): T
----@return T
+---@param predict function
+---@return any result
 function command.timed(path, predict)
   local began = core.clock()
   local result = predict()

@@ -12,7 +12,7 @@ local function formula(f)
   return function() return f end
 end
 
----@type table<string, fun(): (dnn.Module|function)?>
+---@type table<string, function> each makes a layer or a function of a tensor, or nothing
 local ACTIVATIONS = {
   linear = function() return nil end,
   logistic = nn.Sigmoid,
