@@ -36,6 +36,7 @@ void *bind_new(lua_State *L, const char *name, size_t bytes);
 // Read a field of the table at `table`. A missing number or choice is an error.
 double bind_number_field(lua_State *L, int table, const char *name);
 int bind_int_field(lua_State *L, int table, const char *name);
+int bind_bounded_field(lua_State *L, int table, const char *name, int least, int most);
 bool bind_flag_field(lua_State *L, int table, const char *name);
 int bind_choice_field(lua_State *L, int table, const char *name, const char *const choices[]);
 

@@ -21,6 +21,18 @@ static int push_list(lua_State *L, int table, const char *name, int most) {
     return (int)lua_rawlen(L, -1);
 }
 
+enum { LARGEST_BATCH = 1 << 24, MOST_THREADS = 1024 };
+
+static int side_field(lua_State *L, int table, const char *name, int least) {
+    return bind_bounded_field(L, table, name, least, BIND_LONGEST_SIDE);
+}
+
+static double modest_field(lua_State *L, int table, const char *name) {
+    double value = bind_number_field(L, table, name);
+    if (!(fabs(value) <= BIND_LONGEST_SIDE)) luaL_error(L, "an augmentation's range is too wide");
+    return value;
+}
+
 static dnn_move read_move(lua_State *L, int table) {
     static const char *const KINDS[] = {"stretch",      "scale",   "centre_crop", "random_crop",
                                         "resized_crop", "pad",     "shift",       "flip_x",
@@ -28,10 +40,10 @@ static dnn_move read_move(lua_State *L, int table) {
                                         "elongate",     "distort", "cap",         NULL};
     return (dnn_move){
         .kind = bind_choice_field(L, table, "kind", KINDS),
-        .height = bind_int_field(L, table, "height"),
-        .width = bind_int_field(L, table, "width"),
-        .range = {bind_number_field(L, table, "low"), bind_number_field(L, table, "high")},
-        .ratio = {bind_number_field(L, table, "narrowest"), bind_number_field(L, table, "widest")},
+        .height = side_field(L, table, "height", 0),
+        .width = side_field(L, table, "width", 0),
+        .range = {modest_field(L, table, "low"), modest_field(L, table, "high")},
+        .ratio = {modest_field(L, table, "narrowest"), modest_field(L, table, "widest")},
     };
 }
 
@@ -49,25 +61,25 @@ static void read_recipe(lua_State *L, int table, dnn_recipe *recipe) {
     for (int i = 0; i < recipe->draw_count; i++, lua_pop(L, 1)) {
         lua_rawgeti(L, top + 2, i + 1);
         recipe->draws[i] = luaL_checknumber(L, -1);
+        if (!(recipe->draws[i] > 0)) luaL_error(L, "a draw's alpha must be above 0");
     }
     lua_settop(L, top);
 }
 
 // A run is { order, first, count, key }: a stretch of one epoch's order.
 static int read_run(lua_State *L, int run, int64_t example_count, dnn_pick *picks, int room) {
-    int64_t length, first = bind_int_field(L, run, "first") - 1;
+    int64_t length, first = bind_bounded_field(L, run, "first", 1, INT32_MAX) - 1;
     int count = bind_int_field(L, run, "count");
     lua_getfield(L, run, "order");
     const int32_t *order = bind_i32s(L, -1, &length);
     lua_getfield(L, run, "key");
     uint64_t key = (uint64_t)luaL_checkinteger(L, -1);
-    if (first < 0 || count < 0 || count > room || first + count > length)
-        luaL_error(L, "a run does not fit");
+    if (count < 0 || count > room || first + count > length) luaL_error(L, "a run does not fit");
     for (int i = 0; i < count; i++) {
+        if (order[first + i] < 1 || order[first + i] > example_count)
+            luaL_error(L, "there is no such example");
         picks[i] =
             (dnn_pick){.index = order[first + i] - 1, .key = dnn_random_fork(key, first + i)};
-        if (picks[i].index < 0 || picks[i].index >= example_count)
-            luaL_error(L, "there is no such example");
     }
     return count;
 }
@@ -75,46 +87,51 @@ static int read_run(lua_State *L, int run, int64_t example_count, dnn_pick *pick
 // Pushes the picks of a list of runs, which has their total as its `count`, and a pick's `height`
 // and `width`.
 static dnn_pick *push_picks(lua_State *L, int runs, int64_t example_count, int *count) {
-    *count = bind_int_field(L, runs, "count");
-    luaL_argcheck(L, *count > 0, runs, "a batch cannot be empty");
+    *count = bind_bounded_field(L, runs, "count", 1, LARGEST_BATCH);
     dnn_pick *picks = lua_newuserdatauv(L, (size_t)*count * sizeof *picks, 0);
     int top = lua_gettop(L);
     for (int done = 0, i = 1; done < *count; i++, lua_settop(L, top)) {
         luaL_argcheck(L, lua_rawgeti(L, runs, i) == LUA_TTABLE, runs, "runs are missing");
         done += read_run(L, top + 1, example_count, picks + done, *count - done);
     }
-    int height = bind_int_field(L, runs, "height"), width = bind_int_field(L, runs, "width");
+    int height = side_field(L, runs, "height", 0), width = side_field(L, runs, "width", 0);
     for (int i = 0; i < *count; i++) picks[i].height = height, picks[i].width = width;
     return picks;
 }
 
 static int new_loader(lua_State *L) {
     enum { RECORDS = 1, DECODING, RECIPE, SETTINGS, DEVICE };
+    dnn_records *records = (dnn_records *)bind_records(L, RECORDS);
     dnn_feeding feeding = {
-        .records = bind_records(L, RECORDS),
+        .records = records,
         .decoding = bind_decoding(L, DECODING),
-        .first = {.height = bind_int_field(L, SETTINGS, "height"),
-                  .width = bind_int_field(L, SETTINGS, "width"),
+        .first = {.height = side_field(L, SETTINGS, "height", 1),
+                  .width = side_field(L, SETTINGS, "width", 1),
                   .holds_floats = bind_flag_field(L, SETTINGS, "holds_floats")},
-        .first_index = bind_int_field(L, SETTINGS, "first_index") - 1,
+        .first_index = bind_bounded_field(L, SETTINGS, "first_index", 1, (int)records->count) - 1,
         .needs_one_size = bind_flag_field(L, SETTINGS, "needs_one_size"),
         .may_shrink = bind_flag_field(L, SETTINGS, "may_shrink"),
-        .capacity = bind_int_field(L, SETTINGS, "capacity"),
-        .size = bind_int_field(L, SETTINGS, "size"),
-        .class_count = bind_int_field(L, SETTINGS, "class_count"),
+        .capacity = bind_bounded_field(L, SETTINGS, "capacity", 1, INT32_MAX),
+        .size = bind_bounded_field(L, SETTINGS, "size", 1, LARGEST_BATCH),
+        .class_count = bind_bounded_field(L, SETTINGS, "class_count", 0, INT32_MAX),
         .ignored = bind_int_field(L, SETTINGS, "ignored"),
     };
     feeding.first.channels = feeding.decoding.channels;
+    double bytes =
+        (double)dnn_pixel_bytes(&feeding.first) * (double)feeding.capacity * feeding.size;
+    luaL_argcheck(L, bytes > 0 && bytes < 0x1p48, SETTINGS, "a batch cannot have that size");
     read_recipe(L, RECIPE, &feeding.recipe);
     feeding.layout = dnn_batch_lay_out(feeding.size, &feeding.recipe,
                                        feeding.capacity * dnn_pixel_bytes(&feeding.first));
-    int threads = bind_int_field(L, SETTINGS, "threads");
+    int threads =
+        (int)dnn_min(bind_bounded_field(L, SETTINGS, "threads", 1, INT32_MAX), MOST_THREADS);
     dnn_device *device = bind_device(L, DEVICE);
     // The records were made first, so Lua finalises them after the loader.
     dnn_loader **loader = bind_new(L, LOADER, sizeof(void *));
     lua_pushvalue(L, RECORDS);
     lua_setiuservalue(L, -2, 1);
     BIND_RETRY(L, dnn_loader_open(&feeding, device, threads, loader));
+    records->loaders++;
     return 1;
 }
 
@@ -169,7 +186,10 @@ static int loader_take(lua_State *L) {
 
 static int loader_close(lua_State *L) {
     dnn_loader **loader = luaL_checkudata(L, 1, LOADER);
-    if (*loader) dnn_loader_close(*loader);
+    if (!*loader) return 0;
+    dnn_records *records = (dnn_records *)dnn_loader_feeding(*loader)->records;
+    dnn_loader_close(*loader);
+    records->loaders--;
     *loader = NULL;
     return 0;
 }
@@ -179,9 +199,14 @@ static int new_planner(lua_State *L) {
     int64_t numbers;
     const int32_t *sizes = bind_i32s(L, SIZES, &numbers);
     dnn_device *device = bind_device(L, DEVICE);
+    lua_Integer channels = luaL_checkinteger(L, CHANNELS), size = luaL_checkinteger(L, SIZE);
+    luaL_argcheck(L, channels > 0 && channels <= BIND_MOST_CHANNELS, CHANNELS, "out of range");
+    luaL_argcheck(L, size > 0 && size <= LARGEST_BATCH, SIZE, "a batch cannot have that size");
+    for (int64_t i = 0; i < numbers; i++)
+        luaL_argcheck(L, sizes[i] > 0 && sizes[i] <= BIND_LONGEST_SIDE, SIZES, "out of range");
     dnn_planner *planner = bind_new(L, PLANNER, sizeof *planner);
-    planner->channels = (int)luaL_checkinteger(L, CHANNELS);
-    planner->size = (int)luaL_checkinteger(L, SIZE);
+    planner->channels = (int)channels;
+    planner->size = (int)size;
     planner->count = numbers / 2;
     read_recipe(L, RECIPE, &planner->recipe);
     BIND_RETRY(L, dnn_planner_open(planner, sizes, device));
@@ -191,6 +216,7 @@ static int new_planner(lua_State *L) {
 // A failure gives the message, and the example that it is about.
 static int planner_plan(lua_State *L) {
     dnn_planner *planner = luaL_checkudata(L, 1, PLANNER);
+    luaL_argcheck(L, planner->images, 1, "the planner is closed");
     int count;
     const dnn_pick *picks = push_picks(L, 2, planner->count, &count);
     luaL_argcheck(L, count <= planner->size, 2, "the batch is too large");

@@ -50,6 +50,12 @@ int bind_int_field(lua_State *L, int table, const char *name) {
     return (int)value;
 }
 
+int bind_bounded_field(lua_State *L, int table, const char *name, int least, int most) {
+    int value = bind_int_field(L, table, name);
+    if (value < least || value > most) luaL_error(L, "%s must be from %d to %d", name, least, most);
+    return value;
+}
+
 bool bind_flag_field(lua_State *L, int table, const char *name) {
     lua_getfield(L, table, name);
     bool value = lua_toboolean(L, -1);

@@ -9,6 +9,11 @@ typedef struct {
     const dnn_tensor *control; // kept alive as the user value
 } optimizer;
 
+// Leaves room for the counting to go on.
+static int count_field(lua_State *L, int table, const char *name) {
+    return bind_bounded_field(L, table, name, 0, 1 << 30);
+}
+
 static dnn_rule read_rule(lua_State *L, int table) {
     static const char *const methods[] = {"sgd", "adam", "rmsprop", "adagrad", "adadelta", NULL};
     static const char *const decays[] = {"l2", "l1", "decoupled", NULL};
@@ -53,10 +58,10 @@ static int set_status(lua_State *L) {
     const dnn_tensor *block = open_optimizer(L)->control;
     luaL_checktype(L, 2, LUA_TTABLE);
     dnn_control control = {.loss_scale = (float)bind_number_field(L, 2, "loss_scale"),
-                           .steps = bind_int_field(L, 2, "steps"),
-                           .skipped = bind_int_field(L, 2, "skipped"),
-                           .skipped_in_a_row = bind_int_field(L, 2, "skipped_in_a_row"),
-                           .since_rescale = bind_int_field(L, 2, "since_rescale")};
+                           .steps = count_field(L, 2, "steps"),
+                           .skipped = count_field(L, 2, "skipped"),
+                           .skipped_in_a_row = count_field(L, 2, "skipped_in_a_row"),
+                           .since_rescale = count_field(L, 2, "since_rescale")};
     dnn_device *device = block->storage->device;
     bind_check(L,
                device->backend->upload(device, dnn_tensor_data(block), &control, sizeof control));
@@ -101,7 +106,7 @@ void bind_read_update(lua_State *L, int step, dnn_op *op) {
         lua_geti(L, -1, i + 1);
         op->update->multipliers[i].rate = (float)bind_number_field(L, -1, "rate");
         op->update->multipliers[i].decay = (float)bind_number_field(L, -1, "decay");
-        op->update->multipliers[i].delay = bind_int_field(L, -1, "delay");
+        op->update->multipliers[i].delay = count_field(L, -1, "delay");
         lua_pop(L, 1);
     }
     lua_pop(L, 2);

@@ -3,6 +3,7 @@
 
 #include "base/numbers.h"
 #include "bind/bind.h"
+#include "program/check.h"
 
 static const char PROGRAM[] = "dnn.Program";
 
@@ -17,8 +18,10 @@ static void read_pair(lua_State *L, int table, const char *name, int pair[2]) {
     lua_getfield(L, table, name);
     bind_integers(L, -1, values, 2);
     lua_pop(L, 1);
-    pair[0] = (int)values[0];
-    pair[1] = (int)values[1];
+    for (int i = 0; i < 2; i++) {
+        pair[i] = (int)values[i];
+        if (pair[i] != values[i]) luaL_error(L, "%s is too large", name);
+    }
 }
 
 static void read_window(lua_State *L, int table, dnn_window *window) {
@@ -70,6 +73,7 @@ static void read_op(lua_State *L, int step, const dnn_device *device, dnn_op *op
     if (op->kind == DNN_RESAMPLE) read_resample(L, step, &op->resample);
     if (op->kind == DNN_SWEEP) bind_read_sweep(L, step, op);
     if (op->kind == DNN_UPDATE) bind_read_update(L, step, op);
+    bind_check(L, dnn_op_check(op, device->is_host));
 }
 
 static int new_program(lua_State *L) {

@@ -18,10 +18,10 @@ const dnn_records *bind_records(lua_State *L, int index) {
 dnn_decoding bind_decoding(lua_State *L, int table) {
     luaL_checktype(L, table, LUA_TTABLE);
     return (dnn_decoding){
-        .channels = bind_int_field(L, table, "channels"),
-        .height = bind_int_field(L, table, "height"),
-        .width = bind_int_field(L, table, "width"),
-        .short_side = bind_int_field(L, table, "short_side"),
+        .channels = bind_bounded_field(L, table, "channels", 0, BIND_MOST_CHANNELS),
+        .height = bind_bounded_field(L, table, "height", 0, BIND_LONGEST_SIDE),
+        .width = bind_bounded_field(L, table, "width", 0, BIND_LONGEST_SIDE),
+        .short_side = bind_bounded_field(L, table, "short_side", 0, BIND_LONGEST_SIDE),
         .antialias = bind_flag_field(L, table, "antialias"),
         .swaps_encoded = bind_flag_field(L, table, "swaps_encoded"),
         .swaps_raw = bind_flag_field(L, table, "swaps_raw"),
@@ -74,7 +74,9 @@ static int records_name(lua_State *L) {
 }
 
 static int records_gc(lua_State *L) {
-    dnn_records_close(luaL_checkudata(L, 1, RECORDS));
+    dnn_records *records = luaL_checkudata(L, 1, RECORDS);
+    luaL_argcheck(L, records->loaders == 0, 1, "a loader is reading them");
+    dnn_records_close(records);
     return 0;
 }
 
@@ -151,8 +153,11 @@ static int records_decode(lua_State *L) {
     int64_t *starts = lua_newuserdatauv(L, bulk.count * sizeof *starts, 0);
     int64_t pixel = dnn_dtype_bytes(facts->holds_floats ? DNN_F32 : DNN_U8, bulk.decoding.channels);
     for (int64_t i = 0; i < bulk.count; i++) {
+        int64_t area = (int64_t)facts[i].height * facts[i].width;
+        luaL_argcheck(L, area >= 0 && area <= BIND_LONGEST_SIDE && end < INT64_MAX / 2, 4,
+                      "are absurd");
         starts[i] = end;
-        end += pixel * facts[i].height * facts[i].width;
+        end += pixel * area;
     }
     bool fits = end == dnn_dtype_bytes(pixels->dtype, dnn_tensor_count(pixels));
     luaL_argcheck(L, fits && dnn_tensor_is_dense(pixels) && pixels->storage->device->is_host, 5,
@@ -189,6 +194,7 @@ void bind_open_records(lua_State *L) {
     static const luaL_Reg functions[] = {
         {"file_records", file_records}, {"lmdb_records", lmdb_records}, {NULL, NULL}};
     bind_class(L, RECORDS, methods);
-    bind_class(L, LEFTOVERS, (luaL_Reg[]){{"__close", leftovers_close}, {NULL, NULL}});
+    bind_class(L, LEFTOVERS,
+               (luaL_Reg[]){{"__close", leftovers_close}, {"__gc", leftovers_close}, {NULL, NULL}});
     luaL_setfuncs(L, functions, 0);
 }

@@ -4,6 +4,9 @@
 #include "bind/bind.h"
 #include "data/example.h"
 
+// Of an image, wherever Lua gives one. Sums and products of a few such numbers cannot overflow.
+enum { BIND_LONGEST_SIDE = 1 << 28, BIND_MOST_CHANNELS = 1 << 24 };
+
 const dnn_records *bind_records(lua_State *L, int index);
 dnn_decoding bind_decoding(lua_State *L, int table);
 

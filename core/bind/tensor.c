@@ -97,7 +97,8 @@ static int describe(lua_State *L) {
 static int reserve(lua_State *L) {
     const dnn_tensor *tensor = luaL_checkudata(L, 1, TENSOR);
     lua_Integer bytes = luaL_checkinteger(L, 2);
-    luaL_argcheck(L, tensor->storage && bytes >= 0, 1, "cannot reserve this");
+    luaL_argcheck(L, tensor->storage && bytes >= 0 && bytes <= (lua_Integer)1 << 56, 1,
+                  "cannot reserve this");
     BIND_RETRY(L, dnn_storage_reserve(tensor->storage, (size_t)bytes));
     lua_pushinteger(L, (lua_Integer)tensor->storage->bytes);
     return 1;

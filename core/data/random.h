@@ -23,5 +23,6 @@ static inline double dnn_random_real(uint64_t *state, double low, double high) {
 
 // From `low` to `high`, both included.
 static inline int dnn_random_whole(uint64_t *state, int low, int high) {
-    return low + (int)(dnn_random_bits(state) % (uint64_t)(high - low + 1));
+    return low +
+           (int)(dnn_random_bits(state) % (uint64_t)(high > low ? (int64_t)high - low + 1 : 1));
 }

@@ -126,7 +126,7 @@ static void cut_by_area(frame *f, const dnn_move *move, uint64_t *random) {
             dnn_random_real(random, move->range[0], move->range[1]) * f->height * f->width;
         double aspect = exp(dnn_random_real(random, log(move->ratio[0]), log(move->ratio[1])));
         double height = round(sqrt(area / aspect)), width = round(sqrt(area * aspect));
-        if (height < 1 || width < 1 || height > f->height || width > f->width) continue;
+        if (!(height >= 1 && width >= 1 && height <= f->height && width <= f->width)) continue;
         cut_anywhere(f, (int)height, (int)width, random);
         return;
     }
@@ -158,7 +158,7 @@ static void jitter(frame *f, const dnn_move *move, uint64_t *random) {
         double shared = (1 - dnn_random_real(random, move->ratio[0], move->ratio[1])) / 2;
         for (int axis = X; axis <= Y; axis++) {
             double own = dnn_random_real(random, move->range[0], move->range[1]);
-            insets[axis][end] = (int)((shared + own) * sides[axis]);
+            insets[axis][end] = (int)fmin(fmax((shared + own) * sides[axis], -0x1p28), 0x1p28);
         }
     }
     int width = sides[X] - insets[X][0] - insets[X][1];
@@ -256,6 +256,11 @@ static double draw_beta(uint64_t *random, double alpha) {
     }
 }
 
+static dnn_status check_frame(const frame *f) {
+    if (dnn_min(f->height, f->width) > 0 && dnn_max(f->height, f->width) <= 1 << 30) return DNN_OK;
+    return dnn_fail("an augmentation makes it %dx%d", f->width, f->height);
+}
+
 dnn_status dnn_recipe_plan(const dnn_recipe *recipe, dnn_pick pick, int height, int width,
                            dnn_sample sample) {
     frame f = {height,
@@ -267,8 +272,11 @@ dnn_status dnn_recipe_plan(const dnn_recipe *recipe, dnn_pick pick, int height, 
     uint64_t key = pick.key;
     for (int i = 0; i < recipe->draw_count; i++)
         sample.draws[i] = fminf((float)draw_beta(&key, recipe->draws[i]), 1 - 0x1p-24f);
-    for (int i = 0; i < recipe->move_count; i++) DNN_TRY(apply(&f, &recipe->moves[i], &key));
-    if (pick.height) stretch(&f, pick.height, pick.width);
+    for (int i = 0; i < recipe->move_count; i++) {
+        DNN_TRY(apply(&f, &recipe->moves[i], &key));
+        DNN_TRY(check_frame(&f));
+    }
+    if (pick.height && pick.width) stretch(&f, pick.height, pick.width);
     make_view(&f, recipe, height, width, sample.view);
     make_framing(&f, height, width, sample.framing);
     return DNN_OK;

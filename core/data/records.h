@@ -16,6 +16,7 @@ typedef struct {
     char *text;          // the files' paths, or the database's
     struct MDB_env *env; // NULL for files
     struct MDB_txn *snapshot;
+    int loaders;      // that are open on them
     bool is_unlocked; // nothing keeps a writer from changing the database
 } dnn_records;
 

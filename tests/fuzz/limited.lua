@@ -8,5 +8,8 @@ return function(box, seconds, ...)
   local limits = is_sanitized and ("ulimit -t %d"):format(10 * seconds)
     or ("ulimit -t %d && ulimit -v 1000000"):format(seconds)
   local script = limits .. ' && exec "$0" --cpu "$@"'
-  return box:run { "OMP_NUM_THREADS=1", "sh", "-c", script, shell.dnnlua, ... }
+  local sanitizer = ("ASAN_OPTIONS=%s:max_allocation_size_mb=500"):format(
+    os.getenv "ASAN_OPTIONS" or ""
+  )
+  return box:run { "OMP_NUM_THREADS=1", sanitizer, "sh", "-c", script, shell.dnnlua, ... }
 end
