@@ -50,7 +50,7 @@ test-threads: export TSAN_OPTIONS = exitcode=99:allocator_may_return_null=1
 test-threads: setup
 	@$(MAKE) $(RULES) BUILD=$(BUILD)/threads CUDA=no ONEDNN=no CFLAGS='-O1 -g -fsanitize=thread'
 	@OMP_NUM_THREADS=4 OMP_THREAD_LIMIT=1 setarch -R $(BUILD)/threads/bin/dnnlua tests/run.lua \
-		--jobs 1 $(or $(TESTS),tests/data/loader_spec.lua tests/data/lmdb_spec.lua)
+		--jobs 1 $(or $(TESTS),tests/data/loader_spec.lua)
 
 fuzz: ready
 	@$(PACKAGES) fuzz

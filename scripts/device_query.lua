@@ -1,5 +1,6 @@
 -- Reports versions, GPUs and caches, and explains what does not fit.
 local bytes = require "dnnlua.util.bytes"
+local cache = require "dnnlua.data.cache"
 local command = require "dnnlua.formats.caffe.command"
 local core = require "dnnlua.core"
 local devices = require "dnnlua.device"
@@ -93,15 +94,9 @@ local function measure(path)
   return count, size
 end
 
----@param folder string
-local function is_writable(folder)
-  local probe = folder .. "/.probe"
-  return pcall(files.make_folder, probe) and lfs.rmdir(probe)
-end
-
 local function report_caches()
   local folder = core.cache_folder()
-  if folder and is_writable(folder) then
+  if folder and cache.is_writable(folder) then
     row("cache", "%s", folder)
   else
     local state = folder and folder .. " cannot be written" or "none"

@@ -57,7 +57,9 @@ static void *read_entry(FILE *file, const char *key, size_t *bytes) {
 
 void *dnn_cache_read(const char *key, size_t *bytes) {
     char path[PATH_MAX];
-    FILE *file = entry_path(key, path) ? fopen(path, "rb") : NULL;
+    struct stat status; // opening a pipe would wait for ever
+    bool is_file = entry_path(key, path) && stat(path, &status) == 0 && S_ISREG(status.st_mode);
+    FILE *file = is_file ? fopen(path, "rbe") : NULL;
     if (!file) return NULL;
     void *data = read_entry(file, key, bytes);
     fclose(file);

@@ -203,7 +203,7 @@ static int new_planner(lua_State *L) {
     luaL_argcheck(L, channels > 0 && channels <= BIND_MOST_CHANNELS, CHANNELS, "out of range");
     luaL_argcheck(L, size > 0 && size <= LARGEST_BATCH, SIZE, "a batch cannot have that size");
     for (int64_t i = 0; i < numbers; i++)
-        luaL_argcheck(L, sizes[i] > 0 && sizes[i] <= BIND_LONGEST_SIDE, SIZES, "out of range");
+        luaL_argcheck(L, sizes[i] >= 0 && sizes[i] <= BIND_LONGEST_SIDE, SIZES, "out of range");
     dnn_planner *planner = bind_new(L, PLANNER, sizeof *planner);
     planner->channels = (int)channels;
     planner->size = (int)size;

@@ -258,7 +258,7 @@ static double draw_beta(uint64_t *random, double alpha) {
 
 static dnn_status check_frame(const frame *f) {
     if (dnn_min(f->height, f->width) > 0 && dnn_max(f->height, f->width) <= 1 << 30) return DNN_OK;
-    return dnn_fail("an augmentation makes it %dx%d", f->width, f->height);
+    return dnn_fail("at %dx%d it cannot be augmented", f->width, f->height);
 }
 
 dnn_status dnn_recipe_plan(const dnn_recipe *recipe, dnn_pick pick, int height, int width,
@@ -270,6 +270,7 @@ dnn_status dnn_recipe_plan(const dnn_recipe *recipe, dnn_pick pick, int height, 
                .shown = {{0, 0}, {width, height}},
                .aligns_corners = recipe->aligns_corners};
     uint64_t key = pick.key;
+    DNN_TRY(check_frame(&f));
     for (int i = 0; i < recipe->draw_count; i++)
         sample.draws[i] = fminf((float)draw_beta(&key, recipe->draws[i]), 1 - 0x1p-24f);
     for (int i = 0; i < recipe->move_count; i++) {

@@ -41,6 +41,16 @@ describe("Fashion-MNIST", function()
     assert.same({ status = 0, out = "60000\n", err = "" }, fetch(box.folder .. "/gone"))
   end)
 
+  it("is downloaded again if the cache is damaged", function()
+    if not files.kind(DEBIAN) then return pending "no dataset-fashion-mnist" end
+    if not has_curl() then return pending "no curl" end
+    box:run { "cp", "-RL", DEBIAN, "." }
+    box:write("fashion-mnist/train-images-idx3-ubyte.gz", "\x1f\x8b")
+    local code = ("print(#dnn.data.fashion_mnist { mirror = 'file://%s' })"):format(DEBIAN)
+    local result = box:run { "DNNLUA_CACHE=" .. box.folder, shell.dnnlua, "--cpu", "-e", code }
+    assert.same({ "60000\n", 1 }, { result.out, select(2, result.err:gsub("downloading", "")) })
+  end)
+
   it("keeps a download only if it is whole and right", function()
     if not has_curl() then return pending "no curl" end
     local folder, whole = box.folder .. "/it's $HOME 100%s", fixtures.gzip "abc"

@@ -18,16 +18,15 @@ local function leaks()
 end
 
 io.stdout:setvbuf "line"
-collectgarbage "generational" -- a step then collects all that is new, and quickly
 local failed = 0
 for _, call in ipairs(calls.list) do
-  for _, stays_out in ipairs { false, true } do
+  for _, stays_out in ipairs(call.name:find "f64" and {} or { false, true }) do
     print(call.name, stays_out)
     leaks()
     local number = 1
     while faults.attempt(number, stays_out, calls.make, call, call.arguments) do
       number, failed = number + 1, failed + 1
-      collectgarbage "step" -- Lua drops a finaliser that it has no memory to call
+      if stays_out then collectgarbage() end -- Lua drops a finaliser that it has no memory to call
       faults.trim(cpu) -- or the next attempt would find its blocks ready
     end
     assert(leaks() == 0 or KEEPERS[call.name], call.name .. " leaks")

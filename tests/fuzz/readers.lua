@@ -4,7 +4,7 @@
 --   file     what the input is called; a refusal must name it, or `blames` if that is given
 --   is_text  mutate it by numbers and tokens rather than by bytes
 --   is_net   a sound one may need more memory than there is
---   seeds    returns sound contents, and writes any other files that they need in the current folder
+--   seeds    returns sound contents, and writes the files that they need in the current folder
 --   encode   optional: makes the file of mutated contents, so that its lengths are right
 --   read     takes the file's name, and uses the file as a user would
 local Job = require "dnnlua.formats.caffe.job"

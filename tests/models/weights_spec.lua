@@ -183,6 +183,19 @@ describe("a model in timm's format", function()
       assert.equal("dog\n", load("hf-hub:me/pets", "HF_HUB_OFFLINE=yes").out)
     end)
 
+    it_with_curl("comes again if the cache is damaged, or cannot be written", function()
+      assert.equal("dog\n", load("me/pets").out)
+      local cache = ".cache/huggingface/hub/models--me--pets/"
+      box:write(
+        cache .. "snapshots/" .. box:read(cache .. "refs/main") .. "/model.safetensors",
+        "cut"
+      )
+      box:write(cache .. "refs/main", "\0")
+      assert.equal("dog\n", load("me/pets").out)
+      local run = load("me/pets", "HF_HOME=" .. box:write("not-a-folder", ""))
+      assert.same({ "dog\n", 1 }, { run.out, select(2, run.err:gsub("will not be kept", "")) })
+    end)
+
     it_with_curl("goes where the variables say", function()
       assert.equal(0, load("me/pets", "HF_HOME=~/home").status)
       assert.equal("directory", lfs.attributes(box.folder .. "/home/hub/models--me--pets", "mode"))

@@ -1,4 +1,5 @@
 -- Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017): 70,000 grey pictures of clothes, 28 by 28.
+local cache = require "dnnlua.data.cache"
 local core = require "dnnlua.core"
 local download = require "dnnlua.data.download"
 local errors = require "dnnlua.util.errors"
@@ -33,7 +34,7 @@ local CLASSES = {
 -- Of the training set.
 local LEVELS = { mean = 0.2860 * 255, std = 0.3530 * 255 }
 
-local OPTIONS = { folder = { "string" }, mirror = { "string", PUBLISHER } }
+local OPTIONS = { folder = { "string" }, mirror = { "string" } }
 
 ---@param folder string
 ---@return string[]
@@ -45,14 +46,43 @@ local function missing_from(folder)
   return missing
 end
 
----@return string
-local function default_folder()
-  if #missing_from(DEBIAN) == 0 then return DEBIAN end
-  local cache = core.cache_folder()
-  if not cache then
+---@param folder string
+---@param mirror string
+---@return dnn.Dataset train
+---@return dnn.Dataset test
+local function open(folder, mirror)
+  for _, name in ipairs(missing_from(folder)) do
+    local url = mirror:gsub("/$", "") .. "/" .. name
+    files.make_folder(folder)
+    io.stderr:write("dnnlua: downloading ", url, " into ", folder, "\n")
+    download(url, folder .. "/" .. name, SHA256[name])
+  end
+  local paths = { folder .. "/" .. TRAIN, folder .. "/" .. TEST }
+  local train, test = idx.sets(paths, { classes = CLASSES })
+  return train:normalize(LEVELS), test:normalize(LEVELS)
+end
+
+---Unlike a user's folder, the cache is fetched again if it is damaged.
+---@param mirror string
+---@return dnn.Dataset train
+---@return dnn.Dataset test
+local function open_cached(mirror)
+  local root = core.cache_folder()
+  if not root then
     errors.raise "there is no place to keep Fashion-MNIST; set DNNLUA_CACHE or pass { folder = ... }"
   end
-  return cache .. "/fashion-mnist"
+  local folder = root .. "/fashion-mnist"
+  if #missing_from(folder) == 0 then
+    local is_sound, train, test = pcall(open, folder, mirror)
+    if is_sound then return train, test end
+    if not tostring(train):find(folder, 1, true) then error(train, 0) end
+  end
+  folder = cache.writable(folder)
+  for name in pairs(SHA256) do
+    local path = folder .. "/" .. name
+    if files.kind(path) and not pcall(idx.read, path) then os.remove(path) end
+  end
+  return open(folder, mirror)
 end
 
 ---Fashion-MNIST, standardised. It is downloaded once, unless the system has it.
@@ -61,14 +91,8 @@ end
 ---@return dnn.Dataset test
 return function(settings)
   settings = options.read("dnn.data.fashion_mnist", settings, OPTIONS)
-  local folder = settings.folder or default_folder()
-  for _, name in ipairs(missing_from(folder)) do
-    local url = settings.mirror:gsub("/$", "") .. "/" .. name
-    files.make_folder(folder)
-    io.stderr:write("dnnlua: downloading ", url, " into ", folder, "\n")
-    download(url, folder .. "/" .. name, SHA256[name])
-  end
-  local paths = { folder .. "/" .. TRAIN, folder .. "/" .. TEST }
-  local train, test = idx.sets(paths, { classes = CLASSES })
-  return train:normalize(LEVELS), test:normalize(LEVELS)
+  local folder = settings.folder or not settings.mirror and #missing_from(DEBIAN) == 0 and DEBIAN
+  local mirror = settings.mirror or PUBLISHER
+  if folder then return open(folder, mirror) end
+  return open_cached(mirror)
 end

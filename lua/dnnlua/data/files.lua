@@ -144,10 +144,10 @@ function files.replace(path, fill)
 end
 
 ---@param folder string
-local function remove_tree(folder)
+function files.remove_tree(folder)
   for _, name in ipairs(files.kind(folder) and files.list(folder) or {}) do
     local path = folder .. "/" .. name
-    if not os.remove(path) then remove_tree(path) end
+    if not os.remove(path) then files.remove_tree(path) end
   end
   os.remove(folder)
 end
@@ -173,7 +173,7 @@ function files.create_folder(path, fill)
     errors.raise("%s exists already; remove it, or choose another name", path)
   end
   local draft = draft_name(path)
-  local _ <close> = setmetatable({}, { __close = function() remove_tree(draft) end })
+  local _ <close> = setmetatable({}, { __close = function() files.remove_tree(draft) end })
   files.make_folder(draft)
   fill(draft)
   local renamed, why = os.rename(draft, path)

@@ -6,10 +6,12 @@
 --
 -- Each appears whole or not at all, and its name settles what it holds. So two programs that fetch
 -- the same file need no lock.
+local cache = require "dnnlua.data.cache"
 local environment = require "dnnlua.models.hub.environment"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
 local lfs = require "lfs"
+local options = require "dnnlua.util.options"
 local transfer = require "dnnlua.models.hub.transfer"
 
 local hub = {}
@@ -54,6 +56,14 @@ end
 ---@param path string
 local function make_parent(path) files.make_folder(path:match "^(.*)/") end
 
+---@param file dnn.hub.File
+---@param path string
+---@return boolean
+local function is_whole(file, path)
+  local size = lfs.attributes(path, "size")
+  return size ~= nil and size == (file.size or size)
+end
+
 ---@param repository dnn.hub.Repository
 ---@param file dnn.hub.File
 ---@param name string
@@ -63,7 +73,7 @@ local function store(repository, file, name, path)
   make_parent(path)
   if not file.etag then return transfer.download(file, title, path) end
   make_parent(repository.folder .. blob)
-  if not files.kind(repository.folder .. blob) then
+  if not is_whole(file, repository.folder .. blob) then
     transfer.download(file, title, repository.folder .. blob)
   end
   files.replace(path, function(draft)
@@ -105,9 +115,12 @@ function hub.fetch(repository, name)
   end
   local commit = file.commit or NO_COMMIT
   local path = snapshot_path(repository, commit, name)
-  local size = lfs.attributes(path, "size")
-  if not size or size ~= (file.size or size) then store(repository, file, name, path) end
-  if cached_commit(repository) ~= commit then
+  if not is_whole(file, path) then
+    repository = options.merge(repository, { folder = cache.writable(repository.folder) })
+    path = snapshot_path(repository, commit, name)
+    store(repository, file, name, path)
+  end
+  if cached_commit(repository) ~= commit and cache.is_writable(repository.folder) then
     make_parent(ref_path(repository))
     files.write(ref_path(repository), function(write) write(commit) end)
   end
