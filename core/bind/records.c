@@ -19,9 +19,9 @@ dnn_decoding bind_decoding(lua_State *L, int table) {
     luaL_checktype(L, table, LUA_TTABLE);
     return (dnn_decoding){
         .channels = bind_bounded_field(L, table, "channels", 0, BIND_MOST_CHANNELS),
-        .height = bind_bounded_field(L, table, "height", 0, BIND_LONGEST_SIDE),
-        .width = bind_bounded_field(L, table, "width", 0, BIND_LONGEST_SIDE),
-        .short_side = bind_bounded_field(L, table, "short_side", 0, BIND_LONGEST_SIDE),
+        .height = bind_bounded_field(L, table, "height", 0, INT32_MAX),
+        .width = bind_bounded_field(L, table, "width", 0, INT32_MAX),
+        .short_side = bind_bounded_field(L, table, "short_side", 0, INT32_MAX),
         .antialias = bind_flag_field(L, table, "antialias"),
         .swaps_encoded = bind_flag_field(L, table, "swaps_encoded"),
         .swaps_raw = bind_flag_field(L, table, "swaps_raw"),

@@ -10,23 +10,24 @@ enum { LONGEST = 1 << 25, ANY_RANK = -1 };
 
 static bool has_memory(const dnn_tensor *t) { return t->storage && t->dtype != DNN_BIT; }
 
-static bool is_dense(const dnn_tensor *t, dnn_dtype dtype, int rank) {
+// Whether so many bytes, so aligned, can be read where the tensor starts.
+static bool starts_with(const dnn_tensor *t, int64_t bytes, int alignment) {
+    return t->storage && t->offset % alignment == 0 &&
+           bytes <= (int64_t)t->storage->bytes - t->offset;
+}
+
+// The kernels take these for dense, whatever their strides say.
+static bool is_block(const dnn_tensor *t, dnn_dtype dtype, int rank) {
     return has_memory(t) && t->dtype == dtype && (rank == ANY_RANK || t->rank == rank) &&
-           dnn_tensor_is_dense(t);
+           starts_with(t, dnn_dtype_bytes(dtype, dnn_tensor_count(t)), 1);
 }
 
 static bool holds(const dnn_tensor *t, dnn_dtype dtype, int64_t count) {
-    return is_dense(t, dtype, ANY_RANK) && dnn_tensor_count(t) == count;
+    return is_block(t, dtype, ANY_RANK) && dnn_tensor_count(t) == count;
 }
 
 static bool may_hold(const dnn_tensor *t, dnn_dtype dtype, int64_t count) {
     return !t->storage || holds(t, dtype, count);
-}
-
-// Whether a struct of that size and alignment can be read where the tensor starts.
-static bool starts_with(const dnn_tensor *t, int64_t bytes, int alignment) {
-    return t->storage && t->offset % alignment == 0 &&
-           bytes <= (int64_t)t->storage->bytes - t->offset;
 }
 
 static bool agree(const dnn_tensor *a, const dnn_tensor *b, int dims) {
@@ -83,8 +84,8 @@ static bool conv_fits(const dnn_op *op) {
     const dnn_window *window = &op->window;
     dnn_dtype dtype = t.x->dtype;
     const int64_t *x = t.x->shape, *w = t.w->shape, *y = t.y->shape;
-    return window_fits(window) && is_dense(t.x, dtype, 4) && is_dense(t.w, dtype, 4) &&
-           is_dense(t.y, dtype, 4) && x[0] == y[0] && w[0] == y[1] && w[0] % window->groups == 0 &&
+    return window_fits(window) && is_block(t.x, dtype, 4) && is_block(t.w, dtype, 4) &&
+           is_block(t.y, dtype, 4) && x[0] == y[0] && w[0] == y[1] && w[0] % window->groups == 0 &&
            x[1] % window->groups == 0 && w[1] == x[1] / window->groups && w[2] == window->size[0] &&
            w[3] == window->size[1];
 }
@@ -93,7 +94,7 @@ static bool pool_fits(const dnn_op *op) {
     dnn_pool_roles t = dnn_pool_operands(op);
     const dnn_tensor *all = op->operands;
     dnn_dtype dtype = t.x->dtype;
-    if (!window_fits(&op->window) || !is_dense(t.x, dtype, 4) || !is_dense(t.y, dtype, 4) ||
+    if (!window_fits(&op->window) || !is_block(t.x, dtype, 4) || !is_block(t.y, dtype, 4) ||
         !agree(t.x, t.y, 2))
         return false;
     int64_t channels = t.x->shape[1], outputs = dnn_tensor_count(t.y);
@@ -106,14 +107,14 @@ static bool pool_fits(const dnn_op *op) {
 
 static bool lrn_fits(const dnn_op *op) {
     const dnn_tensor *x = op->operands;
-    bool fits = is_length(op->lrn.size) && is_dense(x, x->dtype, 4);
+    bool fits = is_length(op->lrn.size) && is_block(x, x->dtype, 4);
     for (int i = 1; fits && i < op->count; i++) fits = holds(&x[i], x->dtype, dnn_tensor_count(x));
     return fits;
 }
 
 static bool indexing_fits(const dnn_op *op) {
     const dnn_tensor *from = op->operands, *indices = from + 1, *to = from + 2;
-    return is_dense(from, from->dtype, 3) && is_dense(to, from->dtype, 3) && agree(from, to, 1) &&
+    return is_block(from, from->dtype, 3) && is_block(to, from->dtype, 3) && agree(from, to, 1) &&
            from->shape[2] == to->shape[2] &&
            holds(indices, DNN_I32, (op->kind == DNN_GATHER ? to : from)->shape[1]);
 }
@@ -122,8 +123,8 @@ static bool indexing_fits(const dnn_op *op) {
 static bool resample_fits(const dnn_op *op) {
     const dnn_tensor *pixels = op->operands, *views = pixels + 1, *y = pixels + 2;
     int rank = op->resample.is_shared ? 4 : ANY_RANK;
-    return (is_dense(pixels, DNN_U8, rank) || is_dense(pixels, DNN_F32, rank)) &&
-           is_dense(y, DNN_F32, 4) &&
+    return (is_block(pixels, DNN_U8, rank) || is_block(pixels, DNN_F32, rank)) &&
+           is_block(y, DNN_F32, 4) &&
            starts_with(views, y->shape[0] * (int64_t)sizeof(dnn_view), _Alignof(dnn_view));
 }
 
@@ -133,7 +134,7 @@ static bool update_fits(const dnn_op *op) {
     for (int i = DNN_RATE; i < DNN_FIRST_SLOT; i++) fits &= holds(&t[i], DNN_F32, 1);
     for (int i = 0; i < op->update->slots; i++) {
         const dnn_tensor *slot = dnn_update_slot(op, i);
-        if (!is_dense(&slot[DNN_WEIGHT], DNN_F32, ANY_RANK)) return false;
+        if (!is_block(&slot[DNN_WEIGHT], DNN_F32, ANY_RANK)) return false;
         int64_t count = dnn_tensor_count(&slot[DNN_WEIGHT]);
         fits &= holds(&slot[DNN_GRADIENT], slot[DNN_GRADIENT].dtype, count) &&
                 holds(&slot[DNN_FIRST_MOMENT], DNN_F32, count) &&
