@@ -42,13 +42,13 @@ local function token_at(code, first)
 end
 
 ---@param code string
----@param replace fun(kind: string, token: string): string?
+---@param replace fun(kind: string, token: string, at: integer): string?
 local function map_tokens(code, replace)
   local pieces, first = {}, 1
   while first <= #code do
     local kind, last = token_at(code, first)
     local token = code:sub(first, last)
-    pieces[#pieces + 1], first = replace(kind, token) or token, last + 1
+    pieces[#pieces + 1], first = replace(kind, token, first) or token, last + 1
   end
   return table.concat(pieces)
 end
@@ -56,7 +56,9 @@ end
 ---@return string masked, (string|false)[] originals what each fixed token stands in for
 local function mask(code)
   local originals = {}
-  local masked = map_tokens(code, function(kind, token)
+  -- Blanks are added only where there are none, or they would pile up in what StyLua ignores.
+  local function gap(at) return code:find("^%s", at) and "" or " " end
+  local masked = map_tokens(code, function(kind, token, at)
     if kind == "attribute" then return "__" .. token:match "%a+" .. "_" end
     if kind == "statement" then
       return (token:gsub("^goto +(.*)", "goto__%1()"):gsub("^::(.*)::", "label__%1()"))
@@ -64,7 +66,7 @@ local function mask(code)
     if kind ~= "fixed" then return nil end
     local stand_in = STAND_INS[token] or (token:find "^0[xX].*[pP]" and ("1"):rep(#token))
     originals[#originals + 1] = stand_in and token or false
-    return stand_in and " " .. stand_in .. " "
+    return stand_in and gap(at - 1) .. stand_in .. gap(at + #token)
   end)
   return masked, originals
 end

@@ -13,7 +13,7 @@ local cpu, dry = core.open_device "cpu", core.open_device "dry:90"
 
 -- stylua: ignore
 local NUMBERS = {
-  0, -1, 1, 7, 1000, 0.5, 0 / 0, math.huge, (1    <<    31) - 1, -(1    <<    31), (1    <<    32) + 1, 1    <<    47,
+  0, -1, 1, 7, 1000, 0.5, 0 / 0, math.huge, (1 << 31) - 1, -(1 << 31), (1 << 32) + 1, 1 << 47,
   math.maxinteger, math.mininteger,
 }
 local WORDS = { "x", "u8", "f64", "bit", "conv", "sweep", "update", "load", "pad", ("y"):rep(5000) }

@@ -7,7 +7,7 @@ local seed, count = tonumber(arg[1]), tonumber(arg[2])
 
 -- stylua: ignore
 local NUMBERS = {
-  1, 1, 2, 2, 3, 4, 0, -1, 0.5, 0 / 0, math.huge, (1    <<    31) - 1, 1    <<    32, (1    <<    62) + 1, math.maxinteger,
+  1, 1, 2, 2, 3, 4, 0, -1, 0.5, 0 / 0, math.huge, (1 << 31) - 1, 1 << 32, (1 << 62) + 1, math.maxinteger,
   math.mininteger,
 }
 local OPTION_NAMES = { "pad", "stride", "dilation", "groups", "size", "pixels", "degrees", "ceil" }
