@@ -30,7 +30,7 @@ local function join(expected)
     local message = "%d processes were launched, but %s. DNNLUA_RANKS=0 lets each run on its own"
     error(message:format(expected, why), 0)
   end
-  ranks.rank, ranks.count, ranks.local_rank, ranks.is_joined = rank, count, local_rank, true
+  ranks.rank, ranks.count, ranks.local_rank, ranks.is_joined = rank, expected, local_rank, true
   if rank > 0 then io.stderr = assert(io.open("/dev/null", "w")) end -- luacheck: ignore 122
 end
 

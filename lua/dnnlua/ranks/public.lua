@@ -9,11 +9,14 @@ local sum = require "dnnlua.ranks.sum"
 ---@field count integer how many processes the job has
 local public = { rank = ranks.rank, count = ranks.count }
 
----The sum of every rank's `x`, in f32 and without a gradient. All ranks must call it.
----@type fun(x: dnn.Tensor): dnn.Tensor
-public.sum = define("ranks.sum", { "tensor" }, function(x)
+local sum_over_ranks = define("ranks.sum", { "tensor" }, function(x)
   if x.dtype == "f64" then errors.reject("ranks.sum", "adds in f32; convert its argument") end
   return ranks.is_joined and sum.values({ x:cast "f32" }, x.device)[1] or x:cast "f32"
 end)
+
+---The sum of every rank's `x`, in f32 and without a gradient. All ranks must call it.
+---@param x dnn.Tensor
+---@return dnn.Tensor
+function public.sum(x) return sum_over_ranks(x) end
 
 return public

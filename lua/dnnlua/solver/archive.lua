@@ -68,7 +68,7 @@ function Archive:summary()
 end
 
 ---Locks the folder until the result is closed.
----@param restart boolean whether to move an earlier run out of the way
+---@param restart? boolean whether to move an earlier run out of the way
 ---@return dnn.Archive self
 function Archive:open(restart)
   folder.prepare(self.out, "out")

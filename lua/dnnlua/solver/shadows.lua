@@ -29,7 +29,7 @@ local function statistics_of(layer)
   local found = {}
   if not layer.running_mean then return found end
   layer:each_member(function(name, item)
-    local is_buffer = state.is_tensor(item) and not state.of(item).is_parameter
+    local is_buffer = state.is_tensor(item) and not state.of(item --[[@as dnn.Tensor]]).is_parameter
     if is_buffer and not name:find "^_" then table.insert(found, item) end
   end)
   return found

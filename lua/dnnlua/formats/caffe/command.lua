@@ -175,7 +175,7 @@ end
 ---@param flags table
 ---@param main fun()
 function command.run(flags, main)
-  log.use_glog(flags.log_dir and ranks.rank == 0 and open_log(flags.log_dir))
+  log.use_glog(flags.log_dir and ranks.rank == 0 and open_log(flags.log_dir) or nil)
   local problem = command.attempt(main)
   if not problem then return end
   log.write("F", ranks.speak_up() .. problem)
