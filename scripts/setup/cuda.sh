@@ -85,6 +85,14 @@ take_cudnn() {
     take "$cudnn" libcudnn.so.9 "${libs[@]}" && take "$cudnn" cudnn.h "${includes[@]}"
 }
 
+# NCCL is optional, and is loaded only when it is needed. So its folder is only remembered.
+take_nccl() {
+    local includes=() libs=() header library
+    open_root "$1"
+    header=$(first nccl.h "${includes[@]}") && library=$(first libnccl.so.2 "${libs[@]}") || return
+    headers+=("${header%/*}") later=("$library")
+}
+
 # search TAKE CHOSEN [ROOT]: tries the root that the user chose, or else ROOT and the usual ones.
 # Sets `root` to the one that will do, or `reason` to what the first near miss lacks.
 search() {
@@ -110,12 +118,16 @@ print_flags() {
     done
     for library in "${libraries[@]}"; do
         echo "CUDA_LINK += '$library'"
+    done
+    for library in "${libraries[@]}" "${later[@]}"; do
         [[ $library == /usr/lib* ]] || echo "CUDA_LINK += -Wl,-rpath,'${library%/*}'"
     done
 }
 
 search take_toolkit "${CUDA_HOME:-}" || give_up "CUDA Toolkit${CUDA_HOME:+ in $CUDA_HOME}" CUDA_HOME
-search take_cudnn "${CUDNN_HOME:-}" "$root" ||
+home=$root later=()
+search take_cudnn "${CUDNN_HOME:-}" "$home" ||
     give_up "cuDNN${CUDNN_HOME:+ in $CUDNN_HOME} to go with $toolkit" CUDNN_HOME
+take_nccl "$home"
 echo "CUDA_FOUND := $toolkit and $cudnn"
 print_flags | awk '!seen[$0]++'

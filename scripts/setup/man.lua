@@ -10,6 +10,15 @@ The default is $XDG_CACHE_HOME/dnnlua, or else ~/.cache/dnnlua.
 .B DNNLUA_TRACEBACK
 If 1, an error shows the library's frames too.
 .TP
+.B DNNLUA_RANK_TIMEOUT
+The seconds that one process of a job waits for another.
+.TP
+.B DNNLUA_RANKS
+If 0, the processes of mpirun or srun run each on its own.
+.TP
+.B HF_HOME, HF_TOKEN, HF_ENDPOINT, HF_HUB_OFFLINE
+As for Hugging Face's own tools, when a model comes from its hub.
+.TP
 .B CUDA_VISIBLE_DEVICES
 The GPUs that may be used.
 .TP
@@ -48,7 +57,7 @@ local function add_command(lines, command, name)
     lines[#lines + 1] = entry(argument)
   end
   for _, option in ipairs(command._options) do
-    if option ~= command._help_option then lines[#lines + 1] = entry(option) end
+    if option._name ~= "-h" then lines[#lines + 1] = entry(option) end
   end
   for _, inner in ipairs(command._commands) do
     add_command(lines, inner, name .. " " .. inner._name)

@@ -45,7 +45,7 @@ end
 local function add_own_options(program)
   for line in HELP:gmatch "\n  (%-[^\n]+)" do
     local spelling, description = line:match "^(.-)  +(.*)$"
-    local names, value = spelling:gsub(",", ""):match "^(.-) ?(%u*)$"
+    local names, value = spelling:gsub(", ", " "):match "^(%-.-)%f[%s%z] ?([^ -]*)$"
     local option = program:option(names, description):args(value == "" and 0 or 1)
     option:argname(value)
     if names == "--precision" then option:choices(options.PRECISIONS) end
@@ -55,7 +55,7 @@ end
 ---@param command any an empty one
 ---@param parser any
 local function graft(command, parser)
-  for _, part in ipairs { "_options", "_help_option", "_arguments", "_commands" } do
+  for _, part in ipairs { "_options", "_arguments", "_commands" } do
     command[part] = parser[part]
   end
   for _, inner in ipairs(parser._commands) do

@@ -72,6 +72,8 @@ check_program() {
     local script
     run_job "$1/bin/dnnlua"
     quietly "$1/bin/dnnlua" dataset create images lmdb
+    quietly "$1/bin/dnnlua" --cpu predict --model run images/dark/1.jpg
+    quietly "$1/bin/dnnlua" report run
     quietly diff -r --exclude scripts "$checkout/lua/dnnlua" "$1/$2/dnnlua"
     for script in "$checkout"/scripts/*.lua; do
         quietly "$1/bin/dnnlua" "$(basename "$script" .lua)" --help
