@@ -6,8 +6,10 @@
 
 #include <dlfcn.h>
 #include <nccl.h>
+#include <stdlib.h>
 
 #include "base/watchdog.h"
+#include "program/libraries.h"
 
 _Static_assert(sizeof(ncclUniqueId) == DNN_INVITATION_BYTES, "an invitation is NCCL's id");
 
@@ -17,8 +19,20 @@ _Static_assert(sizeof(ncclUniqueId) == DNN_INVITATION_BYTES, "an invitation is N
 #define DECLARE(name) __typeof__(nccl##name) *(name);
 static struct { FUNCTIONS(DECLARE) } nccl;
 
+// NCCL reads these from the environment, where the user's own settings stand.
+static void configure(void) {
+    // Registering buffers makes each capture wait for the other ranks'. But a rank captures again
+    // by itself when its arena has moved, as after a test that only it runs.
+    setenv("NCCL_GRAPH_REGISTER", "0", 0);
+    // Its buffers must be there before a step is fitted into the memory that is left.
+    setenv("NCCL_RUNTIME_CONNECT", "0", 0);
+}
+
 static dnn_status load(void) {
-    void *library = dlopen("libnccl.so.2", RTLD_NOW);
+    static const char name[] = "libnccl.so.2";
+    configure();
+    if (!dlopen(name, RTLD_NOW)) dnn_load_from_places(name);
+    void *library = dlopen(name, RTLD_NOW);
     if (!library) return dnn_fail("NCCL does not load (%s)", dlerror());
 #define FIND(name) \
     nccl.name = dlsym(library, "nccl" #name); \
@@ -38,6 +52,12 @@ static dnn_status invite(dnn_device *device, bool is_host, void *invitation) {
     return is_host ? check(nccl.GetUniqueId(invitation)) : DNN_OK;
 }
 
+// The other ranks' sums need this one's, which may still be queued when its script ends. The
+// communicator is left to the process's end, since NCCL would wait for every graph to be dropped.
+static void drain(int status, void *device) {
+    if (status == EXIT_SUCCESS) gpu_backend.synchronize(device);
+}
+
 static dnn_status join(dnn_device *device, const void *invitation, int rank, int count) {
     gpu_device *gpu = gpu_enter(device);
     ncclUniqueId id;
@@ -46,12 +66,15 @@ static dnn_status join(dnn_device *device, const void *invitation, int rank, int
     dnn_wait_begins();
     ncclResult_t result = nccl.CommInitRank((ncclComm_t *)&gpu->communicator, count, id, rank);
     dnn_wait_ends();
-    device->is_linked = result == ncclSuccess;
-    return check(result);
+    DNN_TRY(check(result));
+    device->is_linked = true;
+    on_exit(drain, device);
+    return DNN_OK;
 }
 
 static ncclDataType_t nccl_type(dnn_dtype dtype) {
-    return dtype == DNN_F16 ? ncclFloat16 : dtype == DNN_BF16 ? ncclBfloat16 : ncclFloat32;
+    const ncclDataType_t bfloat16 = ncclFloat64 + 1; // headers before 2.24 may leave out its name
+    return dtype == DNN_F16 ? ncclFloat16 : dtype == DNN_BF16 ? bfloat16 : ncclFloat32;
 }
 
 // NCCL sends a group's tensors together, so they need no buffer in common.
@@ -65,7 +88,7 @@ static dnn_status run(dnn_device *device, const dnn_step *step, void *workspace)
         result = nccl.AllReduce(dnn_tensor_data(&own[i]), dnn_tensor_data(&sums[i]),
                                 (size_t)dnn_tensor_count(&own[i]), nccl_type(own[i].dtype), ncclSum,
                                 gpu->communicator, gpu->stream);
-    dnn_wait_begins(); // the first one connects to the other ranks
+    dnn_wait_begins(); // it may connect to the other ranks
     ncclResult_t ending = nccl.GroupEnd();
     dnn_wait_ends();
     return check(result == ncclSuccess ? ending : result);

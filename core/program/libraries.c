@@ -45,7 +45,7 @@ static bool load_match(const char *root, const char *folders, const char *name) 
 }
 
 // Once a library is in the process, the loader finds it by name. NVRTC opens its builtins so.
-static bool load_from_places(const char *name) {
+bool dnn_load_from_places(const char *name) {
     for (int i = 0; i < DNN_COUNT(PLACES); i++) {
         const char *root = PLACES[i][0] ? getenv(PLACES[i][0]) : "";
         if (!root || !load_match(root, PLACES[i][1], name)) continue;
@@ -61,7 +61,7 @@ static dnn_status load_with_needs(const char *path, void **out) {
         char missing[NAME_MAX];
         dnn_set_message("%s", dlerror());
         snprintf(missing, sizeof missing, "%.*s", (int)strcspn(dnn_message(), ":"), dnn_message());
-        if (tries == MOST_MISSING || strchr(missing, '/') || !load_from_places(missing))
+        if (tries == MOST_MISSING || strchr(missing, '/') || !dnn_load_from_places(missing))
             return DNN_FAILED;
     }
     return DNN_OK;
