@@ -17,6 +17,19 @@ local MPIRUN = {
   "--stdin", "none", "-np",
 }
 
+---This process's command, for a shell. mpirun would take some words for its own, such as ":".
+---@return string
+local function own_command()
+  local words = { lfs.symlinkattributes("/proc/self/exe", "target") }
+  for word in files.head("/proc/self/cmdline"):gsub("^[^\0]*\0", ""):gmatch "([^\0]*)\0" do
+    table.insert(words, word)
+  end
+  for i, word in ipairs(words) do
+    words[i] = "'" .. word:gsub("'", [['\'']]) .. "'"
+  end
+  return "exec " .. table.concat(words, " ")
+end
+
 ---@param parent integer
 ---@return integer[]
 local function children(parent)
@@ -46,11 +59,7 @@ end
 ---@param count integer
 function launch.ranks(count)
   local words = { table.unpack(MPIRUN) }
-  table.insert(words, tostring(count))
-  table.insert(words, lfs.symlinkattributes("/proc/self/exe", "target"))
-  for word in files.head("/proc/self/cmdline"):gsub("^[^\0]*\0", ""):gmatch "([^\0]*)\0" do
-    table.insert(words, word)
-  end
+  table.move({ tostring(count), "/bin/sh", "-c", own_command() }, 1, 4, #words + 1, words)
   local catcher <close> = signals.catch()
   local mpirun, status = assert(core.spawn(table.unpack(words))), nil
   while not status do
@@ -60,6 +69,10 @@ function launch.ranks(count)
   end
   if status == NOT_FOUND then
     error("several GPUs need Open MPI's mpirun on the PATH; run `make setup`, or use one GPU", 0)
+  elseif status > 128 and not signals.name(status - 128) then
+    io.stderr:write(
+      ("dnnlua: a rank was killed by signal %d, which ends the job\n"):format(status - 128)
+    )
   end
   os.exit(status, true)
 end
