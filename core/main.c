@@ -133,6 +133,7 @@ static int start(lua_State *L) {
 }
 
 int main(int argc, char **argv) {
+    signal(SIGXFSZ, SIG_IGN); // a write past `ulimit -f` then fails as on a full disk
     state = luaL_newstate();
     if (!state) {
         fputs("dnnlua: out of memory\n", stderr);

@@ -72,6 +72,18 @@ local function load_model(settings)
   return model
 end
 
+---What a resumed run must have started from. Its files may have moved since, so no path is in it.
+---@param model dnn.Model
+---@param source string
+---@return table
+local function describe_origin(model, source)
+  local size = 0
+  for _, parameter in ipairs(model:parameters()) do
+    size = size + parameter:detach():to("cpu"):norm():item()
+  end
+  return { model = source:match "([^/]*)/*$", size_of_weights = size }
+end
+
 ---The model's own colours and levels, at the size that is asked for.
 ---@param model dnn.Model
 ---@param settings table
@@ -161,6 +173,7 @@ local function finetune(given)
   local settings = options.read("finetune", given, OPTIONS)
   dnn.seed(settings.seed)
   local reader, model = reader_for(settings.data), load_model(settings)
+  local origin = type(settings.model) == "string" and describe_origin(model, settings.model) or nil
   -- Image files are read with any model's channels, but IDX and CIFAR files have their own.
   if not reader.has_records then model:set_input_channels(reader.open(settings.data).shape[1]) end
   local train, val = open_data(choose_preprocessing(model, settings), settings)
@@ -185,10 +198,7 @@ local function finetune(given)
       keep = "best",
       seed = settings.seed,
       out = settings.out,
-      recipe = {
-        model = type(settings.model) == "string" and settings.model,
-        weights = settings.weights,
-      },
+      recipe = origin,
       restart = settings.restart,
       quiet = settings.quiet,
     })

@@ -56,7 +56,7 @@ describe("the dnnlua program", function()
 
     it("stops the script", function()
       box:write("a.lua", PRESS)
-      assert_fails(1, "interrupted!\n  at a.lua:1", { "a.lua" })
+      assert_fails(130, "interrupted!\n  at a.lua:1", { "a.lua" })
     end)
   end)
 

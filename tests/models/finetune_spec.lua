@@ -99,6 +99,18 @@ describe("fine-tuning", function()
     assert.same({ { 3, 6, 8 }, { 10, 10 } }, { model.input_shape, model.preprocessing.patch })
   end)
 
+  it("extends a run from a model that has moved, but not from other weights", function()
+    assert.equal(0, command("base.safetensors", "three", "long", "--epochs", "18").status)
+    box:write("moved/base.safetensors", box:read "base.safetensors")
+    local longer = command("moved/base.safetensors", "three", "long", "--epochs", "20")
+    assert.matches("resuming from .* at step 72 of 80", longer.err)
+    local other = base_net()
+    other.fc.weight:mul_(1.1)
+    dnn.models.save(other, box.folder .. "/moved/base.safetensors")
+    local refused = command("moved/base.safetensors", "three", "long", "--epochs", "20")
+    assert.matches("recipe.size_of_weights was", refused.err)
+  end)
+
   it("splits a set without val, and gives two classes a threshold", function()
     local run =
       command("base.safetensors", "two", "pair", "--val-share", "0.25", "--no-flip", "--no-crop")

@@ -33,12 +33,15 @@ local SCRIPT = [[
     if rank == strike[1] and solver.step == strike[2] then io.popen(strike[3]):close() end
     if given.fails == rank then error("a fault of my own", 0) end
   end
+  local function warning(solver, _, kind)
+    if given.heeds and kind == "checkpoint" then solver:stop() end
+  end
   local result = dnn.Solver {
     net = net, train = train, test = test, batch_size = 8, steps = 12, out = out, optimizer = optimizer,
     loss = function(y, target) return nn.cross_entropy(y * gain, target) end,
     sync_batch_norm = given.norm == "sync", average = given.average, keep = given.keep,
     precision = "fp32", checkpoint_every = 4, deterministic = true,
-    callbacks = { step = step, test = function(_, latest) score = latest end, warning = function() end },
+    callbacks = { step = step, test = function(_, latest) score = latest end, warning = warning },
   }:run()
   local status, bytes = optimizer:status(), {}
   for i, tensor in ipairs(net:tensors()) do bytes[i] = tensor:tobytes() end
@@ -178,6 +181,26 @@ describe("a job of several ranks", function()
     assert.same({ 143, "" }, { result.status, result.out })
     assert_no_rank_is_left()
     assert_resumes_on(nil, assert(result.err:match "stopped by SIGTERM at step (%d+)"))
+  end)
+
+  with_mpi("gets its launcher's arguments as they are, which tells of a killed rank", function()
+    box:write(
+      "echo.lua",
+      [[
+      if dnn.ranks.count == 1 then require("dnnlua.cli.launch").ranks(2) end
+      if dnn.ranks.rank == 0 then io.open("said", "w"):write(table.concat(arg, "|")):close() end
+      dnn.ranks.sum(dnn.ones(1)):item()
+      if dnn.ranks.rank == 1 then os.execute "kill -KILL $PPID" end]]
+    )
+    local result = run(nil, "echo.lua", ":", "", "it's $x", "--tune", "a")
+    assert.equal(":||it's $x|--tune|a", box:read "said")
+    assert.equal(137, result.status)
+    assert.matches("a rank was killed by signal 9", result.err)
+  end)
+
+  with_mpi("stops as one on a warning that only the first rank gets", function()
+    local result = run(2, "train.lua", "run", "{ heeds = true, strike = { 0, 3, 'rm -r run' } }")
+    assert.matches("^steps 5 ", agreed_line(2, result))
   end)
 
   with_mpi("lets a loop of the user's own take shards, and add up over the ranks", function()

@@ -162,6 +162,38 @@ describe("a run's folder", function()
     assert.equal(15, run({ epochs = 3 }).steps)
   end)
 
+  it("goes on from a stop with a second call of run, in a later process too", function()
+    local function twice(crashes_at)
+      local callbacks = {
+        step = function(solver)
+          assert(solver.step ~= crashes_at, "crash")
+          if solver.step == 7 then solver:stop() end
+        end,
+      }
+      local solver = new_solver { epochs = 4, callbacks = callbacks }
+      assert.equal(7, solver:run().steps)
+      assert.equal(20, solver:run().steps)
+      return weights_of(solver.net)
+    end
+    expect.fails("crash", twice, 17)
+    assert.is_true(twice() == support.trained_weights { epochs = 4 })
+  end)
+
+  it("leaves a finished run's optimizer fit for the script's next Solver", function()
+    local function two_stages()
+      local net = new_net()
+      local optimizer = dnn.optim.Adam(net, { lr = 0.05 })
+      run { net = net, optimizer = optimizer }
+      return select(2, run { net = net, optimizer = optimizer, epochs = 4, out = false })
+    end
+    assert.is_true(two_stages() == two_stages())
+  end)
+
+  it("takes any names in the user's recipe", function()
+    run { recipe = { train = 0.8, test = "none", epochs = {} } }
+    expect.fails("recipe.train was 0.8, and is now not there", run, { recipe = {} })
+  end)
+
   it("finishes a run that was killed just before its result", function()
     local result, weights = run {}
     os.remove(out .. "/model.safetensors")
@@ -181,6 +213,13 @@ describe("a run's folder", function()
     run(with(0.1, 2, true))
     expect.fails("optimizer.lr was a schedule up to 0.1, and is now", run, with(0.2, 3))
     assert.equal(15, run(with(0.1, 3)).steps)
+  end)
+
+  it("lets the average's decay change with the length alone", function()
+    run { average = 0.5 }
+    expect.fails("average was 0.5, and is now 0.6", run, { average = 0.6 })
+    expect.fails("average was there, and is now not there", run, { epochs = 3 })
+    assert.equal(15, run({ average = 0.6, epochs = 3 }).steps)
   end)
 
   it("refuses a changed net or recipe, and says what differs and what to do", function()
@@ -264,6 +303,47 @@ describe("a run's folder", function()
     local path = out .. "/checkpoints/step-00000009.safetensors"
     core.write_later({ seal.file(path, {}, { training = '{"version":2}' }) }):wait(math.huge)
     expect.fails("has checkpoint format 2, and this dnnlua reads up to 1", run, {})
+  end)
+
+  it("makes its folder again if that is taken away", function()
+    local function step(solver)
+      if solver.step == 7 then assert(os.rename(out, out .. "-moved")) end
+    end
+    local _ <close> = scope(io, "stderr", io.tmpfile())
+    local _, weights = run { test = points(30), callbacks = { step = step } }
+    assert.matches("had gone, and has been made again", warnings[#warnings])
+    assert.is_true(weights_of(dnn.models.load(out)) == weights)
+    assert.equal("file", files.kind(out .. "/best.safetensors"))
+  end)
+
+  describe("on a full disk", function()
+    local function run_with_room(checkpoint_count, given)
+      local real = core.write_later
+      local function write_later(list)
+        local is_checkpoint = list[1] and list[1].path:find "checkpoints/"
+        if not is_checkpoint or #files.list(out .. "/checkpoints") < checkpoint_count then
+          return real(list)
+        end
+        local function wait() return 0, "No space left on device" end
+        return setmetatable({ wait = wait }, { __close = function() end })
+      end
+      local _ <close> = scope(core, "write_later", write_later)
+      return run(given)
+    end
+
+    it("gives up old checkpoints for new ones", function()
+      run_with_room(2, { epochs = 5 })
+      assert.equal("step-00000025.safetensors", checkpoints())
+      assert.matches("is full, so its oldest checkpoint has been removed", warnings[1])
+      assert.equal(1, #warnings)
+    end)
+
+    it("keeps the last one, and still writes the result", function()
+      local _, weights = run_with_room(1, {})
+      assert.equal("step-00000005.safetensors", checkpoints())
+      assert.matches("No space left on device; the last checkpoint is", warnings[1])
+      assert.is_true(weights_of(dnn.models.load(out)) == weights)
+    end)
   end)
 
   it("puts a checkpoint off rather than keep a GPU waiting for the disk", function()

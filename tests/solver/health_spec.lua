@@ -53,6 +53,32 @@ describe("a Solver's watch on its run", function()
     assert.matches('predicts one class, "no", for every test example', said.one_class)
   end)
 
+  it("waits longer for a loss to leave chance while the rate warms up", function()
+    local function warns(rate)
+      local net = nn.Linear(3, 3)
+      net.weight:zero_()
+      net.bias:zero_()
+      local optimizer = dnn.optim.SGD(net, { lr = rate })
+      local said = warnings_of { net = net, optimizer = optimizer, steps = 300, log_every = 10 }
+      return said.chance ~= nil
+    end
+    assert.is_false(warns(function(step) return 0.5 * (step / 300) ^ 12 end))
+    assert.is_true(warns(function(step) return step < 200 and 1e-6 or 0.5 end))
+  end)
+
+  it("tells of updates that a NaN in one example costs, but not of a loss scale's", function()
+    local _, x, labels = points(40)
+    x[{ 1, 1 }]:fill_(0 / 0)
+    local said = warnings_of { train = dnn.data.tensors(x, labels), log_every = 5 }
+    assert.matches("^1 of 5 updates so far were skipped", said.skipped)
+    local net = new_net()
+    local optimizer = dnn.optim.SGD(net, { lr = 0.1 })
+    net[5].weight:mul_(10)
+    said = warnings_of { net = net, optimizer = optimizer, precision = "fp16" }
+    assert.is_true(optimizer:status().skipped > 0)
+    assert.is_nil(said.skipped)
+  end)
+
   it("lets a last layer start at zero", function()
     local net = new_net()
     net[5].weight:zero_()

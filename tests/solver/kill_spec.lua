@@ -97,6 +97,19 @@ describe("a training script", function()
     end)
   end
 
+  it("takes no checkpoint for damaged when Ctrl-C comes as it is read", function()
+    train("run", 20, 9, "kill -TERM $PPID")
+    local press = [[
+      local json, decode = require "dkjson", require("dkjson").decode
+      function json.decode(text, ...)
+        if text:find '"progress"' then json.decode = decode; io.popen("kill -INT $PPID"):close() end
+        return decode(text, ...)
+      end]]
+    local run = box:run { shell.dnnlua, device, "-e", press, "train.lua", "run", 20 }
+    assert.equal(130, run.status)
+    assert.matches("^resuming from run/checkpoints/step%-00000009", train("run", 20).err)
+  end)
+
   it("goes on after a hangup under nohup", function()
     local run =
       box:run { "nohup", shell.dnnlua, device, "train.lua", "run", 9, 2, "kill -HUP $PPID" }
@@ -141,7 +154,7 @@ describe("a training script", function()
 
   it("trains on when its disk is full, and leaves the last checkpoint whole", function()
     train("run", 20, 5, "kill -TERM $PPID")
-    local limit = [[trap "" XFSZ; ulimit -f 40; exec "$@"]]
+    local limit = [[ulimit -f 16; exec "$@"]]
     local run = box:run { "sh", "-c", limit, "sh", shell.dnnlua, device, "train.lua", "run", 20 }
     assert.equal(1, run.status)
     local whole = ": File too large; the last checkpoint is run/checkpoints/step%-00000005"

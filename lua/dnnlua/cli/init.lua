@@ -7,7 +7,7 @@ local places = require "dnnlua.cli.places"
 
 local cli = {}
 
-local DONE, FAILED, WRONG_USAGE = 0, 1, 2
+local DONE, FAILED, WRONG_USAGE, INTERRUPTED = 0, 1, 2, 130
 
 ---Makes Ctrl-C raise an error, once the code that runs is in none of the files whose names start as
 ---listed. A second Ctrl-C ends the process, unless `is_patient`. A call forgets any earlier one.
@@ -106,8 +106,9 @@ local function print_version() print("dnnlua " .. require("dnnlua").version) end
 ---@return integer status
 local function attempt(action, ...)
   local ok, report = xpcall(action, errors.describe, ...)
-  if not ok then errors.print(report) end
-  return ok and DONE or FAILED
+  if ok then return DONE end
+  errors.print(report)
+  return report:find "^interrupted!" and INTERRUPTED or FAILED
 end
 
 ---A script that fails or is stopped leaves its state too, since that is when it is wanted most.
@@ -135,7 +136,8 @@ function cli.main(argv, catch_interrupt)
   default_to_input(request)
   _G.arg = script_arguments(argv, request)
   catch_interrupt(UNBROKEN, false)
-  if attempt(prepare, request) == FAILED then return FAILED end
+  local status = attempt(prepare, request)
+  if status ~= DONE then return status end
   if request.interactive then return attempt(converse, request, catch_interrupt) end
   return attempt(run, request)
 end

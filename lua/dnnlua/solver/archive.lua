@@ -24,6 +24,7 @@ local snapshot = require "dnnlua.solver.snapshot"
 ---@field package lock? file*
 ---@field package writing? { writer: dnn.core.Writer, files: dnn.Checkpoint[] }
 ---@field package on_disk { best: integer?, checkpoint: integer? } the steps that they are of
+---@field package kept integer how many checkpoints
 ---@field package is_due? boolean
 ---@field package due_at number by the clock
 local Archive = {}
@@ -47,6 +48,7 @@ function Archive.new(solver)
     recipe = json.decode(json.encode(own)),
     first_knobs = snapshot.knobs(solver),
     on_disk = {},
+    kept = settings.checkpoints,
   }, Archive)
 end
 
@@ -57,14 +59,14 @@ function Archive:path(name) return self.out .. "/" .. name end
 ---The recipe for people to read, without its long lists and its checksums.
 ---@return table
 function Archive:summary()
-  local solver, summary = self.solver, options.merge(self.recipe, self.recipe.recipe or {})
+  local solver, summary = self.solver, options.merge(self.recipe)
   summary.net, summary.operations, summary.recipe = solver.net.kind, nil, nil
   summary.epochs, summary.precision = solver.epochs, solver.precision
   for _, name in ipairs { "train", "test" } do
     local set = summary[name]
     summary[name] = set and { count = set.count, shape = set.shape, augment = set.augment }
   end
-  return summary
+  return options.merge(self.recipe.recipe or {}, summary)
 end
 
 ---Locks the folder until the result is closed.
@@ -133,14 +135,16 @@ end
 
 ---@class dnn.Earlier What a folder holds of a run.
 ---@field finished? dnn.Checkpoint its result, if it has ended at the length that is asked for now
----@field latest? dnn.Checkpoint
+---@field latest? dnn.Checkpoint with `finished`, the one that it ended at
 ---@field best? dnn.Checkpoint
 
+---@param goes_on? boolean whether to pass over the result of a run that a callback stopped
 ---@return dnn.Earlier
-function Archive:survey()
+function Archive:survey(goes_on)
   local steps, model, fault = self.solver.steps, self:read(self:path(folder.MODEL))
-  if model and model.training.steps == steps and model.training.result then
-    return { finished = model }
+  if model and model.training.steps == steps and model.training.result and not goes_on then
+    local last = self:read(folder.checkpoint(self.out, model.training.step))
+    return { finished = model, latest = last }
   end
   local latest = self:newest_checkpoint()
   if not latest and (model or fault) then
@@ -150,6 +154,7 @@ function Archive:survey()
     local message = "%s has already made %s steps, and this run ends at %s; make it longer, or, %s"
     errors.raise(message, self.out, commas(latest.training.step), commas(steps), AFRESH)
   end
+  if fault then self.solver:warn("checkpoint", fault .. "; it will be written again") end
   local best, why = self:read(self:path(folder.BEST))
   if why then self.solver:warn("checkpoint", why .. "; the next test takes its place") end
   self.on_disk =
@@ -176,9 +181,34 @@ end
 ---@package
 function Archive:prune()
   local paths = folder.checkpoints(self.out)
-  for i = self.solver.settings.checkpoints + 1, #paths do
+  for i = self.kept + 1, #paths do
     os.remove(paths[i])
   end
+end
+
+---On a full disk, the oldest checkpoint gives way to a new one. The newest never does.
+---@param why string a write has failed
+---@return boolean has_made_room
+---@package
+function Archive:make_room(why)
+  local count = #folder.checkpoints(self.out)
+  if count < 2 or not (why:find "No space left" or why:find "quota exceeded") then return false end
+  self.kept = count - 1
+  self:prune()
+  if #folder.checkpoints(self.out) == count then return false end
+  local text = "the disk of %s is full, so its oldest checkpoint has been removed"
+  self.solver:warn("checkpoint", text:format(self.out))
+  return true
+end
+
+---@param list dnn.Checkpoint[] written in this order, up to the first that fails
+---@package
+function Archive:start_writer(list)
+  local described = {}
+  for i, saved in ipairs(list) do
+    described[i] = checkpoint.file(saved)
+  end
+  self.writing = { writer = core.write_later(described), files = list }
 end
 
 ---Takes note of what the writer has done, if it ends within the time.
@@ -201,6 +231,10 @@ function Archive:collect(seconds)
       self.on_disk.best = training.step
     end
   end
+  if why and self:make_room(why) then
+    self:start_writer { table.unpack(writing.files, done + 1) }
+    return self:collect(seconds)
+  end
   return why and ("cannot write %s: %s"):format(writing.files[done + 1].path, why)
 end
 
@@ -219,12 +253,23 @@ function Archive:collect_or_warn(seconds)
   if failure then self.solver:warn("checkpoint", ("%s; %s"):format(failure, self:whereabouts())) end
 end
 
+---A folder that is moved or removed under a run must not cost it its result.
+---@package
+function Archive:replace_lost_folder()
+  local inner = self:path(folder.CHECKPOINTS)
+  if files.kind(inner) or not pcall(files.make_folder, inner) then return end
+  self.on_disk = {}
+  self.lock:close() -- first, since closing any handle of a file drops this process's lock on it
+  self.lock = folder.lock(self.out)
+  self.solver:warn("checkpoint", inner .. " had gone, and has been made again")
+end
+
 ---Starts to write what is not on the disk yet. The best weights go first, so that a checkpoint
 ---never stands without those that came before it.
----@param last? dnn.Checkpoint
 ---@package
-function Archive:write(last)
-  local solver, best, list, described = self.solver, self.solver.judge.best, {}, {}
+function Archive:write()
+  self:replace_lost_folder()
+  local solver, best, list = self.solver, self.solver.judge.best, {}
   if best and best.score.step ~= self.on_disk.best then
     local training = { step = best.score.step, score = best.score }
     list[1] = self:file(self:path(folder.BEST), best.weights, training)
@@ -238,11 +283,7 @@ function Archive:write(last)
     local training = { progress = progress, score = solver.judge.latest }
     list[#list + 1] = self:file(folder.checkpoint(self.out, solver.step), tensors, training)
   end
-  list[#list + 1] = last
-  for i, saved in ipairs(list) do
-    described[i] = checkpoint.file(saved)
-  end
-  self.writing = { writer = core.write_later(described), files = list }
+  self:start_writer(list)
   self.is_due, self.due_at = false, core.clock() + CHECKPOINT_SECONDS
   if self.portrait.fault then solver:warn("checkpoint", self.portrait.fault) end
   self.portrait.fault = nil
@@ -265,14 +306,15 @@ function Archive:save_now()
   self:collect_or_warn(math.huge)
 end
 
----Writes the last checkpoint and the result, and waits for them.
+---Writes the last checkpoint and the result, and waits for them. The result is smaller, so it may
+---fit where the checkpoint does not.
 ---@param weights dnn.Tensors
 ---@param result dnn.Result
 ---@return string path
 function Archive:finish(weights, result)
   local path = self:path(folder.MODEL)
-  self:collect_or_warn(math.huge)
-  self:write(self:file(path, weights, { result = result }))
+  self:save_now()
+  self:start_writer { self:file(path, weights, { result = result }) }
   local failure = self:collect(math.huge)
   if failure then errors.raise("%s; %s; make room, and run again", failure, self:whereabouts()) end
   return path

@@ -4,7 +4,7 @@ local commas = require "dnnlua.util.commas"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
 
----@alias dnn.WarningKind "chance"|"one_class"|"zero_weights"|"data_wait"|"checkpoint"
+---@alias dnn.WarningKind "chance"|"one_class"|"zero_weights"|"data_wait"|"skipped"|"checkpoint"
 
 ---@class dnn.Health
 ---@field package warn fun(kind: dnn.WarningKind, text: string)
@@ -13,13 +13,15 @@ local errors = require "dnnlua.util.errors"
 ---@field package most_wait number
 ---@field package recent { batches: integer, loss: number } too few to judge yet
 ---@field package at_chance integer the batches for which the loss has been there
+---@field package rate? number when the loss was last judged
 ---@field package pace { seconds: number, waited: number }
 local Health = {}
 Health.__index = Health
 
 local JUDGED_BATCHES, JUDGED_SECONDS = 20, 3
 
--- A loss may stay at chance for an epoch, within these bounds, before that is news.
+-- A loss may stay at chance for an epoch, within these bounds, before that is news. While the rate
+-- is warming up, it may do so for the most.
 local PATIENCE = { least = 100, most = 1000 }
 
 -- The host's wait overlaps a GPU's work, so there it tells only when it fills nearly all the time.
@@ -76,19 +78,21 @@ function Health:check_weights(net)
   self:say("zero_weights", text, zero[1], others)
 end
 
+---@param rate number
 ---@param window dnn.MeterWindow
 ---@param classes integer
 ---@param is_last boolean
 ---@package
-function Health:check_chance(window, classes, is_last)
+function Health:check_chance(rate, window, classes, is_last)
   local recent, chance = self.recent, math.log(classes)
   recent.batches, recent.loss = recent.batches + window.batches, recent.loss + window.loss
   if recent.batches < JUDGED_BATCHES and not is_last then return end
   local loss = recent.loss / recent.batches
   local is_stuck = loss > chance - 0.02 and loss < 1.05 * chance
   self.at_chance = is_stuck and self.at_chance + recent.batches or 0
-  self.recent = { batches = 0, loss = 0 }
-  local least = is_last and JUDGED_BATCHES or PATIENCE.least
+  local is_warming_up = self.rate and rate > self.rate
+  self.recent, self.rate = { batches = 0, loss = 0 }, rate
+  local least = is_last and JUDGED_BATCHES or is_warming_up and PATIENCE.most or PATIENCE.least
   if self.at_chance < math.min(math.max(self.epoch_batches, least), PATIENCE.most) then return end
   local text = "the loss has stayed near ln(%d) = %.3f for %s batches, which is chance: the net is "
     .. "not learning; check the rate, the labels, the scale of the inputs and the initial weights"
@@ -109,11 +113,22 @@ function Health:check_wait(window, is_last)
   self:say("data_wait", text, 100 * pace.waited / pace.seconds)
 end
 
+---A loss scale finds its level by skipping updates, so with one, only the loss itself tells.
+---@param record dnn.TrainRecord
+---@param skipped integer the updates so far
+function Health:check_skips(record, skipped)
+  if skipped == 0 or record.loss_scale and record.loss - record.loss == 0 then return end
+  local text = "%s of %s updates so far were skipped, because the loss or a gradient was NaN or "
+    .. "infinite; look for such numbers in the data, or lower the rate"
+  self:say("skipped", text, commas(skipped), commas(record.step))
+end
+
+---@param record dnn.TrainRecord
 ---@param window dnn.MeterWindow the batches since the last call
 ---@param classes? integer if the net is a classifier
 ---@param is_last boolean whether the run ends here
-function Health:check_training(window, classes, is_last)
-  if classes and classes > 1 then self:check_chance(window, classes, is_last) end
+function Health:check_training(record, window, classes, is_last)
+  if classes and classes > 1 then self:check_chance(record.lr, window, classes, is_last) end
   self:check_wait(window, is_last)
 end
 

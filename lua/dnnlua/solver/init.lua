@@ -66,7 +66,8 @@ local team = require "dnnlua.solver.team"
 ---@field package due { log: number, bar: number } by the clock
 ---@field package logged_step integer
 ---@field package news dnn.News
----@field package is_stopping boolean
+---@field package wants_to_stop? boolean
+---@field package was_stopped? boolean by a callback, in the run that it has recalled
 local Solver = { __name = "dnn.Solver" }
 Solver.__index = Solver
 
@@ -173,8 +174,10 @@ end
 function Solver:log()
   if self.logged_step == self.step then return end
   self.logged_step = self.step
-  self:announce("log", self:record "log")
-  self.health:check_training(self.meter:read "log", self.trainer.classes, self:is_over())
+  local record = self:record "log"
+  self:announce("log", record)
+  self.health:check_skips(record, self.optimizer:status().skipped)
+  self.health:check_training(record, self.meter:read "log", self.trainer.classes, self:is_over())
   self.meter:empty "log"
   self.due.log = core.clock() + LOG_SECONDS
 end
@@ -199,12 +202,11 @@ end
 ---The clock, signals and callbacks differ between ranks, but all must act on them at one step.
 ---@package
 function Solver:take_news()
-  local news = team.agree {
+  self.news = team.agree {
     signal = self.news.signal or self.catcher and self.catcher:next(),
-    stops = self.is_stopping or nil,
+    stops = self.wants_to_stop,
     logs = ranks.rank == 0 and core.clock() >= self.due.log or nil,
   }
-  self.news, self.is_stopping = news, news.stops or false
 end
 
 ---Does not return if a signal has come.
@@ -215,7 +217,8 @@ function Solver:obey_signals()
   local text = ("stopped by %s at step %d"):format(signals.name(number), self.step)
   if self.archive then
     self.archive:save_now()
-    text = ("%s; %s; run again to resume"):format(text, self.archive:whereabouts())
+    local how = self.settings.restart and "again, without restart," or "again"
+    text = ("%s; %s; run %s to resume"):format(text, self.archive:whereabouts(), how)
   end
   self.display:alert(text)
   team.meet()
@@ -241,7 +244,7 @@ end
 
 ---@return boolean
 ---@package
-function Solver:is_over() return self.is_stopping or self.step >= self.steps end
+function Solver:is_over() return self.news.stops or self.step >= self.steps end
 
 ---@param done integer the batches to pass over
 ---@return function batches the rest of the current epoch's
@@ -314,7 +317,7 @@ end
 ---@package
 function Solver:begin()
   self.judge:reopen()
-  self.is_stopping, self.news, self.due = false, { logs = true }, { log = 0, bar = 0 }
+  self.wants_to_stop, self.news, self.due = nil, { logs = true }, { log = 0, bar = 0 }
   self.optimizer.steps = self.steps
   self.display:start()
   self.shadows:trust_statistics()
@@ -349,11 +352,18 @@ function Solver:finish(started)
   return result
 end
 
+---Leaves the net and the optimizer as the run did, since the script may go on with them.
 ---@param finished dnn.Checkpoint
+---@param last? dnn.Checkpoint
 ---@return dnn.Result
 ---@package
-function Solver:recall(finished)
+function Solver:recall(finished, last)
   local result = finished.training.result --[[@as dnn.Result]]
+  if last then
+    snapshot.restore(self, last)
+    self:go_to(last.training.step)
+  end
+  self.was_stopped = result.steps < self.steps
   snapshot.set_weights(self.net, finished.tensors)
   self.display:already_finished(result, finished.path)
   return result
@@ -375,8 +385,8 @@ function Solver:set_up()
   team.copy_from_first((self.net:tensors()))
   self.shadows = Shadows.new(self.settings)
   self.judge = Judge.new(self.settings, self.shadows)
-  local earlier = team.share(self.archive and self.archive:survey() or {})
-  if earlier.finished then return self:recall(earlier.finished) end
+  local earlier = team.share(self.archive and self.archive:survey(self.was_stopped) or {})
+  if earlier.finished then return self:recall(earlier.finished, earlier.latest) end
   self:resume(earlier)
   self.trainer = Trainer.new(self.settings, self.meter.loss, self.shadows)
 end
@@ -390,11 +400,14 @@ function Solver:run()
   local _ <close> = scope(random, "next_key", random.stream(STEP_STREAM, settings.seed))
   local before, count = ranks.part(settings.batch_size)
   local _ <close> = scope(random, "shard", { before = before, count = count })
+  local held <close> = signals.hold_interrupt()
   self.archive = self.archive or settings.out and ranks.rank == 0 and Archive.new(self) or nil
   local archive <close> = self.archive and self.archive:open(settings.restart and not self.trainer)
   local result = not self.trainer and self:set_up()
+  self.journal = archive and not result and journal.open(settings.out, self, archive:summary())
+    or nil
+  signals.release(held)
   if result then return result end
-  self.journal = archive and journal.open(settings.out, self, archive:summary())
   self:begin()
   while not self:is_over() do
     self:train_epoch()
@@ -403,6 +416,6 @@ function Solver:run()
 end
 
 ---Ends the run after the current step, with a last test. For callbacks.
-function Solver:stop() self.is_stopping = true end
+function Solver:stop() self.wants_to_stop = true end
 
 return new

@@ -201,7 +201,10 @@ end
 ---@return string? lines nil if they are the same
 function recipe.differences(was, now, is_stretched)
   local found = { is_stretched = is_stretched }
-  local function plain(each) return options.merge(each, { operations = false }) end
+  local function plain(each)
+    local average = is_stretched and each.average and "there" or nil -- it may go with the length
+    return options.merge(each, { operations = false, average = average })
+  end
   compare(plain(was), plain(now), "", found)
   if #found == 0 and was.operations and now.operations and was.operations ~= now.operations then
     found[1] = "the net has the same layers, but computes something else with them"

@@ -11,7 +11,7 @@ local NAMES = { [1] = "SIGHUP", [2] = "SIGINT", [13] = "SIGPIPE", [15] = "SIGTER
 signals.is_interactive = false
 
 ---@param number integer
----@return string
+---@return string? name if it is one of those that end a run
 function signals.name(number) return NAMES[number] end
 
 ---SIGPIPE is among them because Ctrl-C also ends the `tee` that a log goes to. Those that were
@@ -30,6 +30,18 @@ end
 function signals.obey(number)
   if number == signals.SIGINT and signals.is_interactive then error("interrupted", 0) end
   os.exit(128 + number, true)
+end
+
+---Ctrl-C raises an error wherever Lua is, which code that reads a folder would take for a damaged
+---file. This keeps it back until `release`.
+---@return dnn.core.SignalCatcher
+function signals.hold_interrupt() return core.catch_signals { signals.SIGINT } end
+
+---@param held dnn.core.SignalCatcher
+function signals.release(held)
+  local number = held:next()
+  held:close()
+  if number then signals.obey(number) end
 end
 
 return signals

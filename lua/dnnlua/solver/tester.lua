@@ -55,7 +55,11 @@ function Tester.new(settings, device)
     sums.right:add_(output:argmax(2):eq(target):to("i32"):sum())
     sums.labels:add_(target:numel())
     if output:dim() == 2 then return Tally.verdicts(output, target) end
-  end, { precision = settings.precision, memory_limit = settings.memory_limit })
+  end, {
+    precision = settings.precision,
+    memory_limit = settings.memory_limit,
+    deterministic = settings.deterministic,
+  })
   local self = { settings = settings, device = device, sums = sums, add_batch = add_batch }
   self.size, self.most_mistakes = settings.test_batch_size or settings.batch_size, MOST_MISTAKES
   return setmetatable(self, Tester)
