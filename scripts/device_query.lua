@@ -129,6 +129,9 @@ command.run(flags, function()
   for _, id in ipairs(command.gpus(flags)) do
     log_card(devices.get("cuda:" .. id))
   end
-  if not devices.is_chosen() then return problem and error("no GPU can be used: " .. problem, 0) end
-  if devices.is_gpu(devices.default()) then log_card(devices.default()) end
+  if devices.is_chosen() then
+    if devices.is_gpu(devices.default()) then log_card(devices.default()) end
+  elseif problem then
+    error("no GPU can be used: " .. problem, 0)
+  end
 end)

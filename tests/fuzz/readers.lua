@@ -10,7 +10,6 @@
 local Job = require "dnnlua.formats.caffe.job"
 local blobs = require "dnnlua.formats.caffe.blobs"
 local caffe = require "tests.caffe.support"
-local darknet_weights = require "dnnlua.formats.darknet.weights"
 local dnn = require "dnnlua"
 local files = require "dnnlua.data.files"
 local fixtures = require "tests.data.fixtures"
@@ -241,7 +240,7 @@ add {
   seeds = function()
     write("net.cfg", samples.CFG)
     local net = dnn.models.load "net.cfg"
-    return { saved(function(path) darknet_weights.save(net, path) end, "seed.weights") }
+    return { saved(function(path) net:save_weights(path) end, "seed.weights") }
   end,
   read = function(path) load_and_run("net.cfg", path) end,
 }
