@@ -1,5 +1,5 @@
 -- The process's own memory over a run ten times as long as examples/train.lua's, with tests,
--- checkpoints and records.
+-- checkpoints and records. The net is a quarter as wide.
 local arguments = require "dnnlua.cli.arguments"
 local dnn = require "dnnlua"
 local nn, aug = dnn.nn, dnn.data.augment
@@ -17,11 +17,11 @@ local function own_memory()
 end
 
 local net = nn.Sequential {}
-for _, widths in ipairs { { 1, 32 }, { 32, 64 }, { 64, 64 } } do
+for _, widths in ipairs { { 1, 8 }, { 8, 16 }, { 16, 16 } } do
   local convolution = nn.Conv2d(widths[1], widths[2], 3, { pad = 1, bias = false })
   net:add { convolution, nn.BatchNorm(widths[2]), nn.ReLU(), nn.MaxPool2d(2) }
 end
-net:add { nn.Flatten(), nn.Linear(64 * 3 * 3, 10) }
+net:add { nn.Flatten(), nn.Linear(16 * 3 * 3, 10) }
 
 -- Memory rises and falls with Lua's collector, so each line gives the most since the last.
 local most = 0
