@@ -1,6 +1,7 @@
 // A stand-in for libcuda.so.1 that lists cards and runs nothing. The environment sets it up:
-// MOCK_VERSION (such as 12090), MOCK_INIT (cuInit's result), MOCK_MODE (the compute mode), and
-// MOCK_CARDS, with three digits for each card's capability ("061090").
+// MOCK_VERSION (such as 12090), MOCK_INIT (cuInit's result), MOCK_MODE (the compute mode),
+// MOCK_CARDS, with three digits for each card's capability ("061090"), and MOCK_FREE, in bytes.
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -48,7 +49,7 @@ int cuGetErrorString(int result, const char **out) {
 }
 
 int cuMemGetInfo_v2(size_t *available, size_t *total) {
-    *available = 12345;
+    *available = (size_t)atoll(setting("MOCK_FREE", "12345"));
     return cuDeviceTotalMem_v2(total, 0);
 }
 
@@ -56,5 +57,10 @@ int cuMemGetInfo_v2(size_t *available, size_t *total) {
 int cuDevicePrimaryCtxSetFlags_v2(void) { return 0; }
 int cuDevicePrimaryCtxRetain(void) { return 0; }
 int cuCtxSetCurrent(void) { return 0; }
-int cuStreamCreate(void) { return 0; }
 int cuEventCreate(void) { return 0; }
+
+int cuStreamCreate(uintptr_t *out) {
+    static uintptr_t count;
+    *out = ++count;
+    return 0;
+}
