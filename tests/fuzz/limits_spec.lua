@@ -108,6 +108,7 @@ local CASES = {
   { "prototxt", "no end", ENDLESS, "device" },
   { "prototxt", "a huge layer", net "type: 'InnerProduct' inner_product_param { num_output: 2000000000 }", '"big"' },
   { "prototxt", "a huge window", net "type: 'Pooling' pooling_param { kernel_size: 2000000000 pad: 1999999999 }", '"big"' },
+  { "prototxt", "a huge LRN", net "type: 'LRN' lrn_param { local_size: 2147483647 }", "limit of 2^16" },
   { "prototxt", "a count that wraps", net "type: 'Tile' tile_param { tiles: 4294967299 }", "too large" },
   { "prototxt", "a huge top", net "type: 'Tile' tile_param { tiles: 2000000000 }", "limit of 2^36" },
   { "caffemodel", "a shape that overflows", model_of_blob(blob_shape((1 << 62) + 1, 1 + (3 << 62))), "damaged" },

@@ -110,6 +110,9 @@ ops.lrn = define("lrn", { "tensor" }, function(x, size, settings)
   arguments.expect_rank("lrn", x, 4, "images [N, C, H, W]")
   local lrn = options.read("lrn", settings, ops.LRN_OPTIONS)
   lrn.size, x = options.check("lrn", "the size", size, "count"), x:dense()
+  if lrn.size > 1 << 16 then
+    errors.reject("lrn", "has a size of %d, over the limit of 2^16", lrn.size)
+  end
   local function call(kind, ...)
     return primitive.call(
       { kind = kind, lrn = lrn },
