@@ -1,4 +1,5 @@
 -- Places values in one arena, where two may overlap if they are never alive together.
+local Occupancy = require "dnnlua.compile.occupancy"
 local expressions = require "dnnlua.compile.expression"
 
 local plan = {}
@@ -66,20 +67,14 @@ function plan.pack(blocks)
     if a.bytes ~= b.bytes then return a.bytes > b.bytes end
     return a.home.id < b.home.id or a.home == b.home and a.first < b.first
   end)
-  local placed, size = {}, 0 -- by offset
+  local last, size = 0, 0
   for _, block in ipairs(blocks) do
-    local offset, rank = 0, 1
-    for i, other in ipairs(placed) do
-      if other.offset >= offset + block.bytes then break end
-      if other.first <= block.last and block.first <= other.last then
-        offset, rank = math.max(offset, other.offset + other.bytes), i
-      end
-    end
-    while placed[rank] and placed[rank].offset < offset do
-      rank = rank + 1
-    end
-    block.offset, size = offset, math.max(size, offset + block.bytes)
-    table.insert(placed, rank, block)
+    last = math.max(last, block.last)
+  end
+  local arena = Occupancy.new(last)
+  for _, block in ipairs(blocks) do
+    block.offset = arena:take(block.first, block.last, block.bytes)
+    size = math.max(size, block.offset + block.bytes)
   end
   return size
 end

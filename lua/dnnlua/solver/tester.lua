@@ -107,11 +107,11 @@ function Tester:score_part(is_shared, batches)
   for _, sum in pairs(self.sums) do
     sum:zero_()
   end
-  ---@type table
-  local part = { verdicts = self:add_batches(order, batches) }
+  local verdicts, part = self:add_batches(order, batches), {}
   for name, sum in pairs(self.sums) do
     part[name] = sum:item()
   end
+  part.verdicts = verdicts
   return part
 end
 
