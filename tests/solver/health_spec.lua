@@ -70,13 +70,19 @@ describe("a Solver's watch on its run", function()
     local _, x, labels = points(40)
     x[{ 1, 1 }]:fill_(0 / 0)
     local said = warnings_of { train = dnn.data.tensors(x, labels), log_every = 5 }
-    assert.matches("^1 of 5 updates so far were skipped", said.skipped)
+    assert.matches("^1 of 5 updates so far were skipped", said.not_finite)
     local net = new_net()
     local optimizer = dnn.optim.SGD(net, { lr = 0.1 })
     net[5].weight:mul_(10)
     said = warnings_of { net = net, optimizer = optimizer, precision = "fp16" }
     assert.is_true(optimizer:status().skipped > 0)
-    assert.is_nil(said.skipped)
+    assert.is_nil(said.not_finite)
+  end)
+
+  it("tells of a test that is NaN, and not of its one class", function()
+    local said = warnings_of { test = dnn.data.tensors(dnn.full({ 3, 3 }, 0 / 0), { 1, 2, 3 }) }
+    assert.matches("^the test's loss is NaN", said.not_finite)
+    assert.is_nil(said.one_class)
   end)
 
   it("lets a last layer start at zero", function()

@@ -9,7 +9,8 @@ local ranks = { rank = 0, count = 1, local_rank = 0, is_joined = false }
 local TIMEOUT_SECONDS = 600
 
 -- Rank 0 usually fails with the same error, and its end stops the others before they repeat it.
-local FAILURE_DELAY_SECONDS = 0.5
+-- mpirun takes a second over that.
+local FAILURE_DELAY_SECONDS = 1.5
 
 local real_stderr = io.stderr
 

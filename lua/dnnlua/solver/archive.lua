@@ -38,6 +38,7 @@ local AFRESH = "to start afresh, choose another folder, or give the Solver resta
 ---@param solver dnn.Solver
 ---@return dnn.Archive
 function Archive.new(solver)
+  local _ <close> = solver.display:phase "describing the net for its checkpoints"
   local settings, likeness = solver.settings, portrait(solver.settings)
   local own = recipe.of(settings, solver.steps, solver.device)
   own.operations = likeness.operations

@@ -4,7 +4,7 @@ local commas = require "dnnlua.util.commas"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
 
----@alias dnn.WarningKind "chance"|"one_class"|"zero_weights"|"data_wait"|"skipped"|"checkpoint"
+---@alias dnn.WarningKind "chance"|"one_class"|"zero_weights"|"data_wait"|"not_finite"|"checkpoint"
 
 ---@class dnn.Health
 ---@field package warn fun(kind: dnn.WarningKind, text: string)
@@ -120,7 +120,7 @@ function Health:check_skips(record, skipped)
   if skipped == 0 or record.loss_scale and record.loss - record.loss == 0 then return end
   local text = "%s of %s updates so far were skipped, because the loss or a gradient was NaN or "
     .. "infinite; look for such numbers in the data, or lower the rate"
-  self:say("skipped", text, commas(skipped), commas(record.step))
+  self:say("not_finite", text, commas(skipped), commas(record.step))
 end
 
 ---@param record dnn.TrainRecord
@@ -134,6 +134,9 @@ end
 
 ---@param score dnn.Score
 function Health:check_test(score)
+  if score.loss ~= score.loss then
+    return self:say("not_finite", "the test's loss is NaN; look for such numbers in the test set")
+  end
   for class, count in ipairs(score.predicted or {}) do
     if count == score.samples and score.counts[class] < count then
       local text = "the net predicts one class, %s, for every test example; it has learnt nothing "

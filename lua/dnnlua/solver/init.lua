@@ -404,8 +404,9 @@ function Solver:run()
   self.archive = self.archive or settings.out and ranks.rank == 0 and Archive.new(self) or nil
   local archive <close> = self.archive and self.archive:open(settings.restart and not self.trainer)
   local result = not self.trainer and self:set_up()
-  self.journal = archive and not result and journal.open(settings.out, self, archive:summary())
-    or nil
+  if archive and not result then
+    self.journal = journal.open(settings.out, self, archive:summary())
+  end
   signals.release(held)
   if result then return result end
   self:begin()
