@@ -163,6 +163,17 @@ describe("a run's records", function()
     assert.equal("first", entries()[1].text)
   end)
 
+  -- The heap's own size would count whatever other specs have left behind.
+  local function entries_under(item, seen)
+    if type(item) ~= "table" or seen[item] then return 0 end
+    local count = 0
+    seen[item] = true
+    for _, inner in next, item do
+      count = count + 1 + entries_under(inner, seen)
+    end
+    return count
+  end
+
   it("keep a page and memory of bounded size, with means that are right", function()
     local solver, sizes, memory = solver_at(0), {}, {}
     local book <close> = journal.open(box.folder, solver, {})
@@ -172,10 +183,13 @@ describe("a run's records", function()
         if step % 40 == 0 then book:note "again" end
       end
       book:finish {}
-      collectgarbage()
-      sizes[round], memory[round] = #box:read "report.html", collectgarbage "count"
+      sizes[round], memory[round] = #box:read "report.html", entries_under(book, {})
     end
-    assert.is_true(sizes[2] < 1.1 * sizes[1] and memory[2] < memory[1] + 50)
+    assert.is_true(
+      sizes[2] < 1.1 * sizes[1],
+      ("a page of %d bytes, then %d"):format(sizes[1], sizes[2])
+    )
+    assert.equal(memory[1], memory[2])
     local curve = shown().curves["train/loss"]
     assert.same(
       { 800, 8, 8.5, 20 },
