@@ -62,25 +62,17 @@ local SOURCES = { "integer", required = true, is_list = true }
 ---@return string
 local function sides(shape) return ("%dx%d"):format(shape[3], shape[2]) end
 
----@param context dnn.darknet.Context
----@return dnn.Shape[] inputs of the last layer, which must all be of one size
-local function matching_inputs(context)
-  local layer = context.layers[#context.layers]
+---@param layer dnn.darknet.Layer
+---@return string? mismatch between the sizes of its inputs
+local function find_mismatch(layer)
+  local first = sides(layer.inputs[1])
   for i, shape in ipairs(layer.inputs) do
-    if sides(shape) ~= sides(layer.inputs[1]) then
-      local message =
-        "layer %d is %s, but layer %d is %s, and they must match; are width and height multiples of 32?"
-      layer.section:reject(
-        layer.kind.sources_key,
-        message,
-        layer.sources[1],
-        sides(layer.inputs[1]),
-        layer.sources[i],
-        sides(shape)
-      )
+    if sides(shape) ~= first then
+      local message = "layer %d is %s, but layer %d is %s"
+      return message:format(layer.sources[1], first, layer.sources[i], sides(shape))
     end
   end
-  return layer.inputs
+  return nil
 end
 
 KINDS.maxpool = {
@@ -113,11 +105,14 @@ KINDS.route = {
   sources_key = "layers",
   keys = { layers = SOURCES, groups = { "count", 1 }, group_id = { "whole", 0 } },
   plan = function(keys, input, section, context)
-    local groups, channels = keys.groups, 0
-    if keys.group_id >= groups then
+    local layer, groups, channels = context.layers[#context.layers], keys.groups, 0
+    local mismatch = find_mismatch(layer)
+    if mismatch then
+      section:reject("layers", "%s, and they must match; are width and height multiples of 32?", mismatch)
+    elseif keys.group_id >= groups then
       section:reject("group_id", "group_id must be below groups, which is %d", groups)
     end
-    for _, shape in ipairs(matching_inputs(context)) do
+    for _, shape in ipairs(layer.inputs) do
       if shape[1] % groups ~= 0 then
         section:reject("groups", "%d groups must divide %d channels", groups, shape[1])
       end
@@ -133,8 +128,12 @@ KINDS.shortcut = {
   keys = { from = SOURCES, activation = { weighted.ACTIVATIONS, "linear" } },
   idle = "weights_normalization",
   fixed = { weights_type = "none" },
-  plan = function(keys, input, _, context)
-    matching_inputs(context)
+  plan = function(keys, input, section, context)
+    local mismatch = find_mismatch(context.layers[#context.layers])
+    if mismatch then
+      local message = "%s: %s; their pixels are matched by a stride, as in the first Darknet"
+      table.insert(section.warnings, message:format(section:place "from", mismatch))
+    end
     return input,
       function()
         return weighted.activate(nn.Sequential():add(modules.Add(), "sum"), keys.activation)
@@ -142,13 +141,19 @@ KINDS.shortcut = {
   end,
 }
 
+-- A negative stride shrinks, by summing each block.
 KINDS.upsample = {
-  keys = { stride = { "count", 2 }, scale = { "number", 1 } },
-  plan = function(keys, input)
-    return { input[1], input[2] * keys.stride, input[3] * keys.stride }, function()
-      local layer = nn.Upsample(keys.stride)
-      return keys.scale == 1 and layer
-        or nn.Sequential { function(x) return x * keys.scale end, layer }
+  keys = { stride = { "integer", 2 }, scale = { "number", 1 } },
+  plan = function(keys, input, section)
+    local stride, shrinks = math.abs(keys.stride), keys.stride < 0
+    if stride == 0 or shrinks and (input[2] % stride ~= 0 or input[3] % stride ~= 0) then
+      section:reject("stride", "stride=%d does not fit an input of %s", keys.stride, sides(input))
+    end
+    local function resized(side) return shrinks and side // stride or side * stride end
+    local scale = keys.scale * (shrinks and stride * stride or 1)
+    return { input[1], resized(input[2]), resized(input[3]) }, function()
+      local layer = shrinks and nn.AvgPool2d(stride) or nn.Upsample(stride)
+      return scale == 1 and layer or nn.Sequential { function(x) return x * scale end, layer }
     end
   end,
 }

@@ -3,6 +3,7 @@ local create = require "dnnlua.tensor.create"
 local nn = require "dnnlua.nn"
 local ops = require "dnnlua.ops"
 local rearrange = require "dnnlua.ops.rearrange"
+local shapes = require "dnnlua.compile.shape"
 
 local modules = {}
 
@@ -46,13 +47,38 @@ modules.Route = nn.define("Route", {
   end,
 })
 
----Adds the others to the first input, in the channels that they share with it.
+---Cuts or zero-pads the end of a dimension.
+---@param x dnn.Tensor
+---@param dim integer
+---@param size integer
+---@return dnn.Tensor
+local function fit(x, dim, size)
+  local lack = size - x:size(dim)
+  return lack > 0 and x:pad(dim, 0, lack) or lack < 0 and x:slice(dim, 1, size) or x
+end
+
+---Brings an image's side to `size`, by taking every so many pixels or by putting zeros between them.
+---@param x dnn.Tensor
+---@param dim integer
+---@param size integer
+---@return dnn.Tensor
+local function respace(x, dim, size)
+  local own = x:size(dim)
+  if own >= 2 * size then
+    x = x:slice(dim, 1, own, own // size)
+  elseif size >= 2 * own then
+    local shape = shapes.with(shapes.with(x.shape, dim, size // own * own), 1, -1)
+    x = fit(x:unsqueeze(dim + 1), dim + 1, size // own):reshape(shape)
+  end
+  return fit(x, dim, size)
+end
+
+---Adds the others to the first input, in the channels and pixels that they share with it.
 ---@type fun(): dnn.Module
 modules.Add = nn.define("Add", {
   forward = function(_, sum, ...)
     for _, x in ipairs { ... } do
-      local lack = sum:size(2) - x:size(2)
-      sum = sum + (lack > 0 and x:pad(2, 0, lack) or lack < 0 and x:slice(2, 1, sum:size(2)) or x)
+      sum = sum + respace(respace(fit(x, 2, sum:size(2)), 3, sum:size(3)), 4, sum:size(4))
     end
     return sum
   end,

@@ -23,10 +23,14 @@ local ACTIVATIONS = {
   tanh = nn.Tanh,
   elu = nn.ELU,
   leaky = function() return nn.LeakyReLU(0.1) end,
+  revleaky = function() return nn.LeakyReLU(0.1) end,
   relie = function() return nn.LeakyReLU(0.01) end,
   loggy = formula(function(x) return 2 * x:sigmoid() - 1 end),
   ramp = formula(function(x) return x:relu() + 0.1 * x end),
   hardtan = formula(function(x) return x:clamp(-1, 1) end),
+  lhtan = formula(function(x) return 0.001 * x + 0.999 * x:clamp(0, 1) end),
+  plse = formula(function(x) return 0.01 * x + 0.115 * x:clamp(-4, 4) + 0.5 end),
+  hard_mish = formula(function(x) return x * (x / 2 + 1):clamp(0, 1) end),
   selu = formula(function(x) return 1.0507 * x:elu(1.6732) end),
   gelu = formula(
     function(x) return 0.5 * x * (1 + (0.797885 * x + 0.035677 * x * x * x):tanh()) end
@@ -108,11 +112,12 @@ weighted.convolutional = {
         input[1],
         keys.filters
       )
-    elseif dilation > 1 and 2 * pad ~= size - 1 then
-      section:reject("dilation", "dilation is supported with an odd size and pad=1")
     end
     for axis = 1, 2 do
-      shape[axis + 1] = (input[axis + 1] + 2 * pad - size) // stride[axis] + 1
+      -- Darknet sizes the output without the dilation, and scrambles it if that makes a difference.
+      local function steps(gap) return (input[axis + 1] - 1 + (2 * pad - size + 1) * gap) // stride[axis] end
+      if steps(dilation) ~= steps(1) then section:reject("dilation", "dilation needs an odd size and pad=1") end
+      shape[axis + 1] = steps(1) + 1
     end
     local settings = {
       stride = stride,
