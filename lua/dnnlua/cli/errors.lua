@@ -17,6 +17,19 @@ local function message_of(problem)
   return ("an error was raised with a %s for its message"):format(type(problem))
 end
 
+---Whether a message starts with a place in running code, and not in a file such as "net.cfg:3: ".
+---@param message string
+---@return boolean
+local function has_lua_place(message)
+  local file = message:match "^([^\n:]+):%d+: "
+  for level = 1, file and DEEPEST_LEVEL or 0 do
+    local frame = debug.getinfo(level, "S")
+    if not frame then break end
+    if frame.short_src == file then return true end
+  end
+  return false
+end
+
 ---Whether the message is complete as it is: the library's end in "(train.lua:14)", and
 ---error(message, 0) asks for no place.
 ---@param problem any
@@ -25,7 +38,7 @@ end
 local function is_complete(problem, raiser)
   if type(problem) ~= "string" then return false end
   if problem:match ":%d+%)$" then return true end
-  return raiser == error and not problem:match(PLACE)
+  return raiser == error and not has_lua_place(problem)
 end
 
 ---@param frame debuginfo

@@ -7,7 +7,6 @@ local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
 local launch = require "dnnlua.cli.launch"
 local model = require "dnnlua.formats.darknet.model"
-local report = require("dnnlua.cli.errors").print
 local values = require "dnnlua.cli.flags"
 
 local command = {}
@@ -51,7 +50,7 @@ local function use_device(flags)
   launch.use_gpus(ids, flags.action ~= "train")
 end
 
----Parses the command line, and calls its action. An error shows no lines of the script.
+---Parses the command line, and calls its action.
 ---@param parser any
 ---@param actions table<string, fun(flags: table)>
 function command.run(parser, actions)
@@ -65,13 +64,10 @@ function command.run(parser, actions)
   elseif flags.action ~= "calc_anchors" and flags.action ~= "train" and not flags.weights then
     parser:error "missing argument 'weights'"
   end
-  local is_done, problem = pcall(values.explaining, function()
+  values.explaining(function()
     use_device(flags)
     actions[flags.action](flags)
   end)
-  if is_done then return end
-  report(tostring(problem))
-  os.exit(1, true)
 end
 
 ---@param flags table
