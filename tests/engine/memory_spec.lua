@@ -76,6 +76,29 @@ describe("recomputing", function()
     assert.is_true(thrifty.memory.arena < 0.9 * plain.memory.arena)
     assert.equal(#plain.latest.build.steps, #thrifty.latest.build.steps)
   end)
+
+  everywhere("of large activations changes no result in 16 bits", function()
+    local wanted = train { precision = "fp16" }
+    local _ <close> = scope(budget, "LARGE", 1)
+    expect_same(train { precision = "fp16" }, wanted)
+  end)
+
+  it("spares a GPU the 16-bit output of a first layer that widens", function()
+    local core = require "dnnlua.core"
+    local device = core.open_device "dry:90"
+    if not device then return pending "no CUDA Toolkit" end
+    local function nothing() end
+    local idle = setmetatable({ run = nothing }, { __close = nothing }) -- spares compiling kernels
+    local function arena(large)
+      local _ <close> = scope(budget, "LARGE", large)
+      local step = make_step(make_net(6):to(device), { precision = "bf16" })
+      local _ <close> = scope(core, "program", function() return idle end)
+      step(core.empty(device, "f32", { 256, 3, 128, 128 }))
+      return step.memory.arena
+    end
+    local output = 256 * 16 * 128 * 128 * 2 -- no other value is as large
+    assert.near(output, arena(output + 1) - arena(output), output / 10)
+  end)
 end)
 
 describe("a memory limit", function()

@@ -283,12 +283,14 @@ function Recomputer:try(drop, is_acceptable)
   end
 end
 
----Drops the values of at least `bytes` that cost no kernel of their own, only one more write.
+---Drops the values of at least `bytes` that cost only one more write: those that an op calls cheap,
+---and those that need no kernel of their own.
 ---@param bytes number
 function Recomputer:drop_cheap(bytes)
   for _, drop in ipairs(self.drops) do
-    if drop.bytes >= bytes and not drop.kernel.call then
-      self:try(drop, function(outcome) return #outcome.kernels == #self.kernels end)
+    local is_cheap = drop.value.is_cheap
+    if drop.bytes >= bytes and (is_cheap or not drop.kernel.call) then
+      self:try(drop, function(outcome) return is_cheap or #outcome.kernels == #self.kernels end)
     end
   end
 end

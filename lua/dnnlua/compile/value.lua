@@ -32,6 +32,7 @@ local shapes = require "dnnlua.compile.shape"
 ---@field number? number
 ---@field is_mask? boolean it is 0 or 1
 ---@field is_clone? boolean a copy that must outlive a later write to its source
+---@field is_cheap? boolean a call's result that is worth computing twice, if it is large
 ---@field pinned? boolean it is stored, and everything reads what was stored
 ---@field superseded? "pending"|"done" a later value overwrites its memory
 ---@field strides? integer[]

@@ -155,7 +155,8 @@ function Recipe:apply(stage, raw, x, labels)
   for _, effect in ipairs(self.effects) do
     if effect.step.stage == stage then
       local function draw(i) return raw.draws:select(2, effect.before + i):reshape(#x, 1, 1, 1) end
-      x, labels = effect.step.apply(x:to "f32", labels, draw, self)
+      x = x.dtype == "f32" and x or x:to "f32" -- a copy would be stored, if the effect slices it
+      x, labels = effect.step.apply(x, labels, draw, self)
     end
   end
   return x, labels

@@ -10,6 +10,9 @@ local convolve = {}
 ---The dtypes in which that is done. Tests add f64, in which it must change nothing.
 convolve.RESTATED = { f16 = true, bf16 = true }
 
+-- A first layer that grows its input this much costs little more than writing its result.
+local CHEAP_GROWTH = 3
+
 ---@alias dnn.ConvBackward fun(dy: dnn.Value): dnn.Value, dnn.Value gives dx and dw
 
 ---@param kind "conv"|"conv_data"|"conv_filter"
@@ -175,7 +178,9 @@ local function packed(x, w, window, shape)
   wide = wide:view(copies, strides, 0):assign(memory_as(w, shapes.with(copies, 1, 1)))
 
   local column, input_shape = windows.new({ height, 1 }, { stride = 1, pad = 0 }), x.shape
-  return convolve.run("conv", runs, wide, column, shape, output),
+  local y = convolve.run("conv", runs, wide, column, shape, output)
+  y.is_cheap = y:count() >= CHEAP_GROWTH * runs:count()
+  return y,
     function(dy)
       local dwide = convolve.run("conv_filter", runs, memory_of(dy, output), column, wide.shape)
       local dw = memory_of(dwide:view(copies, strides, 0):sum({ 1 }):dense(), w.shape)

@@ -31,7 +31,9 @@ local function as_cells(x, rows, columns)
 end
 
 local repeat_pixels = define("upsample", { "tensor" }, function(x, rows, columns)
-  if rows * columns == 1 then return x:copy(), function(dy) return dy end end
+  if rows * columns == 1 then
+    return x:copy(), function(dy) return dy end
+  end
   local n, c, h, w = table.unpack(x.shape)
   local y = Value.blank({ n, c, h * rows, w * columns }, x.dtype)
   return as_cells(y, rows, columns):assign(as_cells(x, 1, 1)),
