@@ -7,6 +7,7 @@
 --   seeds    returns sound contents, and writes the files that they need in the current folder
 --   encode   optional: makes the file of mutated contents, so that its lengths are right
 --   read     takes the file's name, and uses the file as a user would
+local DarknetData = require "dnnlua.formats.darknet.data"
 local Job = require "dnnlua.formats.caffe.job"
 local blobs = require "dnnlua.formats.caffe.blobs"
 local caffe = require "tests.caffe.support"
@@ -244,6 +245,41 @@ add {
   end,
   read = function(path) load_and_run("net.cfg", path) end,
 }
+
+local function write_scene()
+  write("a.png", fixtures.plain_png(2, 2, 9))
+  write("a.txt", samples.BOXES)
+  write("images.txt", "a.png\n")
+  write("net.names", "cat\ndog\n")
+  write("net.cfg", samples.CFG)
+  write("net.data", samples.DATA)
+end
+
+local function open_sets(path)
+  local data, net = DarknetData.read(path), dnn.models.load "net.cfg"
+  data:introduce(net)
+  return data:train_set(net), data:valid_set(net)
+end
+
+-- Each is one of the files of a detector's job.
+for _, part in ipairs {
+  { "darknet-data", "net.data", blames = "net." }, -- or the cfg, if its names do not fit that
+  { "names", "net.names" },
+  { "image-list", "images.txt" },
+  { "boxes", "a.txt" },
+} do
+  add {
+    name = part[1],
+    file = part[2],
+    blames = part.blames,
+    is_text = true,
+    seeds = function()
+      write_scene()
+      return { files.head(part[2]) }
+    end,
+    read = function() open_sets "net.data" end,
+  }
+end
 
 local function model_file()
   local nn = dnn.nn

@@ -106,6 +106,18 @@ classes=2
 num=2
 ]]
 
+samples.DATA = [[
+classes = 2
+train = images.txt
+valid = images.txt
+# comment
+names = net.names
+backup = backup/
+top=1
+]]
+
+samples.BOXES = "0 0.5 0.5 0.25 1\r\n\n1 .2 .3 1e-1 0.4 # small\n"
+
 samples.LISTS = {
   "a.png 0\nb c.png   1\r\n\n# done\n",
   'path,label,note\n"a.png",cat,"x, ""y"""\nb c.png,dog,\n',
