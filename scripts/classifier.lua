@@ -18,9 +18,7 @@ parser
   :option("-t", "predict: the classes to print (default: top= of the .data file)")
   :convert(values.count)
 
----@param format string
----@param ... any
-local function say(format, ...) print(format:format(...)) end
+local say = command.say
 
 ---@alias dnn.darknet.Visitor fun(scores: number[], label: integer)
 

@@ -29,9 +29,7 @@ parser:option("--num_of_clusters", "calc_anchors: how many", "5"):convert(values
 parser:option("--width", "calc_anchors: the net's"):convert(values.count)
 parser:option("--height", "calc_anchors: the net's"):convert(values.count)
 
----@param format string
----@param ... any
-local function say(format, ...) print(format:format(...)) end
+local say = command.say
 
 ---@param net dnn.darknet.Net
 ---@param valid dnn.Dataset

@@ -71,9 +71,10 @@ describe("the dnnlua program", function()
       assert_fails(1, "bad shape (a.lua:2)", { "a.lua" })
     end)
 
-    it("a place in a file of data without a frame", function()
-      assert_fails(1, "net.cfg:3: bad key", { "-e", "error('net.cfg:3: bad key', 0)" })
-    end)
+    it(
+      "a place in a file of data without a frame",
+      function() assert_fails(1, "net.cfg:3: bad key", { "-e", "error('net.cfg:3: bad key', 0)" }) end
+    )
 
     it("every frame under DNNLUA_TRACEBACK=1", function()
       local result = box:run { "DNNLUA_TRACEBACK=1", program, "-e", "error('oops', 0)" }

@@ -57,6 +57,8 @@ describe("a cfg", function()
       ["[convolutional] size=5"] = "net.cfg:6: the window is too large for its input of 3x3",
       ["[avgpool] [route] layers=-2"] = "net.cfg:7: -2 names no earlier layer",
       ["[max] [avg] [route] layers=0,1"] = "net.cfg:8: layer 0 is 3x3, but layer 1 is 1x1",
+      ["[upsample] stride=-2"] = "net.cfg:6: stride=-2 does not fit an input of 3x3",
+      ["[conv] size=2 dilation=2"] = "net.cfg:7: dilation needs an odd size and pad=1",
       ["[avgpool] stride"] = 'net.cfg:6: expected "[section]" or "key=value"',
       ["[conv] filters=255 [yolo] classes=4 num=2 anchors=1,1,2,2"] = "net.cfg:6: 255 channels go into the [yolo] at line 7, which needs (4 classes + 5) x 2 anchors; set filters=18",
       ["[conv] filters=6 [yolo] classes=1 mask=1 anchors=1,1"] = "net.cfg:9: the mask has 1, but num=1",
@@ -86,12 +88,32 @@ describe("a cfg", function()
       ["[maxpool] size=3 stride=2"] = { -1, -2, -4, -5 },
       ["[maxpool] size=2 stride_x=2 padding=0"] = { -1, -4 },
       ["[avgpool] [upsample] scale=2"] = { -10, -10, -10, -10 },
+      ["[upsample] stride=-3 scale=2"] = { -90 },
+      ["[max] size=1 [max] size=1 stride=2 [shortcut] from=0"] = { -2, -5, -13, -12 },
+      ["[max] size=1 [avg] [shortcut] from=0"] = { -6 },
+      ["[max] size=1 stride=2 [upsample] [shortcut] from=0 [max] size=1 stride_y=4"] = {
+        -2,
+        -1,
+        -6,
+        -3,
+      },
+      ["[avg] [upsample] stride=1 scale=.2 [shortcut] from=1 activation=lhtan"] = { -0.002 },
+      ["[avg] [shortcut] from=0 activation=plse"] = { -0.06 },
+      ["[avg] [upsample] stride=1 scale=.1 [shortcut] from=1 activation=hard_mish"] = { -0.5 },
       ["[crop] crop_width=2 crop_height=1"] = { -9, -11 },
       ["[avgpool] [route] layers=0,0 [shortcut] from=0 activation=leaky"] = { -1, -0.5 },
       ["[avgpool] [upsample] [softmax] groups=2 [cost]"] = { 0.5, 0.5, 0.5, 0.5 },
     } do
       expect.close(wanted, support.net(START .. text):eval()(x), 1e-6, text)
     end
+  end)
+
+  everywhere("passes a flattened gradient through an upsample by 1", function()
+    local x, dy = dnn.parameter(dnn.ones(2, 3, 3, 3)), dnn.randn(2, 27)
+    local net = support.net "[net] width=3 height=3 channels=3 [upsample] stride=1"
+    local total = (net(x):flatten(2) * dy):sum()
+    total:backward()
+    assert.same(dy:totable(), x.grad:flatten(2):totable())
   end)
 
   everywhere("crops anywhere and mirrors while it trains", function()

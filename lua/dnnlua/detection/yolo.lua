@@ -48,6 +48,12 @@ yolo.OPTIONS = OPTIONS
 ---The channels of an anchor that come before its classes.
 yolo.FIELDS = 5
 
+---What a head takes and gives.
+---@param head { mask: integer[] }
+---@param classes integer
+---@return integer
+function yolo.channels(head, classes) return #head.mask * (yolo.FIELDS + classes) end
+
 ---@param owner string
 ---@param anchor any
 ---@return number width, number height
@@ -82,7 +88,7 @@ end
 ---@return dnn.Tensor
 local function by_channel(head, device, centre, size, score)
   local numbers, each = {}, yolo.FIELDS + head.classes
-  for i = 0, #head.mask * each - 1 do
+  for i = 0, yolo.channels(head, head.classes) - 1 do
     numbers[i + 1] = i % each < 2 and centre or i % each < 4 and size or score
   end
   return create.tensor(numbers, { device = device }):reshape(1, #numbers, 1, 1)
@@ -96,7 +102,7 @@ yolo.Layer = module.define("Yolo", {
   init = function(self, given) self.options = read_options(given) end,
   forward = function(self, input)
     local head = self.options
-    local channels, scale = #head.mask * (yolo.FIELDS + head.classes), head.scale_x_y
+    local channels, scale = yolo.channels(head, head.classes), head.scale_x_y
     if input:dim() ~= 4 or input:size(2) ~= channels then
       errors.reject("Yolo", "expects %d channels and got %s", channels, shapes.format(input.shape))
     end

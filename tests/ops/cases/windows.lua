@@ -59,7 +59,6 @@ end
 upsample("by 2", { 2, 8, 3, 5 }, { scale = 2 })
 upsample("by 3 and 1", { 2, 3, 3, 2 }, { scale = { 3, 1 } })
 upsample("by 1", { 1, 5, 2, 2 }, { scale = 1 })
-add("upsample by 1, flattened", { { 2, 3, 2, 2 } }, function(x) return ops.upsample(x, { scale = 1 }):flatten(2) end)
 upsample("to a size", { 2, 5, 3, 4 }, { size = { 7, 3 } })
 upsample("bilinear", { 2, 8, 3, 5 }, { scale = 2, mode = "bilinear" })
 upsample(

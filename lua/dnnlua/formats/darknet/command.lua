@@ -11,8 +11,13 @@ local values = require "dnnlua.cli.flags"
 
 local command = {}
 
--- They are about windows, and there are none.
-local IDLE_SWITCHES = { "dont_show", "dontuse_opencv" }
+-- They are about windows and charts, and there are none. With each, the values that it takes.
+local IDLE_OPTIONS =
+  { dont_show = 0, dontuse_opencv = 0, show = 0, show_imgs = 0, mjpeg_port = 1, chart = 1 }
+
+---@param format string
+---@param ... any
+function command.say(format, ...) print(format:format(...)) end
 
 ---@param text string
 ---@return string[]? ids
@@ -36,8 +41,8 @@ function command.parser(name, description, actions)
   parser:flag("--clear", "train: count the iterations from 0")
   parser:option("-i --gpus", "the GPU, or for training several"):convert(gpu_ids)
   parser:flag("--nogpu"):hidden(true)
-  for _, switch in ipairs(IDLE_SWITCHES) do
-    parser:flag("--" .. switch):hidden(true)
+  for option, count in pairs(IDLE_OPTIONS) do
+    parser:option("--" .. option):args(count):hidden(true)
   end
   return parser
 end
@@ -112,7 +117,7 @@ end
 function command.timed(path, predict)
   local began = core.clock()
   local result = predict()
-  print(("%s: Predicted in %f milli-seconds."):format(path, 1000 * (core.clock() - began)))
+  command.say("%s: Predicted in %f milli-seconds.", path, 1000 * (core.clock() - began))
   return result
 end
 

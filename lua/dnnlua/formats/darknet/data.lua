@@ -13,6 +13,7 @@ local preprocessing = require "dnnlua.models.preprocessing"
 local record_sets = require "dnnlua.data.record_sets"
 local sampling = require "dnnlua.data.sampling"
 local sections = require "dnnlua.formats.darknet.sections"
+local yolo = require "dnnlua.detection.yolo"
 
 local PATH = { "string" }
 
@@ -69,7 +70,7 @@ end
 function Data:introduce(net)
   if (self.classes or net.class_count) ~= net.class_count then
     local head, own = net.definition.heads[1], net.class_count
-    local filters = head and head.shape[1] // (own + 5) * (self.classes + 5)
+    local filters = head and yolo.channels(head.keys, self.classes)
     local advice = head
         and ("in each [yolo] set classes=%d, and before it filters=%d"):format(
           self.classes,

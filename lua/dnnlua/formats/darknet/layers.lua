@@ -108,7 +108,11 @@ KINDS.route = {
     local layer, groups, channels = context.layers[#context.layers], keys.groups, 0
     local mismatch = find_mismatch(layer)
     if mismatch then
-      section:reject("layers", "%s, and they must match; are width and height multiples of 32?", mismatch)
+      section:reject(
+        "layers",
+        "%s, and they must match; are width and height multiples of 32?",
+        mismatch
+      )
     elseif keys.group_id >= groups then
       section:reject("group_id", "group_id must be below groups, which is %d", groups)
     end
@@ -249,7 +253,7 @@ end
 ---@param input dnn.Shape
 ---@param layers dnn.darknet.Layer[]
 local function check_filters(head, input, layers)
-  local needed, own = #head.mask * (yolo.FIELDS + head.classes), layers[#layers].section
+  local needed, own = yolo.channels(head, head.classes), layers[#layers].section
   if input[1] == needed then return end
   local before = layers[#layers - 1] or layers[#layers]
   local message =
@@ -286,6 +290,7 @@ KINDS.yolo = {
       head[name] = keys[name]
     end
     head.anchors, head.mask = read_anchors(keys, section)
+    keys.mask = head.mask
     head.stride = { context.input[2] / input[2], context.input[3] / input[3] }
     head.nms_beta = ({ greedynms = 0.6, diounms = keys.beta_nms })[keys.nms_kind]
     check_filters(head, input, context.layers)

@@ -57,7 +57,7 @@ local function fit(x, dim, size)
   return lack > 0 and x:pad(dim, 0, lack) or lack < 0 and x:slice(dim, 1, size) or x
 end
 
----Brings an image's side to `size`, by taking every so many pixels or by putting zeros between them.
+---Brings an image's side to `size`: it takes every so many pixels, or puts zeros between them.
 ---@param x dnn.Tensor
 ---@param dim integer
 ---@param size integer

@@ -105,7 +105,7 @@ local function resize_heads(definition, classes)
     if not (before and before.kind.size_key) then
       head.section:reject(nil, "replace_head needs a [convolutional] before it")
     end
-    resize(before, head.shape[1] // (yolo.FIELDS + head.keys.classes) * (yolo.FIELDS + classes))
+    resize(before, yolo.channels(head.keys, classes))
     edits[#edits + 1] = { section = head.section, key = "classes", value = classes }
   end
   for i = #layers, 1, -1 do

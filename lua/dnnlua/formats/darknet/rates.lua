@@ -17,7 +17,7 @@ local POLICIES = {
 function POLICIES.steps(s, i)
   local factor = 1
   for j, step in ipairs(s.steps) do
-    if step > i then break end
+    if math.floor(step) > i then break end
     factor = factor * s.scales[j]
   end
   return factor

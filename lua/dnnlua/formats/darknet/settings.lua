@@ -19,7 +19,7 @@ local SCHEMA = {
     policy = { POLICIES, "constant" },
     burn_in = { "whole", 0 },
     power = { "number", 4 },
-    steps = { "integer", is_list = true },
+    steps = { "number", is_list = true }, -- scripts write 0.8 * max_batches as it comes
     scales = { "amount", is_list = true },
     step = { "count", 1 },
     scale = { "amount", 1 },

@@ -115,8 +115,12 @@ weighted.convolutional = {
     end
     for axis = 1, 2 do
       -- Darknet sizes the output without the dilation, and scrambles it if that makes a difference.
-      local function steps(gap) return (input[axis + 1] - 1 + (2 * pad - size + 1) * gap) // stride[axis] end
-      if steps(dilation) ~= steps(1) then section:reject("dilation", "dilation needs an odd size and pad=1") end
+      local function steps(gap)
+        return (input[axis + 1] - 1 + (2 * pad - size + 1) * gap) // stride[axis]
+      end
+      if steps(dilation) ~= steps(1) then
+        section:reject("dilation", "dilation needs an odd size and pad=1")
+      end
       shape[axis + 1] = steps(1) + 1
     end
     local settings = {

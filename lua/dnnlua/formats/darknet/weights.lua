@@ -88,7 +88,7 @@ function weights.save(net, path, seen, layers)
     write(VERSION:pack(table.unpack(WRITTEN)) .. ("<i8"):pack(seen))
     for index = 0, math.min(layers or math.huge, #net.definition.layers) - 1 do
       for _, tensor in ipairs(weighted.tensors(net[index])) do
-        write(tensor:tobytes())
+        write(tensor:detach():flatten():tobytes()) -- the device reorders it faster than the host
       end
     end
   end)
