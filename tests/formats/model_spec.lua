@@ -2,7 +2,7 @@
 local caffe = require "tests.caffe.support"
 local dnn = require "dnnlua"
 local expect = require "tests.support.expect"
-local json = require "dkjson"
+local json = require "dnnlua.util.json"
 local model = require "dnnlua.formats.model"
 local nets = require "tests.formats.nets"
 local preprocessing = require "dnnlua.models.preprocessing"
@@ -260,7 +260,7 @@ end)
 describe("a damaged model file", function()
   local function damaged(from, to)
     local description, tensors = model.describe(nets.classifier())
-    local text = model.to_json(description)
+    local text = json.encode(description)
     local first, last = assert(text:find(from, 1, true))
     local metadata = { dnnlua = text:sub(1, first - 1) .. to .. text:sub(last + 1) }
     dnn.save(box.path "bad.safetensors", tensors, { metadata = metadata })

@@ -3,7 +3,7 @@ local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
 local find_splits = require "dnnlua.data.splits"
-local json = require "dkjson"
+local json = require "dnnlua.util.json"
 local labels = require "dnnlua.data.labels"
 local lfs = require "lfs"
 local options = require "dnnlua.util.options"
@@ -67,8 +67,8 @@ end
 local function read_notes(database)
   local path = database .. "/" .. lmdb.NOTES
   if not files.kind(path) then return {} end
-  local _, notes = pcall(json.decode, files.head(path)) -- deep nesting overflows the stack
-  if type(notes) ~= "table" then errors.raise("%s is not JSON; correct it or remove it", path) end
+  local notes = json.decode(files.head(path))
+    or errors.raise("%s is not JSON; correct it or remove it", path)
   local known = { classes = notes.classes, channels = notes.channels, raw_order = notes.raw_order }
   return options.read(
     path,

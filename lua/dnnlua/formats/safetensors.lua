@@ -2,7 +2,7 @@
 local elements = require "dnnlua.data.elements"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
-local json = require "dkjson"
+local json = require "dnnlua.util.json"
 local options = require "dnnlua.util.options"
 local shapes = require "dnnlua.compile.shape"
 
@@ -28,10 +28,8 @@ local function read_header(path, file)
     errors.raise("%s is not a .safetensors file", path)
   end
   local text = files.read(path, file, length)
-  local parsed, header = pcall(json.decode, text) -- deep nesting overflows the stack
-  if not (parsed and header and text:find "^%s*{") then
-    errors.raise("%s: its header is damaged", path)
-  end
+  local header = json.decode(text)
+  if not (header and text:find "^%s*{") then errors.raise("%s: its header is damaged", path) end
   return header --[[@as table]]
 end
 
@@ -136,7 +134,7 @@ local function encode_metadata(metadata)
   local members = {}
   for i, key in ipairs(sorted_names(metadata, "a metadata key")) do
     local text = check_text("metadata " .. errors.show(key), metadata[key])
-    members[i] = json.quotestring(key) .. ":" .. json.quotestring(text)
+    members[i] = json.encode(key) .. ":" .. json.encode(text)
   end
   return ('"%s":{%s}'):format(METADATA, table.concat(members, ","))
 end
@@ -151,7 +149,7 @@ local function encode_header(names, tensors, metadata)
     local tensor = tensors[name]
     local finish = offset + tensor:numel() * shapes.BYTES[tensor.dtype]
     members[#members + 1] = ('%s:{"dtype":"%s","shape":[%s],"data_offsets":[%d,%d]}'):format(
-      json.quotestring(name),
+      json.encode(name),
       tensor.dtype:upper(),
       table.concat(tensor.shape, ","),
       offset,

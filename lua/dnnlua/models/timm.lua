@@ -4,7 +4,7 @@ local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
 local formats = require "dnnlua.formats"
 local hub = require "dnnlua.models.hub"
-local json = require "dkjson"
+local json = require "dnnlua.util.json"
 local matches = require "dnnlua.util.glob"
 local options = require "dnnlua.util.options"
 local preprocessing = require "dnnlua.models.preprocessing"
@@ -76,8 +76,7 @@ end
 ---@return dnn.timm.Config
 function timm.read_config(path)
   if not path then return options.read(timm.CONFIG, {}, CONFIG) end
-  local is_parsed, all = pcall(json.decode, files.head(path))
-  if not is_parsed or type(all) ~= "table" then errors.raise("%s is not a JSON object", path) end
+  local all = json.decode(files.head(path)) or errors.raise("%s is not a JSON object", path)
   local inner, known = type(all.pretrained_cfg) == "table" and all.pretrained_cfg or {}, {}
   for name in pairs(CONFIG) do
     known[name] = all[name] or inner[name]

@@ -1,5 +1,5 @@
 -- TensorBoard's event files: Event messages, each framed by its length and two checksums.
-local json = require "dnnlua.report.json"
+local json = require "dnnlua.util.json"
 local wire = require "dnnlua.formats.protobuf.wire"
 
 local events = {}

@@ -2,7 +2,7 @@
 local History = require "dnnlua.report.history"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
-local json = require "dnnlua.report.json"
+local json = require "dnnlua.util.json"
 local lfs = require "lfs"
 local options = require "dnnlua.util.options"
 local records = require "dnnlua.report.records"

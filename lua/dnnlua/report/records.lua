@@ -1,7 +1,7 @@
 -- Reads what a run has recorded in its folder. doc/reports.md has the formats.
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
-local json = require "dnnlua.report.json"
+local json = require "dnnlua.util.json"
 local phase = require "dnnlua.util.phase"
 
 local records = {}
@@ -39,7 +39,7 @@ function records.each_entry(folder, visit)
   local _ <close> = phase("reading " .. path)
   local number, damaged = 0, {}
   for line in file:lines "L" do
-    local entry = json.decode(line)
+    local entry = json.decode_figures(line)
     number = number + 1
     if is_entry(entry) then
       visit(entry --[[@as dnn.Entry]], (line:gsub("\r?\n$", "")))
@@ -57,7 +57,7 @@ end
 ---@return table? content nil if the file is missing, damaged or another program's
 function records.read(folder, name)
   local path = folder .. "/" .. name
-  local content = files.kind(path) and json.decode(files.head(path))
+  local content = files.kind(path) and json.decode_figures(files.head(path))
   if not content or content.format ~= records.FORMATS[name] then return nil end
   if content.version ~= records.VERSION then
     local message =

@@ -8,7 +8,7 @@ local divergence = require "dnnlua.solver.divergence"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
 local folder = require "dnnlua.solver.folder"
-local json = require "dnnlua.report.json"
+local json = require "dnnlua.util.json"
 local options = require "dnnlua.util.options"
 local phase = require "dnnlua.util.phase"
 local portrait = require "dnnlua.solver.portrait"
@@ -46,7 +46,7 @@ function Archive.new(solver)
     solver = solver,
     out = settings.out,
     portrait = likeness,
-    recipe = json.decode(json.encode(own)),
+    recipe = json.decode_figures(json.encode(own)),
     first_knobs = snapshot.knobs(solver),
     on_disk = {},
     kept = settings.checkpoints,

@@ -2,7 +2,7 @@
 -- doc/formats.md has the format.
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
-local json = require "dnnlua.report.json"
+local json = require "dnnlua.util.json"
 local options = require "dnnlua.util.options"
 local safetensors = require "dnnlua.formats.safetensors"
 local seal = require "dnnlua.formats.seal"
@@ -60,7 +60,7 @@ function checkpoint.read(path)
     if not tostring(tensors):find(path, 1, true) then error(tensors, 0) end
     return nil, (tostring(tensors):gsub(" %([^()]*:%d+%)$", ""))
   end
-  local training = json.decode(metadata.training or "") or {}
+  local training = json.decode_figures(metadata.training or "") or {}
   if math.type(training.version) and training.version > VERSION then
     local message = "%s has checkpoint format %s, and this dnnlua reads up to %d; upgrade dnnlua"
     errors.raise(message, path, training.version, VERSION)

@@ -1,6 +1,7 @@
 -- The part of a run's files that makes them models: the net's description, with the classes and the
 -- preprocessing of the data that it is trained on.
 local core = require "dnnlua.core"
+local json = require "dnnlua.util.json"
 local model = require "dnnlua.formats.model"
 local options = require "dnnlua.util.options"
 local preprocessing = require "dnnlua.models.preprocessing"
@@ -29,8 +30,8 @@ local function describe(settings)
   end
   local bare = options.merge(description)
   bare.classes, bare.preprocessing = nil, nil
-  local operations = ("#%08x"):format(core.crc32(model.to_json(bare)))
-  return { json = model.to_json(description), extras = extras, operations = operations }
+  local operations = ("#%08x"):format(core.crc32(json.encode(bare)))
+  return { json = json.encode(description), extras = extras, operations = operations }
 end
 
 ---A net that cannot be described still trains and resumes.

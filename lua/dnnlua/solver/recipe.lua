@@ -2,7 +2,7 @@
 local core = require "dnnlua.core"
 local define = require("dnnlua.nn.module").define
 local host = require "dnnlua.tensor.host"
-local json = require "dnnlua.report.json"
+local json = require "dnnlua.util.json"
 local options = require "dnnlua.util.options"
 local precision = require "dnnlua.precision"
 local record = require "dnnlua.formats.model.record"

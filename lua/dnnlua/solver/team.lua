@@ -1,6 +1,7 @@
 -- What keeps the ranks of a run in step, on the host. A process on its own passes through it.
 local core = require "dnnlua.core"
 local data = require "dnnlua.formats.model.data"
+local json = require "dnnlua.util.json"
 local ranks = require "dnnlua.ranks"
 local state = require "dnnlua.tensor.state"
 
@@ -18,8 +19,8 @@ local team = {}
 function team.agree(own)
   if ranks.count == 1 then return own end
   local agreed = {}
-  for _, text in ipairs(ranks.gather(next(own) and data.to_json(own) or "")) do
-    for key, value in pairs(text ~= "" and data.from_json(text) or {}) do
+  for _, text in ipairs(ranks.gather(next(own) and json.encode(own) or "")) do
+    for key, value in pairs(text ~= "" and json.decode(text) or {}) do
       agreed[key] = agreed[key] or value
     end
   end
@@ -36,12 +37,12 @@ local function share_from(source, original)
     table.insert(tensors, tensor)
     return { ["$tensor"] = { #tensors, tensor.dtype, tensor.shape } }
   end
-  local text = send(is_source and data.to_json(data.encode(original, tag_of)))
+  local text = send(is_source and json.encode(data.encode(original, tag_of)))
   local function receive(facts)
     local bytes = send(is_source and tensors[facts[1]]:tobytes())
     return tensors[facts[1]] or core.from_bytes(facts[2], facts[3], bytes)
   end
-  return data.decode(data.from_json(text), { ["$tensor"] = receive })
+  return data.decode(json.decode(text), { ["$tensor"] = receive })
 end
 
 ---Gives every rank a table of rank 0's, which may hold tensors on the CPU.

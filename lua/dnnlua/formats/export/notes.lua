@@ -3,6 +3,7 @@ local caffe_messages = require "dnnlua.data.caffe_messages"
 local data = require "dnnlua.formats.model.data"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
+local json = require "dnnlua.util.json"
 local npy = require "dnnlua.formats.npy"
 local options = require "dnnlua.util.options"
 local shapes = require "dnnlua.compile.shape"
@@ -81,7 +82,7 @@ end
 
 ---@param job dnn.ExportJob
 function notes.write(job)
-  notes.write_file(job, job.stem .. ".info.json", data.to_json(notes.of(job)) .. "\n")
+  notes.write_file(job, job.stem .. ".info.json", json.encode(notes.of(job)) .. "\n")
   local lines, steps = {}, job.stored.preprocessing or {}
   for i, name in ipairs(job.stored.classes or {}) do
     lines[i] = tostring(name):gsub("[\r\n]", " ") .. "\n"

@@ -4,6 +4,7 @@ local caffe_plain = require "dnnlua.formats.caffe.plain"
 local data = require "dnnlua.formats.model.data"
 local describe = require("dnnlua.formats.model.describe").describe
 local files = require "dnnlua.data.files"
+local json = require "dnnlua.util.json"
 local layers = require "dnnlua.formats.model.layers"
 local options = require "dnnlua.util.options"
 local replay = require "dnnlua.formats.model.replay"
@@ -267,7 +268,7 @@ function Writer:text()
     local init = "  init = function(self)\n" .. indented(self.lines, 2) .. "  end,\n\n"
     made = self:class(data.decode(root.kind), init .. spell_forward(root.forward)) .. "()\n"
   end
-  local is_referred_to = data.to_json(self.description.modules):find('{"$net":', 1, true)
+  local is_referred_to = json.encode(self.description.modules):find('{"$net":', 1, true)
   local start, finish =
     is_referred_to and "local net\n\n" or "",
     self.suffix and LOAD_WEIGHTS:gsub("SUFFIX", self.suffix) or ""

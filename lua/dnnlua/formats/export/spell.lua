@@ -1,5 +1,6 @@
 -- Spells values and stored programs as Lua.
 local data = require "dnnlua.formats.model.data"
+local json = require "dnnlua.util.json"
 local ops = require "dnnlua.ops"
 local options = require "dnnlua.util.options"
 
@@ -30,7 +31,7 @@ end
 local function spell_number(number)
   if number ~= number then return "(0 / 0)" end
   if math.abs(number) == math.huge then return number > 0 and "math.huge" or "-math.huge" end
-  return data.digits(number)
+  return json.digits(number)
 end
 
 ---@param item any

@@ -3,6 +3,7 @@
 local data = require "dnnlua.formats.model.data"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
+local json = require "dnnlua.util.json"
 local model = require "dnnlua.formats.model"
 local notes = require "dnnlua.formats.export.notes"
 local options = require "dnnlua.util.options"
@@ -64,13 +65,13 @@ function format.write(job)
   if
     architecture
     and files.kind(path)
-    and not (data.from_json(files.head(path)) or {}).architecture
+    and not (json.decode(files.head(path)) or {}).architecture
   then
     errors.raise("%s is not timm's, and would be lost; export to another folder", path)
   end
   model.save(job.net, job.path, job.stored)
   if architecture then
-    notes.write_file(job, path, data.to_json(config_of(job, architecture)) .. "\n")
+    notes.write_file(job, path, json.encode(config_of(job, architecture)) .. "\n")
   end
 end
 

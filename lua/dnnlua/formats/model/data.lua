@@ -1,6 +1,5 @@
 -- Lua values as JSON. What JSON lacks is a tag: an object whose one key starts with "$".
 local errors = require "dnnlua.util.errors"
-local json = require "dkjson"
 local options = require "dnnlua.util.options"
 
 local data = {}
@@ -121,38 +120,6 @@ end
 function data.decode_all(list, readers)
   local items = data.decode(list, readers)
   return table.unpack(items, 1, #list)
-end
-
----The shortest digits that give a finite number back.
----@param number number
----@return string
-function data.digits(number)
-  local short = tostring(number)
-  if tonumber(short) == number then return short end
-  local long = ("%.17g"):format(number)
-  return long:find "[.e]" and long or long .. ".0"
-end
-
----Unlike dkjson's, this text has sorted keys and every digit.
----@param item any as `encode` gives it
----@return string
-function data.to_json(item)
-  if type(item) == "number" then return data.digits(item) end
-  if type(item) ~= "table" then
-    return json.encode(item) --[[@as string]]
-  end
-  local parts, is_list = {}, data.is_list(item)
-  for i, key in ipairs(options.sorted_keys(item)) do
-    parts[i] = (is_list and "" or json.quotestring(key) .. ":") .. data.to_json(item[key])
-  end
-  return (is_list and "[%s]" or "{%s}"):format(table.concat(parts, ","))
-end
-
----@param text string
----@return table? item nil unless the text is a JSON object or list
-function data.from_json(text)
-  local parsed, item = pcall(json.decode, text, 1, nil, nil, nil) -- deep nesting can raise
-  return parsed and type(item) == "table" and item or nil
 end
 
 return data

@@ -1,9 +1,9 @@
 -- Model files: safetensors that also describe their net, so that it loads without its script.
 local build = require "dnnlua.formats.model.build"
-local data = require "dnnlua.formats.model.data"
 local describe = require("dnnlua.formats.model.describe").describe
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
+local json = require "dnnlua.util.json"
 local nn = require "dnnlua.nn"
 local options = require "dnnlua.util.options"
 local phase = require "dnnlua.util.phase"
@@ -48,9 +48,6 @@ end
 
 model.build = build
 
----@type fun(description: dnn.Description): string
-model.to_json = data.to_json
-
 ---Writes a net with all that `dnn.models.load` needs to make it again: whole, or not at all.
 ---@param net dnn.Module
 ---@param path string ends in .safetensors
@@ -62,7 +59,7 @@ function model.save(net, path, settings)
     errors.raise("dnn.models.save: %s must end in .safetensors", path)
   end
   local description, tensors = model.describe(net, settings)
-  safetensors.save(path, tensors, { metadata = { [model.KEY] = data.to_json(description) } })
+  safetensors.save(path, tensors, { metadata = { [model.KEY] = json.encode(description) } })
 end
 
 ---The model file that a path stands for: itself, or a run's result, best test or last checkpoint.
@@ -91,7 +88,7 @@ function model.load(path)
   seal.check(path)
   local tensors, metadata = safetensors.load(path, function(tensor) return tensor end)
   local text = metadata[model.KEY]
-  local description = type(text) == "string" and data.from_json(text)
+  local description = type(text) == "string" and json.decode(text)
   if not description then errors.raise("%s: its description of the net is damaged", path) end
   local is_built, net = pcall(build, description, tensors)
   if is_built then return net end

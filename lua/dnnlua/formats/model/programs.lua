@@ -3,6 +3,7 @@
 -- that each step gives.
 local data = require "dnnlua.formats.model.data"
 local inputs = require "dnnlua.formats.model.inputs"
+local json = require "dnnlua.util.json"
 local options = require "dnnlua.util.options"
 local record = require "dnnlua.formats.model.record"
 local sizes = require "dnnlua.formats.model.sizes"
@@ -240,7 +241,7 @@ local function programs_with(samples, freedom)
   local groups, result = {}, {}
   for _, sample in ipairs(samples) do
     local key = sample.change <= freedom.change
-      and data.to_json(signature(sample, freedom.fixed_from))
+      and json.encode(signature(sample, freedom.fixed_from))
     if key and not groups[key] then
       groups[key] = {}
       table.insert(groups, groups[key])
@@ -273,7 +274,7 @@ function programs.of(samples, around)
     end
     if not found then return nil end
     for _, program in ipairs(found) do
-      local text = data.to_json(program)
+      local text = json.encode(program)
       if by_text[text] then
         by_text[text].training = nil
       else

@@ -1,9 +1,9 @@
 -- Writes a graph as ONNX. Everything in it is f32, but for comparisons that only Where reads and
 -- for outputs that are whole numbers.
 local Graph = require "dnnlua.formats.export.graph"
-local data = require "dnnlua.formats.model.data"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
+local json = require "dnnlua.util.json"
 local new_names = require "dnnlua.formats.export.names"
 local notes = require "dnnlua.formats.export.notes"
 local ops = require "dnnlua.formats.onnx.ops"
@@ -150,8 +150,8 @@ function onnx.write(job)
   end
   local known = notes.of(job)
   model.metadata = {
-    classes = known.classes and data.to_json(known.classes),
-    preprocessing = known.preprocessing and data.to_json(known.preprocessing),
+    classes = known.classes and json.encode(known.classes),
+    preprocessing = known.preprocessing and json.encode(known.preprocessing),
   }
   local pieces, size = proto.model(model)
   if size > LARGEST_MESSAGE then

@@ -1,16 +1,23 @@
 -- JSON that any reader takes, whatever it is made from: valid UTF-8, with its keys in order. JSON
--- has no NaN or infinity, so they are written as null, and null is read as NaN.
-local digits = require("dnnlua.formats.model.data").digits
+-- has no NaN or infinity, so they are written as null.
 local dkjson = require "dkjson"
 local errors = require "dnnlua.util.errors"
 local options = require "dnnlua.util.options"
 
 local json = {}
 
--- dkjson would round to 14 digits.
-local EXACT = { __tojson = function(boxed) return digits(boxed[1]) end }
+---The shortest digits that give a finite number back.
+---@param number number
+---@return string
+function json.digits(number)
+  local short = tostring(number)
+  if tonumber(short) == number then return short end
+  local long = ("%.17g"):format(number)
+  return long:find "[.e]" and long or long .. ".0"
+end
 
-local FIRST_KEYS = { "format", "version", "kind", "step", "epoch" }
+-- dkjson would round to 14 digits.
+local EXACT = { __tojson = function(boxed) return json.digits(boxed[1]) end }
 
 ---Replaces the bytes that are not UTF-8, as in a file's name from another system.
 ---@param text string
@@ -22,17 +29,6 @@ function json.text(text)
     _, fault = utf8.len(text, fault)
   end
   return text
-end
-
----@param map table
----@return string[]
-local function key_order(map)
-  local rest = options.merge(map)
-  for _, key in ipairs(FIRST_KEYS) do
-    rest[key] = nil
-  end
-  local order, sorted = { table.unpack(FIRST_KEYS) }, options.sorted_keys(rest)
-  return table.move(sorted, 1, #sorted, #order + 1, order)
 end
 
 ---A copy in which anything but data has become its description.
@@ -55,10 +51,10 @@ local function plain(value, above)
     copy[is_list and key or json.text(tostring(key))] = plain(item, above)
   end
   above[value] = nil
-  return is_list and copy or setmetatable(copy, { __jsonorder = key_order(copy) })
+  return is_list and copy or setmetatable(copy, { __jsonorder = options.sorted_keys(copy) })
 end
 
----@param value table
+---@param value any
 ---@param indent? boolean
 ---@return string
 function json.encode(value, indent)
@@ -66,11 +62,17 @@ function json.encode(value, indent)
 end
 
 ---@param text string
----@return table? object nil unless the text is one whole object
-function json.decode(text)
-  local ok, value, after = pcall(dkjson.decode, text, 1, 0 / 0, nil, nil)
+---@param null? any what stands for null; nil by default
+---@return table? value nil unless the text is one whole object or list
+function json.decode(text, null)
+  local ok, value, after = pcall(dkjson.decode, text, 1, null, nil, nil) -- deep nesting can raise
   local is_whole = ok and type(value) == "table" and not text:find("%S", after)
   return is_whole and value or nil
 end
+
+---For text in which null stands for a NaN that `encode` was given.
+---@param text string
+---@return table?
+function json.decode_figures(text) return json.decode(text, 0 / 0) end
 
 return json
