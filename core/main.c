@@ -9,7 +9,10 @@
 #include <string.h>
 #include <unistd.h>
 
+enum { EXIT_INTERRUPTED = 130 };
+
 static lua_State *state;
+static volatile sig_atomic_t is_patient, was_interrupted;
 static const char UNBROKEN = 0; // its address is a key in the registry
 
 // Whether the function that runs is in a file that must not be interrupted. One in C counts as part
@@ -45,13 +48,16 @@ static void raise_interrupt(lua_State *L, lua_Debug *event) {
 static void on_interrupt(int number) {
     static const char ADVICE[] = "\ndnnlua: stopping after this step; Ctrl-\\ ends the process\n";
     if (lua_gethook(state)) (void)!write(STDERR_FILENO, ADVICE, sizeof ADVICE - 1);
+    was_interrupted = !is_patient;
     lua_sethook(state, raise_interrupt, LUA_MASKCALL | LUA_MASKLINE, 0);
 }
 
 // lua/dnnlua/cli/init.lua describes it.
 static int catch_interrupt(lua_State *L) {
+    is_patient = lua_toboolean(L, 2);
+    was_interrupted = false;
     struct sigaction action = {.sa_handler = on_interrupt,
-                               .sa_flags = lua_toboolean(L, 2) ? 0 : SA_RESETHAND};
+                               .sa_flags = is_patient ? 0 : SA_RESETHAND};
     lua_settop(L, 1);
     lua_rawsetp(L, LUA_REGISTRYINDEX, &UNBROKEN);
     if (lua_gethook(L) == raise_interrupt) lua_sethook(L, NULL, 0, 0);
@@ -144,6 +150,10 @@ int main(int argc, char **argv) {
     int status = EXIT_FAILURE;
     if (lua_pcall(state, 1, 1, 0) == LUA_OK) status = (int)lua_tointeger(state, -1);
     else fprintf(stderr, "dnnlua: %s\n", lua_tostring(state, -1));
+    // Ctrl-C may have come too late to raise its error, or the error may have been reworded.
+    if (was_interrupted && (status != EXIT_SUCCESS || lua_gethook(state)))
+        status = EXIT_INTERRUPTED;
+    lua_sethook(state, NULL, 0, 0);
     lua_close(state);
     return status;
 }

@@ -58,6 +58,17 @@ describe("the dnnlua program", function()
       box:write("a.lua", PRESS)
       assert_fails(130, "interrupted!\n  at a.lua:1", { "a.lua" })
     end)
+
+    it("exits with 130 if it comes in the last call", function()
+      local code = "io.popen('kill -INT $PPID'):read 'a'"
+      assert.equal(130, box:run({ program, "-e", "return " .. code }).status)
+    end)
+
+    it("exits with 130 if its error is reworded, but not if the script copes", function()
+      local caught = ("pcall(function() %s end)"):format(PRESS)
+      assert_fails(130, "no luck", { "-e", caught .. "error('no luck', 0)" })
+      assert.equal(0, box:run({ program, "-e", caught }).status)
+    end)
   end)
 
   describe("reports", function()
@@ -82,12 +93,12 @@ describe("the dnnlua program", function()
     end)
 
     it("a slip inside the library at the user's line", function()
-      local message = "in labels: attempt to index a nil value (local 'self'); "
+      local message = "in indices: attempt to index a nil value (local 'self'); "
         .. "call a method with a colon, as in net:eval()\n  at (command line):1"
       assert_fails(
         1,
         message,
-        { "--cpu", "-e", "dnn.data.tensors(dnn.ones(1, 1), { 1 }).labels()" }
+        { "--cpu", "-e", "dnn.data.tensors(dnn.ones(1, 1), { 1 }).indices()" }
       )
     end)
 

@@ -179,7 +179,7 @@ function command.run(flags, main)
   local problem = command.attempt(main)
   if not problem then return end
   log.write("F", ranks.speak_up() .. problem)
-  os.exit(1, true)
+  os.exit(problem:find "^interrupted!" and 130 or 1, true)
 end
 
 return command
