@@ -24,12 +24,31 @@ copy_project() {
         scripts/setup/install.sh usage "$build"
 }
 
+# What is bundled keeps its licence: the notice of its package, and the common texts that this names.
+copy_licence() {
+    real=$(realpath "$1")
+    package=$(dpkg-query -S "$real" "${real#/usr}" 2>/dev/null | sed -n '1s/[:,].*//p')
+    notice=/usr/share/doc/$package/copyright
+    if [ ! -f "$notice" ]; then
+        echo "dist: no licence was found for $1; add it to $dist/licences before you pass that on" >&2
+        return
+    fi
+    mkdir -p "$dist/licences/common"
+    cp -L "$notice" "$dist/licences/$package.txt"
+    grep -o '/usr/share/common-licenses/[A-Za-z0-9.-]*[A-Za-z0-9]' "$notice" | while read -r text; do
+        if [ -f "$text" ]; then cp -L "$text" "$dist/licences/common"; fi
+    done
+}
+
 # A module is any of NAME.lua, NAME.so and a folder NAME, wherever Lua looks for them.
 copy_module() {
     found=""
     for folder in $module_folders; do
         for path in "$folder/$1.lua" "$folder/$1.so" "$folder/$1"; do
-            if [ -e "$path" ]; then cp -RLn "$path" "$dist/lib/lua" && found=yes; fi
+            [ -e "$path" ] || continue
+            cp -RLn "$path" "$dist/lib/lua"
+            copy_licence "$(find -L "$path" -type f | head -n 1)"
+            found=yes
         done
     done
     [ -n "$found" ] || fail "the Lua module $1 is missing; run \`make setup\`"
@@ -40,10 +59,14 @@ binaries() { find "$dist/bin" "$dist/lib" -type f \( -name dnnlua -o -name '*.so
 # glibc's parts and MPI must be the server's own, and all that the CUDA plug-in adds is NVIDIA's.
 copy_shared_libraries() {
     binaries | grep -Ev 'libdnnlua_(cuda|mpi)' | xargs -d '\n' ldd | awk '$2 == "=>" { print $1, $3 }' |
+        sort -u |
         while read -r name path; do
             case ${name%%.so*} in
             libdnnlua | libc | libm | libmvec | libdl | libpthread | librt | libresolv | libutil) ;;
-            *) cp -L "$path" "$dist/lib/$name" ;;
+            *)
+                cp -L "$path" "$dist/lib/$name"
+                copy_licence "$path"
+                ;;
             esac
         done
 }

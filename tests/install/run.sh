@@ -92,6 +92,10 @@ check_archive() {
     LUA_PATH=/nowhere/?.lua LUA_CPATH=/nowhere/?.so check_program "$1" lua
     ! ldd "$1/bin/dnnlua" "$1/lib/libdnnlua.so" | grep ' => ' | grep -Fv "$1" |
         grep -Ev 'lib(c|m|mvec|dl|pthread|rt|resolv|util)\.so' || fail "the archive lacks those"
+    local name
+    for name in liblua liblmdb libjpeg libpng libgomp lua-argparse lua-busted common/GPL; do
+        compgen -G "$1/licences/$name*" >/dev/null || fail "the archive lacks the licence of $name"
+    done
     echo "ok: the archive"
 }
 
