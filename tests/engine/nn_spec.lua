@@ -286,3 +286,23 @@ describe("cross-entropy", function()
     assert.near(math.log(3), read { 1, 3 }, 2 ^ -21)
   end)
 end)
+
+describe("a method that is called with a dot", function()
+  on_cpu("is an error that says to use a colon", function()
+    local net, set = small_net(), dnn.data.tensors(dnn.ones(2, 3, 4, 4), { 1, 2 })
+    local optimizer = dnn.optim.SGD(net, { lr = 0.1 })
+    local solver =
+      dnn.Solver { net = net, train = set, optimizer = optimizer, batch_size = 2, epochs = 1 }
+    local reference, is_hook =
+      require "dnnlua.reference", { init = true, forward = true, describe = true }
+    for _, object in ipairs { net, set, optimizer, solver, dnn.compile(net) } do
+      for _, entry in ipairs(reference.class_of(object).entries) do
+        local name = entry.name:match "[%w_]*$"
+        for _, arguments in ipairs(is_hook[name] and {} or { {}, { "stem" }, { { size = 2 } } }) do
+          fails(name .. " is a method; call it with a colon", object[name], table.unpack(arguments))
+        end
+      end
+    end
+    fails("as in net:add()", net.add, nn.ReLU())
+  end)
+end)

@@ -4,6 +4,7 @@ local autograd = require "dnnlua.ops.autograd"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
 local map_nested = require "dnnlua.compile.nested"
+local need_colon = require "dnnlua.util.need_colon"
 local options = require "dnnlua.util.options"
 local precision = require "dnnlua.precision"
 local profile = require "dnnlua.compile.profile"
@@ -123,6 +124,8 @@ function Compiled:profile(...)
   self(...)
   return profile(self.latest.build, self.latest.seconds)
 end
+
+need_colon(Compiled --[[@as table]], "step", { "profile" })
 
 ---Makes a fast version of `f`, which itself runs only to be traced.
 ---

@@ -12,6 +12,7 @@ local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
 local host = require "dnnlua.tensor.host"
 local multiscale = require "dnnlua.data.multiscale"
+local need_colon = require "dnnlua.util.need_colon"
 local options = require "dnnlua.util.options"
 local sampling = require "dnnlua.data.sampling"
 local shapes = require "dnnlua.compile.shape"
@@ -284,5 +285,11 @@ function Dataset:mean_image() return statistics.mean_input(self):to(devices.defa
 ---Each channel's mean and standard deviation, in the form that `normalize` takes.
 ---@return { mean: number[], std: number[] }
 function Dataset:statistics() return statistics.per_channel(self) end
+
+-- stylua: ignore
+need_colon(Dataset, "set", {
+  "augment", "balance", "batches", "feed", "is_sorted", "labels", "mean_image", "multiscale",
+  "normalize", "prepare", "split", "statistics",
+})
 
 return Dataset

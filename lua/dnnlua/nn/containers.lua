@@ -1,6 +1,7 @@
 -- Modules that are made of other modules.
 local errors = require "dnnlua.util.errors"
 local module = require "dnnlua.nn.module"
+local need_colon = require "dnnlua.util.need_colon"
 local options = require "dnnlua.util.options"
 local plain = require "dnnlua.nn.plain"
 local pool = require "dnnlua.ops.pool"
@@ -38,6 +39,9 @@ local function add(self, layer, name)
   return self
 end
 
+local growing = { add = add }
+need_colon(growing, "net", { "add" })
+
 ---@param self dnn.Module
 ---@param list? (dnn.Module|function)[]
 local function add_all(self, list)
@@ -61,7 +65,7 @@ end
 ---@type fun(layers?: (dnn.Module|function)[]): dnn.Module
 layers.Sequential = module.define("Sequential", {
   init = add_all,
-  add = add,
+  add = growing.add,
   forward = function(self, ...)
     local values = table.pack(...)
     for _, key in ipairs(self.order) do
@@ -78,7 +82,7 @@ layers.Concat = module.define("Concat", {
     self.dim = options.read("Concat", given, { dim = { "integer", 2 } }).dim
     add_all(self, branches)
   end,
-  add = add,
+  add = growing.add,
   forward = function(self, x)
     local parts = {}
     for i, key in ipairs(self.order) do

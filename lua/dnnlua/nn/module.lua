@@ -7,6 +7,7 @@ local create = require "dnnlua.tensor.create"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
 local matches = require "dnnlua.util.glob"
+local need_colon = require "dnnlua.util.need_colon"
 local options = require "dnnlua.util.options"
 local scope = require "dnnlua.util.scope"
 local state = require "dnnlua.tensor.state"
@@ -17,7 +18,7 @@ local trace = require "dnnlua.compile.trace"
 ---@class dnn.Module: dnn.Surgery
 ---@field kind string its class's name
 ---@field training boolean
----@field keeps_statistics? boolean a frozen batch norm, which `train` leaves in eval mode
+---@field keeps_statistics? boolean a frozen batch norm, which `train` leaves in eval mode; internal
 ---@field init? fun(self: dnn.Module, ...: any)
 ---@field forward fun(self: dnn.Module, ...: any): ...
 ---@field describe? fun(self: dnn.Module): string its settings, for printing
@@ -229,8 +230,9 @@ local function define(kind, methods)
   options.check("nn.define", "the name", kind, "string")
   options.check("nn.define", "the methods", methods, "table")
   options.check("nn.define", "forward", methods.forward, "function")
-  local class =
-    options.merge(Module --[[@as table]], surgery --[[@as table]], methods, { kind = kind })
+  local inherited = options.merge(Module --[[@as table]], surgery --[[@as table]])
+  local class = options.merge(inherited, methods, { kind = kind })
+  need_colon(class, "net", options.sorted_keys(inherited))
   local metatable = {
     __name = "dnn.Module",
     __index = class,

@@ -6,6 +6,7 @@ local core = require "dnnlua.core"
 local create = require "dnnlua.tensor.create"
 local errors = require "dnnlua.util.errors"
 local grads = require "dnnlua.tensor.grads"
+local need_colon = require "dnnlua.util.need_colon"
 local options = require "dnnlua.util.options"
 local ranks = require "dnnlua.ranks"
 local shapes = require "dnnlua.compile.shape"
@@ -362,5 +363,11 @@ end
 
 ---@return string
 function Optimizer:__tostring() return ("%s after %d updates"):format(self.name, self.iteration) end
+
+need_colon(
+  Optimizer,
+  "optimizer",
+  { "backward", "parameters", "setting", "status", "step", "zero_grad" }
+)
 
 return Optimizer

@@ -14,6 +14,7 @@ local core = require "dnnlua.core"
 local divergence = require "dnnlua.solver.divergence"
 local errors = require "dnnlua.util.errors"
 local journal = require "dnnlua.report.journal"
+local need_colon = require "dnnlua.util.need_colon"
 local precision = require "dnnlua.precision"
 local random = require "dnnlua.ops.random"
 local ranks = require "dnnlua.ranks"
@@ -418,5 +419,7 @@ end
 
 ---Ends the run after the current step, with a last test. For callbacks.
 function Solver:stop() self.wants_to_stop = true end
+
+need_colon(Solver, "solver", { "run", "stop" })
 
 return new
