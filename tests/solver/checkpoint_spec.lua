@@ -258,6 +258,16 @@ describe("a run's folder", function()
     assert.is_true(weights == select(2, run(base {})))
   end)
 
+  it("refuses a changed augmentation", function()
+    local function with(probability)
+      local set = dnn.data.tensors(dnn.ones(8, 3, 1, 1), { 1, 2, 3, 1, 2, 3, 1, 2 })
+      set:augment { dnn.data.augment.erase { probability = probability } }
+      return { net = nn.Sequential { nn.Flatten(), nn.Linear(3, 3) }, train = set }
+    end
+    run(with(0.5))
+    expect.fails("train.augment.1.probability was 0.5, and is now 0.25", run, with(0.25))
+  end)
+
   it("moves the earlier run aside on a restart, and leaves the user's files", function()
     local _, weights = run {}
     box:write("run/notes.txt", "mine")

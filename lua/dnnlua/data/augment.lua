@@ -28,6 +28,7 @@ local augment = {}
 ---@field name string
 ---@field move? dnn.Move
 ---@field stage? dnn.AugmentStage
+---@field settings? table an effect's options
 ---@field draws? number[]
 ---@field apply? dnn.Effect
 ---@field mixes? boolean it joins samples, and so their targets
@@ -213,6 +214,7 @@ function augment.color_jitter(settings)
   return setmetatable({
     name = "color_jitter",
     stage = "stored",
+    settings = settings,
     draws = { 1, 1, 1, 1 },
     apply = function(x, labels, draw, recipe)
       return effects.jitter(x, draw, settings, recipe.is_bgr), labels
@@ -232,6 +234,7 @@ function augment.hsv(settings)
   return setmetatable({
     name = "hsv",
     stage = "stored",
+    settings = settings,
     draws = { 1, 1, 1 },
     apply = function(x, labels, draw, recipe)
       return effects.hsv(x, draw, settings, recipe.is_bgr), labels
@@ -256,6 +259,7 @@ function augment.erase(settings)
   return setmetatable({
     name = "erase",
     stage = "normalized",
+    settings = settings,
     draws = { 1, 1, 1, 1, 1 },
     apply = function(x, labels, draw) return effects.erase(x, draw, probability, patch), labels end,
   }, Step)
@@ -271,6 +275,7 @@ local function mixing(name, settings, alpha)
   return setmetatable({
     name = name,
     stage = "normalized",
+    settings = settings,
     mixes = true,
     draws = { 1, math.min(settings.alpha, 1e9), 1, 1 },
     apply = function(x, labels, draw, recipe)
