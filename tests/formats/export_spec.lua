@@ -101,7 +101,6 @@ describe("an exported net", function()
 
   it("names the layer with an op that does not fit, and writes nothing", function()
     for text, layer in pairs {
-      ["argsort,"] = function(x) return x:argsort() end,
       ["dropout at inference,"] = function(x) return dnn.ops.dropout(x, 0.5) end,
       ["copy_ in place,"] = function(x)
         x[{ {}, 1 }] = 0

@@ -21,8 +21,8 @@ TENSORRT = """
 Abs Add ArgMax ArgMin AveragePool Cast Ceil Clip Concat Conv ConvTranspose Cos Div Elu Equal Erf Exp
 Expand Flatten Floor Gather Gemm GlobalAveragePool GlobalMaxPool Greater HardSigmoid Identity
 LeakyRelu Less Log LogSoftmax LRN MatMul Max MaxPool Min Mul Not Pad Pow PRelu ReduceMax ReduceMean
-ReduceMin ReduceSum Relu Reshape Resize Sigmoid Sin Slice Softmax Softplus Sqrt Sub Tanh Transpose
-Where
+ReduceMin ReduceSum Relu Reshape Resize Sigmoid Sin Slice Softmax Softplus Sqrt Sub Tanh TopK
+Transpose Where
 """
 
 

@@ -146,7 +146,8 @@ function onnx.write(job)
     self:write(node, output_of[node])
   end
   for i, node in ipairs(self.nodes) do
-    model.nodes[i] = proto.node(node.op, node.inputs, node.name, node.attributes)
+    local values = node.op == "TopK" and new_name(node.name .. "_values") or nil -- go unread
+    model.nodes[i] = proto.node(node.op, node.inputs, node.name, node.attributes, values)
   end
   local known = notes.of(job)
   model.metadata = {

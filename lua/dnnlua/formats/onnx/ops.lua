@@ -80,6 +80,18 @@ function lower.upsample(shape, x, settings)
   return x
 end
 
+local EXACT_IN_F32 = 1 << 24
+
+---TensorRT 7 has no GatherElements, so each place is counted from the tensor's start.
+function lower.gather(shape, x, dim, indices)
+  local graph, count = (Graph.is_node(x) and x or indices).graph, shapes.count(x.shape)
+  if count > EXACT_IN_F32 then graph:refuse(nil, "on more than 2^24 elements") end
+  dim = arguments.dim("gather", dim, #shape)
+  local firsts = create.range(1, count):reshape(x.shape):slice(dim, 1, 1)
+  local places = (indices - 1) * shapes.count(x.shape, dim + 1) + firsts
+  return graph:call("index_select", x:reshape(-1), 1, places:reshape(-1)):reshape(shape)
+end
+
 function lower.linear(_, x, weight, bias)
   if #x.shape == 2 then return nil end
   local y = x:matmul(weight:transpose())
@@ -213,6 +225,13 @@ for op, name in pairs { argmax = "ArgMax", argmin = "ArgMin" } do
   write[op] = function(out, node, x)
     return write.add(out, node, out:as_float(out:node(name, { x }, { axis = 1 })), 1)
   end
+end
+
+function write.argsort(out, node, x, dim, settings)
+  dim = arguments.dim("sort", dim or -1, #x.shape)
+  local keys = (settings or {}).descending and x or write.mul(out, node, x, -1)
+  local places = out:node("TopK", { keys, out:integers { x.shape[dim] } }, { axis = dim - 1 })
+  return write.add(out, node, out:as_float(places), 1)
 end
 
 function write.reshape(out, node, x)

@@ -43,13 +43,15 @@ end
 ---@param inputs string[]
 ---@param output string
 ---@param attributes table<string, any>
+---@param unused? string an output before that one
 ---@return string
-function proto.node(op, inputs, output, attributes)
+function proto.node(op, inputs, output, attributes, unused)
   local encoded = {}
   for i, name in ipairs(options.sorted_keys(attributes)) do
     encoded[i] = field(1, name) .. attribute_value(attributes[name])
   end
   return repeated(1, inputs)
+    .. (unused and field(2, unused) or "")
     .. field(2, output)
     .. field(3, output)
     .. field(4, op)
