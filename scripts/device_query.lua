@@ -13,7 +13,11 @@ local NO_DRIVER = "no NVIDIA driver is installed"
 local PCI, NVIDIA, DISPLAY_CLASS = "/sys/bus/pci/devices/", "0x10de", "0x03"
 
 local flags = command.parse(
-  command.parser("device_query", "Reports versions, GPUs and caches. It fails if no card fits.")
+  command.parser(
+    "device_query",
+    "Reports versions, GPUs and caches. It fails if no card fits.",
+    true
+  )
 )
 
 local function row(label, format, ...) print(("%-11s %s"):format(label, format:format(...))) end

@@ -1,5 +1,5 @@
 -- Writes a model as ONNX, a caffemodel, safetensors or Lua.
-local command = require "dnnlua.formats.caffe.command"
+local arguments = require "dnnlua.cli.arguments"
 local dnn = require "dnnlua"
 local export = require "dnnlua.formats.export"
 local files = require "dnnlua.data.files"
@@ -9,8 +9,10 @@ local model_file = require "dnnlua.formats.model"
 local preprocessing = require "dnnlua.models.preprocessing"
 local zoo = require "dnnlua.models.zoo"
 
-local parser =
-  command.parser("export", "Writes a model for another runtime, with its labels and preprocessing.")
+local parser = arguments.parser(
+  "export",
+  "Writes a model for another runtime, with its labels and preprocessing."
+)
 flags.add_model(parser)
 parser:option("--out", "a file that ends in " .. export.EXTENSIONS):count(1)
 parser
@@ -19,7 +21,7 @@ parser
 parser:option("--batch", "the batch size of ONNX and Caffe files (default: 1)"):convert(flags.count)
 parser:option("--opset", "ONNX's, from 11 to 17 (default: 11)"):convert(flags.count)
 parser:flag("--softmax", "ONNX and Caffe files give probabilities, not scores")
-local given = command.parse(parser)
+local given = parser:parse()
 
 local format, stem = export.format_of(given.out)
 if not format then return parser:error("--out must end in " .. export.EXTENSIONS) end
@@ -53,8 +55,7 @@ end
 local function main()
   refuse_to_overwrite_model()
   dnn.use "cpu" -- only constants are computed
-  local caffe_settings = { dialect = given.dialect, stages = given.stage, level = given.level }
-  local net = dnn.models.load(given.model, given.weights, caffe_settings)
+  local net = flags.load_model(given)
   local settings = { batch_size = given.batch, opset = given.opset, softmax = given.softmax }
   settings.classes = given.classes and flags.read_classes(given.classes)
   if given.mean or given.std then net.preprocessing = preprocessing.for_model(net, given) end

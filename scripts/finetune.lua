@@ -6,6 +6,7 @@
 --   local score, model = finetune { model = "timm/resnet18.a1_in1k", data = "pets", epochs = 5 }
 local dnn = require "dnnlua"
 local arguments = require "dnnlua.cli.arguments"
+local errors = require "dnnlua.util.errors"
 local flags = require "dnnlua.cli.flags"
 local options = require "dnnlua.util.options"
 local outputs = require "dnnlua.models.outputs"
@@ -19,6 +20,10 @@ local aug = dnn.data.augment
 local OPTIONS = {
   model = { "string|table", required = true },
   weights = { "string" },
+  stage = { "table" },
+  level = { "integer" },
+  dialect = { "string" },
+  layers = { "table" },
   data = { "string", required = true },
   classes = { "table" },
   out = { "string" },
@@ -60,7 +65,7 @@ end
 ---@return dnn.Model
 local function load_model(settings)
   if type(settings.model) == "table" then return settings.model end
-  local model = dnn.models.load(settings.model, settings.weights)
+  local model = flags.load_model(settings)
   if zoo.has(settings.model) and not settings.weights then
     say(
       settings,
@@ -130,6 +135,18 @@ local function open_data(how, settings)
 end
 
 ---@param model dnn.Model
+---@param val dnn.Dataset
+local function set_input(model, val)
+  local own = model.input_shape
+  model.input_shape, model.preprocessing = val.shape, preprocessing.of(val)
+  if own[2] == val.shape[2] and own[3] == val.shape[3] then return end
+  local fits, problem = errors.try(outputs.are_probabilities, model) -- which tries the shapes
+  if fits then return end
+  local message = "the model is made for %dx%d, and does not take %dx%d; leave out --size: %s"
+  error(message:format(own[3], own[2], val.shape[3], val.shape[2], problem), 0)
+end
+
+---@param model dnn.Model
 ---@param classes string[]
 ---@param settings table
 local function adapt_model(model, classes, settings)
@@ -177,7 +194,7 @@ local function finetune(given)
   -- Image files are read with any model's channels, but IDX and CIFAR files have their own.
   if not reader.has_records then model:set_input_channels(reader.open(settings.data).shape[1]) end
   local train, val = open_data(choose_preprocessing(model, settings), settings)
-  model.input_shape, model.preprocessing = val.shape, preprocessing.of(val)
+  set_input(model, val)
   adapt_model(model, train.classes, settings)
 
   local batch = math.min(settings.batch, #train)

@@ -166,7 +166,7 @@ local function predict(request)
       request.model
     )
   end
-  local model = dnn.models.load(request.model, request.weights)
+  local model = flags.load_model(request)
   if yolo.is_detector(model) then return boxes.predict(model, paths, request) end
   if request.out then errors.raise "--out is for detectors, and this is a classifier" end
   local classifier = Classifier.new(model, request)

@@ -196,6 +196,20 @@ describe("fine-tuning", function()
     assert.is_nil(files.kind(box.folder .. "/never"))
   end)
 
+  it("says so if the model takes only its own size", function()
+    local net = nn.Sequential { nn.Flatten(), nn.Linear(3 * 4 * 4, 2) }
+    net.input_shape = { 3, 4, 4 }
+    local settings = { model = net, size = { 6, 8 } }
+    assert.error_matches(function() call(settings) end, "made for 4x4, and does not take 8x6")
+  end)
+
+  it("prints enough of a threshold that is near 1", function()
+    local set = dnn.data.tensors(dnn.tensor { { 0, 9 }, { 0, 11 } }, { 1, 2 })
+    local shown = summarise(dnn.evaluate(nn.Identity(), set)):match "probability of (.*)"
+    local odds = math.log(shown / (1 - shown))
+    assert.is_true(odds > 9.01 and odds < 11.01)
+  end)
+
   it("lists the worst classes first, with what they are taken for", function()
     local scores = dnn.tensor { { 1, 0, 0 }, { 0, 0, 1 }, { 0, 0, 1 }, { 0, 0, 1 } }
     local set = dnn.data.tensors(scores, { 1, 1, 2, 3 }, { classes = { "a", "b", "c" } })

@@ -1,3 +1,4 @@
+local Classifier = require "dnnlua.models.classifier"
 local Sandbox = require "tests.runner.sandbox"
 local blobs = require "dnnlua.formats.caffe.blobs"
 local dnn = require "dnnlua"
@@ -117,6 +118,70 @@ describe("dnnlua predict", function()
     has_scores({ 4, 0, -1.1 }, lines_of(run)[4])
   end)
 
+  it("takes an exported caffemodel's classes and preprocessing from beside it", function()
+    local net = dnn.models.load(box.folder .. "/run")
+    for _, mean in ipairs { { 0, 0, 55 }, dnn.range(1, 48):reshape(3, 4, 4) } do
+      net.preprocessing.mean = mean
+      dnn.models.save(net, box.folder .. "/own.safetensors")
+      dnn.models.export(net, box.folder .. "/ship/net.caffemodel")
+      local weights = "ship/net.caffemodel"
+      assert.equal(
+        predict("own.safetensors", "red.png").out,
+        predict("ship/net.deploy.prototxt", "--weights", weights, "red.png").out
+      )
+    end
+  end)
+
+  it("reads a prototxt with a stage and a layer type of the user's", function()
+    local extra =
+      'layer { name: "a" type: "Twice" bottom: "data" top: "data" include { stage: "b" } }\n'
+    box:write("own.prototxt", (DEPLOY:gsub("layer {", extra .. "%0", 1)))
+    box:write(
+      "twice.lua",
+      "dnn.caffe.register('Twice', { build = function() return function(x) return x * 2 end end })"
+    )
+    local weights = "--weights=job/snapshot_iter_1.caffemodel"
+    local run = predict(
+      "own.prototxt",
+      weights,
+      "--layers=twice.lua",
+      "--stage=b",
+      "--std=255",
+      "--json",
+      "red.png"
+    )
+    has_scores({ 2, 0, 0 }, lines_of(run)[1])
+  end)
+
+  it("names any model's classes as it loads, from a list or a file", function()
+    local file = box:write("names.txt", "a\r\nb\r\nc\r\n")
+    for _, name in ipairs { box.folder .. "/run", box.folder .. "/job" } do
+      for _, classes in ipairs { file, { "a", "b", "c" } } do
+        assert.same(
+          { "a", "b", "c" },
+          dnn.models.load(name, { classes = classes, quiet = true }).classes
+        )
+      end
+      expect.fails(
+        "has 3 classes, but there are 1 names",
+        dnn.models.load,
+        name,
+        { classes = { "a" }, quiet = true }
+      )
+    end
+  end)
+
+  it("does not take Ctrl-C for a file that cannot be read", function()
+    local classifier = Classifier.new(dnn.models.load(box.folder .. "/run"), { batch = 1 })
+    local paths = { box.folder .. "/red.png", box.folder .. "/gone.png" }
+    local is_first = true
+    expect.fails("interrupted!", classifier.each_file, classifier, paths, function()
+      if not is_first then return end
+      is_first = false
+      error("interrupted!", 0)
+    end)
+  end)
+
   it("gives a Caffe net BGR, and no second softmax", function()
     local weights = "job/snapshot_iter_1.caffemodel"
     local line =
@@ -178,7 +243,11 @@ describe("dnnlua predict", function()
   end)
 
   it("says what is wrong", function()
+    box:write("net.onnx", "\0")
+    box:write("net.lua", "return 1")
     for _, case in ipairs {
+      { 1, "net.onnx is for other runtimes", "net.onnx", "red.png" },
+      { 1, "net.lua is code", "net.lua", "red.png" },
       { 1, "resnet18 has no weights", "resnet18", "red.png" },
       { 1, "job holds no images", "run", "job" },
       {

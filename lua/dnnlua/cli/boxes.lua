@@ -112,7 +112,8 @@ function boxes.predict(model, paths, request)
     errors.raise("the model has %d classes, but there are %d names", count, #model.classes)
   end
   for i, path in ipairs(paths) do
-    local is_done, problem = pcall(flags.explaining, show_boxes, model, path, pictures[i], request)
+    local is_done, problem =
+      errors.try(flags.explaining, show_boxes, model, path, pictures[i], request)
     if not is_done then
       failures = failures + 1
       report(tostring(problem))

@@ -1,4 +1,5 @@
 -- The values of flags, and the flags that name a model, for the commands that take images.
+local definition = require "dnnlua.formats.caffe.definition"
 local delimited = require "dnnlua.data.delimited"
 local files = require "dnnlua.data.files"
 
@@ -21,6 +22,7 @@ local function number(wanted, accept)
 end
 
 flags.whole = number("a whole number", function(n) return n >= 0 and math.tointeger(n) end)
+flags.integer = number("a whole number", math.tointeger)
 flags.count = number(
   "a whole number of 1 or more",
   function(n) return n >= 1 and math.tointeger(n) end
@@ -66,17 +68,51 @@ local function levels(convert)
   end
 end
 
+---The flags that say how a prototxt is read.
+---@param parser any
+function flags.add_prototxt(parser)
+  parser:option("--stage", "a prototxt's stages, joined by commas"):convert(flags.words)
+  parser:option("--level", "its level"):convert(flags.integer)
+  parser
+    :option("--dialect", "whose rules it follows where Caffe's forks differ")
+    :choices(definition.DIALECTS)
+  parser:option("--layers", "a Lua file that registers layer types for it"):count "*"
+end
+
+---@param paths? string[] as --layers gives them
+function flags.register_layers(paths)
+  for _, path in ipairs(paths or {}) do
+    local chunk, problem = loadfile(path, "t")
+    if not chunk then error(problem, 0) end
+    chunk()
+  end
+end
+
+---@param request table with the flags of `add_model`
+---@return dnn.Model
+function flags.load_model(request)
+  flags.register_layers(request.layers)
+  local settings = {
+    dialect = request.dialect,
+    stages = request.stage,
+    level = request.level,
+    quiet = request.quiet,
+  }
+  return require("dnnlua.models").load(request.model, request.weights, settings)
+end
+
 ---@param parser any
 function flags.add_model(parser)
   parser
     :option("--model", "a run's folder, a name such as timm/resnet18.a1_in1k, a file or a prototxt")
     :count(1)
-  parser:option("--weights", "a prototxt's caffemodel, or safetensors for a name in the zoo")
+  parser:option("--weights", "those of a prototxt, a cfg or a name in the zoo")
   parser:option("--classes", "a file with a class's name on each line")
   parser
     :option("--mean", "in place of the model's: levels of 0 to 255, such as 104,117,123")
     :convert(levels(flags.amount))
   parser:option("--std", "likewise, what then divides them"):convert(levels(flags.positive))
+  flags.add_prototxt(parser)
 end
 
 ---@param path? any of a file with a name on each line

@@ -16,11 +16,11 @@ local NAME = "dnn.data.boxes"
 
 ---@class dnn.BoxSetOptions: dnn.RecordOptions
 ---@field classes string|string[]|integer a file of names, the names, or their number
----@field most? integer the boxes that are kept of one image; all by default
+---@field max_boxes? integer the boxes that are kept of one image; all by default
 
 local OPTIONS = options.merge(record_sets.OPTIONS, {
   classes = { "string|table|count", required = true },
-  most = { "count" },
+  max_boxes = { "count" },
 })
 
 local FAULTS_SHOWN = 10
@@ -74,8 +74,8 @@ local function read_boxes(paths, classes, settings)
     local path = box_files.find(image)
     local rows = path and box_files.read(path, classes, findings) or {}
     if not path then table.insert(unlabelled, image) end
-    if #rows > (settings.most or #rows) then table.insert(crowded, path) end
-    packed[i] = pack(rows, settings.most)
+    if #rows > (settings.max_boxes or #rows) then table.insert(crowded, path) end
+    packed[i] = pack(rows, settings.max_boxes)
   end
   if #unlabelled == #paths then
     errors.raise("no image has a label file; that of %s has its name, but ends in .txt", paths[1])
@@ -86,7 +86,9 @@ local function read_boxes(paths, classes, settings)
   warn(unlabelled, "images without a label file count as background (%s); the first: %s")
   warn(
     crowded,
-    ("images with over %d boxes lose the rest (%%s); the first: %%s"):format(settings.most or 0)
+    ("images with over %d boxes lose the rest (%%s); the first: %%s"):format(
+      settings.max_boxes or 0
+    )
   )
   return stack(packed)
 end

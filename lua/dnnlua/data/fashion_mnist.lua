@@ -80,7 +80,7 @@ local function open_cached(mirror)
   folder = cache.writable(folder)
   for name in pairs(SHA256) do
     local path = folder .. "/" .. name
-    if files.kind(path) and not pcall(idx.read, path) then os.remove(path) end
+    if files.kind(path) and not errors.try(idx.read, path) then os.remove(path) end
   end
   return open(folder, mirror)
 end

@@ -11,9 +11,17 @@ local data = {
   fashion_mnist = require "dnnlua.data.fashion_mnist",
 }
 
+---Which of these apply depends on the kind of set.
+---@class dnn.OpenOptions: dnn.RecordOptions
+---@field classes? string[]|integer their names, or their number
+---@field root? string the folder that a list's paths start from
+---@field path_column? string|integer a list's, by heading or number
+---@field label_column? string|integer likewise
+---@field labels? string the labels' file, for a file of IDX images
+
 ---Opens whatever kind of data set is at `path`.
 ---@param path string
----@param settings? table
+---@param settings? dnn.OpenOptions
 ---@return dnn.Dataset set
 ---@return dnn.Dataset? held_out if `path` has a training part and a validation or test part
 function data.open(path, settings)

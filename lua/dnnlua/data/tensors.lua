@@ -33,13 +33,13 @@ end
 
 ---Copies both. Targets are classes if they are integers or if any option is given.
 ---@param inputs dnn.Tensor [N, ...]
----@param given dnn.Tensor|number[] [N, ...]: class labels, or numbers to regress on
+---@param answers dnn.Tensor|number[] [N, ...]: class labels, or numbers to regress on
 ---@param settings? dnn.TensorsOptions
 ---@return dnn.Dataset
-return function(inputs, given, settings)
+return function(inputs, answers, settings)
   settings = options.read(NAME, settings, OPTIONS)
   inputs = state.transfer(options.check(NAME, "inputs", inputs, "tensor"), devices.get "cpu")
-  local targets, is_integer = read_targets(options.check(NAME, "labels", given, "tensor|table"))
+  local targets, is_integer = read_targets(options.check(NAME, "labels", answers, "tensor|table"))
   if inputs:dim() == 0 or inputs.shape[1] ~= targets.shape[1] then
     errors.raise(
       "%s: inputs %s and labels %s must both count the examples in their first dimension",

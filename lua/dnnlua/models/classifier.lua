@@ -73,7 +73,7 @@ end
 ---@return string? problem why it cannot be made into an input
 ---@package
 function Classifier:fault(path)
-  local is_read, problem = pcall(
+  local is_read, problem = errors.try(
     function() preprocessing.files(self.preprocessing, { path }):batches { size = 1 }() end
   )
   return not is_read and tostring(problem):gsub(" %([^()]*%.lua:%d+%)$", "") or nil
@@ -98,7 +98,7 @@ function Classifier:each_file(paths, visit)
   end
   -- Files are only looked at one by one after a batch has failed, so good ones are decoded once.
   while done < #paths do
-    local has_ended, problem = pcall(run, #paths)
+    local has_ended, problem = errors.try(run, #paths)
     if has_ended then return end
     local bad = done
     local fault

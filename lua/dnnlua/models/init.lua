@@ -1,11 +1,13 @@
 -- dnn.models: the zoo, pretrained weights, and the nets of other tools.
 local caffe = require "dnnlua.formats.caffe.model"
 local darknet = require "dnnlua.formats.darknet.model"
+local delimited = require "dnnlua.data.delimited"
 local errors = require "dnnlua.util.errors"
 local export = require "dnnlua.formats.export"
 local files = require "dnnlua.data.files"
 local formats = require "dnnlua.formats"
 local hub = require "dnnlua.models.hub"
+local labels = require "dnnlua.data.labels"
 local model_file = require "dnnlua.formats.model"
 local nn = require "dnnlua.nn"
 local options = require "dnnlua.util.options"
@@ -20,6 +22,14 @@ local models = {}
 ---@field class_count integer
 ---@field classes? string[]
 ---@field preprocessing? dnn.Preprocessing
+
+---@class dnn.LoadOptions
+---@field classes? integer|string[]|string a number for a new head, or names: a list or a file
+---@field reinitialize? string[] layers that take nothing from a state dict or a caffemodel
+---@field quiet? boolean do not say what was loaded
+---@field dialect? "bvlc"|"nvcaffe" a prototxt's
+---@field stages? string[] likewise
+---@field level? integer likewise
 
 local LOAD = "dnn.models.load"
 
@@ -36,6 +46,15 @@ models.export = export.write
 local function is_safetensors(path) return path:lower():find "%.safetensors$" ~= nil end
 
 ---@param path string
+local function refuse_export(path)
+  if path:lower():find "%.onnx$" then
+    errors.raise("%s is for other runtimes; give the model that it was exported from", path)
+  elseif path:lower():find "%.lua$" then
+    errors.raise("%s is code, and no model file; dnn.models.save makes one of the net in it", path)
+  end
+end
+
+---@param path string
 local function refuse_pickle(path)
   if not (path:find "%.pth?$" or path:find "%.pth%.tar$" or path:find "%.bin$") then return end
   local message = "%s seems to be PyTorch's own format, which can hold code; "
@@ -45,7 +64,7 @@ end
 
 ---@param name string
 ---@param path? string of its weights
----@param settings dnn.timm.Options
+---@param settings dnn.LoadOptions
 ---@return dnn.Model
 local function from_zoo(name, path, settings)
   if not path then return zoo.build(name, settings.classes) end
@@ -57,7 +76,7 @@ local function from_zoo(name, path, settings)
 end
 
 ---@param path string a .safetensors file
----@param settings dnn.timm.Options
+---@param settings dnn.LoadOptions
 ---@return dnn.Model
 local function from_file(path, settings)
   local config = path:gsub("[^/]*$", timm.CONFIG, 1)
@@ -65,7 +84,7 @@ local function from_file(path, settings)
 end
 
 ---@param name string
----@param settings dnn.timm.Options
+---@param settings dnn.LoadOptions
 ---@return dnn.Model
 local function from_hub(name, settings)
   local tagged = name:match "^([%w_]+)%."
@@ -95,18 +114,14 @@ local function from_model_file(file, path, settings)
   return net
 end
 
----A model on the default device.
----@param name string in the zoo or on the hub; or a file or folder
----@param path? string|table of weights, for the zoo, a prototxt or a cfg; it may be left out
----@param given? dnn.timm.Options
+---@param name string
+---@param path? string
+---@param given table
 ---@return dnn.Model
-function models.load(name, path, given)
-  options.check(LOAD, "the name", name, "string")
-  if type(path) ~= "string" then
-    path, given = nil, path or given
-  end
+local function from_anywhere(name, path, given)
   if zoo.has(name) then return from_zoo(name, path, options.read(LOAD, given, OPTIONS)) end
   refuse_pickle(name)
+  if files.kind(name) == "file" then refuse_export(name) end
   if darknet.recognises(name) then
     return darknet.load(name, path, options.read(LOAD, given, darknet.OPTIONS))
   end
@@ -120,6 +135,29 @@ function models.load(name, path, given)
   if path then errors.raise("%s: %s has its own weights; leave out %s", LOAD, name, path) end
   local settings = options.read(LOAD, given, OPTIONS)
   return is_file and from_file(file, settings) or from_hub(name, settings)
+end
+
+---A model on the default device.
+---@param name string in the zoo or on the hub; or a file or folder
+---@param path? string|table of weights, for the zoo, a prototxt or a cfg; it may be left out
+---@param given? dnn.LoadOptions
+---@return dnn.Model
+function models.load(name, path, given)
+  options.check(LOAD, "the name", name, "string")
+  if type(path) ~= "string" then
+    path, given = nil, path or given
+  end
+  local settings = options.merge(options.check(LOAD, "its options", given or {}, "table"))
+  local names = settings.classes
+  if type(names) == "string" then names = delimited.names(files.head(names)) end
+  if type(names) ~= "table" then return from_anywhere(name, path, settings) end
+  settings.classes = nil
+  local net = from_anywhere(name, path, settings)
+  if #names ~= net.class_count then
+    errors.raise("%s has %s classes, but there are %d names", name, net.class_count or "no", #names)
+  end
+  net.classes = labels.names(LOAD, names, 0)
+  return net
 end
 
 ---Copies the tensors of a .safetensors file into any net, by their paths.

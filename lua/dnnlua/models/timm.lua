@@ -27,11 +27,6 @@ timm.CONFIG, timm.WEIGHTS = "config.json", "model.safetensors"
 ---@field label_names? table
 ---@field model_args? table
 
----@class dnn.timm.Options
----@field classes? integer
----@field reinitialize? string[]
----@field quiet? boolean
-
 local CONFIG = {
   architecture = { "string" },
   num_classes = { "whole" },
@@ -162,7 +157,7 @@ end
 
 ---@param config dnn.timm.Config
 ---@param path string of the weights
----@param settings dnn.timm.Options
+---@param settings dnn.LoadOptions
 ---@param source? string what to call them
 ---@return dnn.Model
 function timm.load(config, path, settings, source)
@@ -177,7 +172,7 @@ function timm.load(config, path, settings, source)
   net:set_input_channels(channels)
   local kept_out = { table.unpack(settings.reinitialize or {}) }
   if (settings.classes or net.class_count) ~= net.class_count then
-    net:replace_head(settings.classes)
+    net:replace_head(settings.classes --[[@as integer]])
     kept_out[#kept_out + 1] = head
   end
   local report = weights.copy(net, stored, source or path, kept_out)
@@ -188,7 +183,7 @@ function timm.load(config, path, settings, source)
 end
 
 ---@param repository dnn.hub.Repository
----@param settings dnn.timm.Options
+---@param settings dnn.LoadOptions
 ---@return dnn.Model
 function timm.load_from_hub(repository, settings)
   local config = timm.read_config(hub.fetch(repository, timm.CONFIG))

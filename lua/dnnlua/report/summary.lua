@@ -35,6 +35,14 @@ local function worst_classes(score)
   return { table.unpack(labels, 1, math.min(#labels, WORST_SHOWN)) }
 end
 
+---A confident net's threshold is near 0 or 1, where three decimals would say nothing.
+---@param number number
+---@return string text with three digits of its distance from the nearer end
+local function probability(number)
+  local margin = math.max(math.min(number, 1 - number), 1e-15)
+  return ("%." .. 2 - math.floor(math.log(margin, 10)) .. "f"):format(number)
+end
+
 ---@param score dnn.Score
 ---@return string
 return function(score)
@@ -49,8 +57,8 @@ return function(score)
     lines[#lines + 1] = class_line(score, label)
   end
   if score.auc then
-    local line = "ROC-AUC %.4f; suggested threshold: choose %s from a probability of %.3f"
-    lines[#lines + 1] = line:format(score.auc, classes[2], score.threshold)
+    local line = "ROC-AUC %.4f; suggested threshold: choose %s from a probability of %s"
+    lines[#lines + 1] = line:format(score.auc, classes[2], probability(score.threshold))
   end
   return table.concat(lines, "\n")
 end

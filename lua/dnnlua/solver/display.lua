@@ -162,7 +162,11 @@ end
 
 function Display:start()
   local solver = self.solver
-  local plan = ("%s steps of %s"):format(commas(solver.steps), commas(solver.step_size))
+  local plan = ("%s %s of %s"):format(
+    commas(solver.steps),
+    solver.steps == 1 and "step" or "steps",
+    commas(solver.step_size)
+  )
   self:say("training in %s on %s: %s images", solver.precision, self:place(), plan)
 end
 

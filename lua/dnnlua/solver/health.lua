@@ -140,7 +140,7 @@ function Health:check_test(score)
   for class, count in ipairs(score.predicted or {}) do
     if count == score.samples and score.counts[class] < count then
       local text = "the net predicts one class, %s, for every test example; it has learnt nothing "
-        .. "yet, or the classes are very unequal, which set:balance() evens out"
+        .. "yet, or the classes are very unequal, which set:balance() or finetune's --balance evens out"
       self:say("one_class", text, errors.show(score.classes[class]))
     end
   end

@@ -41,6 +41,22 @@ function errors.reject(op, format, ...)
   errors.raise("%s %s", errors.running_layer and errors.running_layer() or op, format:format(...))
 end
 
+---@param is_done boolean
+---@param ... any
+---@return boolean is_done
+---@return any ...
+local function unless_interrupted(is_done, ...)
+  if not is_done and tostring((...)):find "^interrupted!" then error((...), 0) end
+  return is_done, ...
+end
+
+---pcall for code that goes on after a failure, and must not take Ctrl-C for one.
+---@param action function
+---@param ... any
+---@return boolean is_done
+---@return any ...
+function errors.try(action, ...) return unless_interrupted(pcall(action, ...)) end
+
 ---A value as a message quotes it.
 ---@param value any
 ---@return string

@@ -1,5 +1,6 @@
 -- What Caffe's four commands share: their flags in gflags' spellings, their device and their log.
 local arguments = require "dnnlua.cli.arguments"
+local common = require "dnnlua.cli.flags"
 local definition = require "dnnlua.formats.caffe.definition"
 local devices = require "dnnlua.device"
 local digits = require "dnnlua.formats.caffe.digits"
@@ -17,15 +18,7 @@ local IDLE_SWITCHES = {
 }
 local IDLE_VALUES = { "minloglevel", "stderrthreshold", "logbufsecs", "ap_version" }
 
----@param text string
----@return string[]
-function command.split(text)
-  local parts = {}
-  for part in text:gmatch "[^,]+" do
-    parts[#parts + 1] = part:match "^%s*(.-)%s*$"
-  end
-  return parts
-end
+command.split = common.words
 
 ---@param least integer
 ---@return fun(text: string): integer?, string?
@@ -49,14 +42,12 @@ end
 ---A parser with the flags that choose a device and a net.
 ---@param name string
 ---@param description string
+---@param has_no_net? boolean
 ---@return any parser
-function command.parser(name, description)
+function command.parser(name, description, has_no_net)
   local parser = arguments.parser(name, description)
   parser:option("--gpu --gpus"):convert(gpu_ids):hidden(true)
-  parser:option("--stage", "the net's stages, joined by commas"):convert(command.split)
-  parser:option("--level", "the net's level"):convert(command.whole_number(math.mininteger))
-  parser:option("--dialect", "whose rules hold where the forks differ"):choices(definition.DIALECTS)
-  parser:option("--layers", "a Lua file that registers layer types"):count "*"
+  if not has_no_net then common.add_prototxt(parser) end
   parser:option("--log_dir", "a folder for a copy of the log")
   for _, flag in ipairs(IDLE_VALUES) do
     parser:option("--" .. flag):hidden(true)
@@ -102,11 +93,7 @@ end
 ---@return table flags
 function command.parse(parser)
   local flags = parser:parse(respell(arg, {}))
-  for _, path in ipairs(flags.layers) do
-    local chunk, problem = loadfile(path, "t")
-    if not chunk then error(problem, 0) end
-    chunk()
-  end
+  common.register_layers(flags.layers)
   return flags
 end
 

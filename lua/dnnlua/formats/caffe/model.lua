@@ -3,12 +3,16 @@ local Net = require "dnnlua.formats.caffe.net"
 local blobs = require "dnnlua.formats.caffe.blobs"
 local definition = require "dnnlua.formats.caffe.definition"
 local digits = require "dnnlua.formats.caffe.digits"
+local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
+local json = require "dnnlua.util.json"
+local labels = require "dnnlua.data.labels"
 local layers = require "dnnlua.formats.caffe.layers"
 local log = require "dnnlua.formats.caffe.log"
 local message = require "dnnlua.formats.protobuf.message"
 local options = require "dnnlua.util.options"
 local paths = require "dnnlua.formats.caffe.paths"
+local preprocessing = require "dnnlua.models.preprocessing"
 local reading = require "dnnlua.formats.caffe.reading"
 local sources = require "dnnlua.formats.caffe.sources"
 local transform = require "dnnlua.formats.caffe.transform"
@@ -22,6 +26,7 @@ model.OPTIONS = {
   reinitialize = { "table" },
   stages = { "table" },
   level = { "integer" },
+  quiet = { "boolean" },
 }
 
 ---@param layer dnn.proto.Message
@@ -92,12 +97,34 @@ end
 ---@param net dnn.caffe.Net
 ---@param folder string
 local function add_job_files(net, folder)
-  local labels, mean = job_file(folder, "labels.txt"), job_file(folder, "mean.binaryproto")
-  net.classes = labels and digits.read_labels(labels)
+  local names, mean = job_file(folder, "labels.txt"), job_file(folder, "mean.binaryproto")
+  net.classes = names and digits.read_labels(names)
   if net.classes and #net.classes ~= net.class_count then
-    log.warn("%s has %d labels, but the net has %s outputs", labels, #net.classes, net.class_count)
+    log.warn("%s has %d labels, but the net has %s outputs", names, #net.classes, net.class_count)
   end
   net.preprocessing = reading.of_job(net, mean and blobs.read_mean(mean), training_layer(folder))
+end
+
+---Takes the classes and the preprocessing that an export has left beside its deploy file.
+---@param net dnn.caffe.Net
+---@param path string of the prototxt
+local function add_export_notes(net, path)
+  local file, is_export = path:gsub("%.deploy%.prototxt$", ".info.json")
+  if is_export == 0 or not files.kind(file) then return end
+  local notes = json.decode(files.head(file))
+  if not notes or notes.version ~= 1 then
+    errors.raise("%s is damaged, or from a later dnnlua; export again, or remove it", file)
+  end
+  net.classes = notes.classes
+    and labels.names(file, options.check(file, "classes", notes.classes, "table"), 0)
+  if not notes.preprocessing then return end
+  local how = options.check(file, "preprocessing", notes.preprocessing, "table")
+  for _, name in ipairs { "mean", "std" } do
+    if type(how[name]) == "string" then
+      how[name] = blobs.read_mean(paths.folder(file) .. "/" .. how[name])
+    end
+  end
+  net.preprocessing = preprocessing.new(how)
 end
 
 ---@param path string
@@ -120,11 +147,15 @@ function model.load(path, weights_path, settings)
   selected = options.merge(selected, { layers = for_inference(selected.layers) })
   if #selected.layers == 0 then message.reject(text, nil, "the net has only data and losses") end
   local net = Net(selected, settings.dialect or definition.dialect(text), input_shapes)
-  if weights_path then weights.load(net, { weights_path }, settings.reinitialize) end
+  if weights_path then
+    weights.load(net, { weights_path }, settings.reinitialize, settings.quiet)
+  end
   if folder then
     add_job_files(net, folder)
   elseif reads_data(selected.layers[1]) then
     net.preprocessing = reading.of_layer(net, selected.layers[1])
+  else
+    add_export_notes(net, path)
   end
   return settings.classes and net:replace_head(settings.classes) or net
 end

@@ -156,10 +156,11 @@ end
 ---@param net dnn.caffe.Net
 ---@param paths string[]
 ---@param kept_out? string[]
-function weights.load(net, paths, kept_out)
+---@param quiet? boolean
+function weights.load(net, paths, kept_out, quiet)
   local loaded, fresh, unused = {}, {}, {}
   for _, path in ipairs(paths) do
-    log.info("Finetuning from %s", path)
+    if not quiet then log.info("Finetuning from %s", path) end
     local names, used = weights.read(net, path, kept_out)
     if used == 0 then
       local has = #names > 0 and ('its first is "%s"'):format(names[1]) or "it has no weights"
@@ -167,6 +168,7 @@ function weights.load(net, paths, kept_out)
     end
     table.move(names, 1, #names, #unused + 1, unused)
   end
+  if quiet then return end
   for _, step in ipairs(net.graph.steps) do
     if #parameters.of(net[step.key]) > 0 then
       table.insert(step.is_loaded and loaded or fresh, step.layer.name)

@@ -104,7 +104,7 @@ function Data:open(net, key, most)
   if net.definition.heads[1] then
     return box_sets.open(
       list,
-      options.merge(reading, { classes = net.classes or net.class_count, most = most })
+      options.merge(reading, { classes = net.classes or net.class_count, max_boxes = most })
     )
   end
   local labels, paths = delimited.names(files.head(self:file "labels")), list_images(list)

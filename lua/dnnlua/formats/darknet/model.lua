@@ -12,10 +12,9 @@ local model = {}
 
 ---@class dnn.darknet.LoadOptions
 ---@field classes? integer replaces the head, if it has another number
----@field names? string|string[] the classes', or a file of them
 ---@field quiet? boolean
 
-model.OPTIONS = { classes = { "count" }, names = { "string|table" }, quiet = { "boolean", false } }
+model.OPTIONS = { classes = { "count" }, quiet = { "boolean", false } }
 
 ---@param path string
 ---@return boolean
@@ -38,15 +37,14 @@ local function cfg_beside(path)
 end
 
 ---@param net dnn.darknet.Net
----@param names string|string[]
-function model.name_classes(net, names)
-  local is_file = type(names) == "string"
-  local list = is_file and delimited.names(files.head(names --[[@as string]])) or names
+---@param path string of a file with a name on each line
+function model.name_classes(net, path)
+  local list = delimited.names(files.head(path))
   if #list ~= net.class_count then
     local message = "%s has %d names, but %s has %d classes"
-    errors.raise(message, is_file and names or "names", #list, net.definition.path, net.class_count)
+    errors.raise(message, path, #list, net.definition.path, net.class_count)
   end
-  net.classes = labels.names("names", list --[[@as table]], 0)
+  net.classes = labels.names("names", list, 0)
 end
 
 ---@param path string a cfg, or weights that have one beside them
@@ -68,7 +66,6 @@ function model.load(path, weights_path, settings)
   if (settings.classes or net.class_count) ~= net.class_count then
     net:replace_head(settings.classes)
   end
-  if settings.names then model.name_classes(net, settings.names) end
   return net
 end
 
