@@ -4,12 +4,16 @@ local Pass = require "dnnlua.formats.caffe.pass"
 local caffe_model = require "dnnlua.formats.caffe.model"
 local command = require "dnnlua.formats.caffe.command"
 local darknet = require "dnnlua.formats.darknet.model"
+local files = require "dnnlua.data.files"
+local flags = require "dnnlua.cli.flags"
 local health = require "dnnlua.formats.caffe.health"
 local json = require "dkjson"
+local model_file = require "dnnlua.formats.model"
 local process_age = require "dnnlua.util.process_age"
 local show = require "dnnlua.cli.profile"
 local time_passes = require "dnnlua.formats.caffe.timing"
 local yolo = require "dnnlua.detection.yolo"
+local zoo = require "dnnlua.models.zoo"
 
 local WARM_UP_STEPS = 2
 local BOXES = 16 -- in each of a detector's images
@@ -25,6 +29,16 @@ local function gibibytes(text)
   return nil, ('"%s" is not a number of GiB above 0'):format(text)
 end
 
+---@param name string
+---@return boolean
+local function is_caffe(name)
+  local is_stored = name:lower():find "%.safetensors$"
+    or model_file.find(name)
+    or files.kind(name .. "/model.safetensors")
+  return not (zoo.has(name) or is_stored or darknet.recognises(name))
+    and caffe_model.recognises(name)
+end
+
 ---@return table
 local function parse_arguments()
   local count = command.whole_number(1)
@@ -33,7 +47,9 @@ local function parse_arguments()
     "With --batch, times forward, backward and update on random data. "
       .. "Without it, times a Caffe net as `caffe time` does."
   )
-  parser:option("--model", "a name in the zoo, a prototxt, a cfg or a DIGITS job"):count(1)
+  parser
+    :option("--model", "a name, a run's folder, a model file, a prototxt, a cfg or a DIGITS job")
+    :count(1)
   parser:option("--batch", "the images in a step"):convert(count)
   parser:option("--classes", "the model's outputs (default: its own)"):convert(count)
   parser:flag("--forward-only --forward_only", "time inference, in eval mode")
@@ -47,13 +63,11 @@ local function parse_arguments()
   parser:option("--iterations", "without --batch: the passes to time", "50"):convert(count)
   parser:option("--phase", "without --batch: the net's phase", "TRAIN"):choices { "TRAIN", "TEST" }
   parser:option("--weights"):hidden(true) -- Caffe takes it, and has no use for it either
-  local request, names =
-    command.parse(parser), "'" .. table.concat(dnn.models.list(), "', '") .. "'"
-  request.is_caffe = not names:find("'" .. request.model .. "'", 1, true)
-    and not darknet.recognises(request.model)
-  if request.is_caffe and not caffe_model.recognises(request.model) then
-    parser:error("--model must be a file, or one of " .. names)
+  local request = command.parse(parser)
+  if not (zoo.has(request.model) or files.kind(request.model) or request.model:find "[./]") then
+    parser:error("--model must be a file, or one of '" .. table.concat(zoo.list(), "', '") .. "'")
   end
+  request.is_caffe = is_caffe(request.model)
   local needs_batch = request.json
     or request.classes
     or request.trace
@@ -80,7 +94,7 @@ end
 local function load_classifier(request)
   if request.gpu then command.use_device(request) end
   if not request.is_caffe then
-    return dnn.models.load(request.model, { classes = request.classes })
+    return dnn.models.load(request.model, { classes = request.classes }):train()
   end
   local settings = { dialect = request.dialect, stages = request.stage, level = request.level }
   local net = caffe_model.load(request.model, nil, settings)
@@ -101,7 +115,7 @@ local function compile_step(net, request)
     net:eval():freeze()
     return dnn.compile(function() return net(x) end, settings)
   end
-  local labels = ((dnn.rand(request.batch) * net.class_count):floor() + 1):to "i32"
+  local labels = ((dnn.rand(request.batch) * (net.class_count or 1)):floor() + 1):to "i32"
   local loss = dnn.nn.cross_entropy
   if yolo.is_detector(net) then
     local boxes = dnn.rand(request.batch, BOXES, 4) * 0.9 + 0.05
@@ -152,7 +166,7 @@ local request = parse_arguments()
 if not request.batch then
   return command.run(request, function() time_as_caffe(request) end)
 end
-local net = load_classifier(request)
+local net = flags.explaining(load_classifier, request)
 local step = compile_step(net, request)
 time(step, 1)
 local first_step = process_age()

@@ -116,6 +116,14 @@ describe("dnnlua time", function()
 
   local function time(...) return box:run { shell.dnnlua, "time", "--cpu", "--model", ... } end
 
+  it("takes a run's folder or a model file", function()
+    local net = dnn.nn.Sequential { dnn.nn.Flatten(), dnn.nn.Linear(12, 2) }
+    dnn.models.save(net, box:write("run/model.safetensors", ""), { input_shapes = { { 3, 2, 2 } } })
+    for _, model in ipairs { "run", "run/model.safetensors" } do
+      assert.matches('"img_s":', time(model, "--batch", "2", "--json").out)
+    end
+  end)
+
   it("prints its figures as JSON", function()
     local run = time("cifar10_convnet", "--batch", "2", "--classes", "3", "--json")
     assert.same({ 0, "" }, { run.status, run.err })
