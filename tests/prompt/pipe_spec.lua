@@ -35,6 +35,11 @@ describe("the prompt on a pipe", function()
     function() answers("3\n", "\239\187\191local s = [[a\r\nb]]\r\n#s\r\n") end
   )
 
+  it("takes lua's =, and help and exit unless they are variables", function()
+    answers("3\n7\n", "= 1 + 2\nquit = 7\nquit\nexit()\n'not reached'\n")
+    assert.equal(converse("?").out, converse("help").out)
+  end)
+
   describe("keeps locals", function()
     it("as one file would", function()
       local input = [[

@@ -65,6 +65,7 @@ end
 ---@param may_share boolean whether a line may have several
 ---@return string
 local function enclose(entries, indent, may_share)
+  if #entries == 0 then return "{}" end
   local line = "{ " .. table.concat(entries, ", ") .. " }"
   if #indent + #line <= WIDTH and not line:find "\n" then return line end
   local lines = {}

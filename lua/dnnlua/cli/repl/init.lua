@@ -12,6 +12,9 @@ local syntax = require "dnnlua.cli.repl.syntax"
 
 local SLOW_SECONDS = 0.1
 
+-- What people try first. They mean this unless they are variables.
+local WORDS = { help = true, exit = true, quit = true }
+
 local GUIDE = [[
 ?NAME       help on a function, table or object: ?dnn.nn, ?Conv2d, ?x:sum
 Tab         completes variables, fields, methods, layers and files
@@ -149,6 +152,11 @@ function Repl:run()
   repeat
     local line = self:read_line "> "
     local topic = line and line:match "^%s*%?%s*(.-)[%s().:]*$"
+    local word = line and line:match "^%s*(%a+)[%s()]*$"
+    if word and WORDS[word] and self.locals:get(word) == nil then
+      if word ~= "help" then break end
+      topic = ""
+    end
     if line and topic then
       self.input.remember(line)
       self:attempt(self.answer, self, topic)

@@ -40,7 +40,7 @@ local function ends_early(problem) return problem ~= nil and problem:sub(-5) == 
 ---@return boolean? is_unfinished
 function syntax.read_entry(text, first_line)
   local margin = ("\n"):rep(first_line - 1)
-  local expression, statements = margin .. "return " .. text, margin .. text
+  local expression, statements = margin .. "return " .. text:gsub("^%s*=", ""), margin .. text
   local is_expression, expression_problem = load(expression, "=stdin", "t")
   if is_expression then return expression end
   local are_statements, problem = load(statements, "=stdin", "t")
