@@ -44,7 +44,11 @@ end
 ---@param ... any
 ---@return integer[]
 function arguments.list(op, kind, ...)
-  local given = type((...)) == "table" and not getmetatable((...)) and (...) or { ... }
+  local is_list = type((...)) == "table" and not getmetatable((...))
+  local given = is_list and (...) or { ... }
+  if is_list and (select(2, ...) ~= nil or #given == 0 and next(given) ~= nil) then
+    errors.reject(op, "takes its sizes or dimensions as numbers, or as one list of them")
+  end
   if #given > shapes.MAX_RANK then
     errors.reject(op, "got %d dimensions, and at most %d fit", #given, shapes.MAX_RANK)
   end

@@ -75,11 +75,12 @@ function Tensor:numel() return shapes.count(state.of(self).shape) end
 ---@param target dnn.Dtype|string|dnn.Device
 ---@return dnn.Tensor
 function Tensor:to(target)
+  local own = state.of(self)
   if type(target) == "string" and not target:find "^c[pu][ud]" then
     return rearrange.cast(self, target)
   end
   local device = devices.get(target)
-  if device == state.of(self).device then return rearrange.clone(self) end
+  if device == own.device then return rearrange.clone(self) end
   if trace.active then errors.raise "a tensor cannot move to another device inside dnn.compile" end
   return state.transfer(self, device)
 end
