@@ -4,7 +4,6 @@ local dnn = require "dnnlua"
 local export = require "dnnlua.formats.export"
 local files = require "dnnlua.data.files"
 local flags = require "dnnlua.cli.flags"
-local lfs = require "lfs"
 local model_file = require "dnnlua.formats.model"
 local preprocessing = require "dnnlua.models.preprocessing"
 local zoo = require "dnnlua.models.zoo"
@@ -34,19 +33,11 @@ if given.opset and (given.opset < 11 or given.opset > 17) then
   parser:error "--opset must be from 11 to 17"
 end
 
----@param a string
----@param b? string
----@return boolean
-local function is_same_file(a, b)
-  local first, second = lfs.attributes(a), b and lfs.attributes(b)
-  return first and second and first.ino == second.ino and first.dev == second.dev or false
-end
-
 local function refuse_to_overwrite_model()
   local stored = model_file.find(given.model) or given.model .. "/model.safetensors"
   for _, path in ipairs { given.out, format.beside and stem .. format.beside } do
-    local is_weights = is_same_file(path, given.weights) or is_same_file(path, stored)
-    if is_weights or is_same_file(path, given.model) then
+    local is_weights = files.are_same(path, given.weights) or files.are_same(path, stored)
+    if is_weights or files.are_same(path, given.model) then
       error(path .. " is the model itself; choose another --out", 0)
     end
   end

@@ -7,12 +7,14 @@
 local dnn = require "dnnlua"
 local arguments = require "dnnlua.cli.arguments"
 local errors = require "dnnlua.util.errors"
+local files = require "dnnlua.data.files"
 local flags = require "dnnlua.cli.flags"
 local options = require "dnnlua.util.options"
 local outputs = require "dnnlua.models.outputs"
 local preprocessing = require "dnnlua.models.preprocessing"
 local reader_for = require "dnnlua.data.readers"
 local summarise = require "dnnlua.report.summary"
+local yolo = require "dnnlua.detection.yolo"
 local zoo = require "dnnlua.models.zoo"
 
 local aug = dnn.data.augment
@@ -188,8 +190,14 @@ end
 ---@return dnn.Model model
 local function finetune(given)
   local settings = options.read("finetune", given, OPTIONS)
+  if files.are_same(settings.data, settings.out) then
+    error("--out is the data's folder; give the run one of its own", 0)
+  end
   dnn.seed(settings.seed)
   local reader, model = reader_for(settings.data), load_model(settings)
+  if yolo.is_detector(model) then
+    error("the model is a detector; `dnnlua detector train` fine-tunes those", 0)
+  end
   local origin = type(settings.model) == "string" and describe_origin(model, settings.model) or nil
   -- Image files are read with any model's channels, but IDX and CIFAR files have their own.
   if not reader.has_records then model:set_input_channels(reader.open(settings.data).shape[1]) end

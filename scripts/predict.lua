@@ -9,18 +9,9 @@ local flags = require "dnnlua.cli.flags"
 local folders = require "dnnlua.data.folders"
 local heat_map = require "dnnlua.models.heat_map"
 local json = require "dnnlua.util.json"
-local lfs = require "lfs"
 local report = require("dnnlua.cli.errors").print
 local yolo = require "dnnlua.detection.yolo"
 local zoo = require "dnnlua.models.zoo"
-
----@param a string
----@param b string
----@return boolean
-local function is_same_file(a, b)
-  local first, second = lfs.attributes(a), lfs.attributes(b)
-  return first ~= nil and second ~= nil and first.dev == second.dev and first.ino == second.ino
-end
 
 ---@return table request
 local function parse_arguments()
@@ -43,7 +34,7 @@ local function parse_arguments()
     parser:error "--class, --window and --stride go with --heat-map"
   elseif out and (request.images[2] or files.kind(image) == "directory") then
     parser:error "--heat-map takes one image"
-  elseif out and (not out:lower():find "%.png$" or is_same_file(out, image)) then
+  elseif out and (not out:lower():find "%.png$" or files.are_same(out, image)) then
     parser:error "--heat-map must name a .png other than the image"
   end
   return request

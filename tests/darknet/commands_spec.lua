@@ -146,6 +146,10 @@ describe("Darknet's commands", function()
       { box:read(FINAL), box:read "tiny.cfg", "red\ngreen\n" },
       { box:read "copy.weights", box:read "copy.cfg", box:read "copy.names" }
     )
+    assert.same(
+      { "red", "green" },
+      require("dnnlua").models.load(box.folder .. "/copy.weights").classes
+    )
     words[#words] = "kinds.weights"
     fails(1, "kinds.cfg exists, and is not this net's cfg", words)
   end)

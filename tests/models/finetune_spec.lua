@@ -194,6 +194,16 @@ describe("fine-tuning", function()
       assert.matches(case[2], run.err)
     end
     assert.is_nil(files.kind(box.folder .. "/never"))
+    assert.matches("%-%-out is the data's folder", command("base.safetensors", "two", "./two/").err)
+  end)
+
+  it("resumes a run that lies among the class folders", function()
+    write_class("here", "green", 4)
+    write_class("here", "red", 4)
+    for epochs = 1, 2 do
+      local run = command("base.safetensors", "here", "here/run", "--epochs", tostring(epochs))
+      assert.equal(0, run.status, run.err)
+    end
   end)
 
   it("says so if the model takes only its own size", function()

@@ -171,6 +171,14 @@ describe("dnnlua predict", function()
     end
   end)
 
+  it("takes the names for a net that was saved without classes", function()
+    local net = nn.Sequential { nn.GlobalAvgPool(), nn.Flatten() }
+    dnn.models.save(net, box.folder .. "/bare.safetensors", { input_shapes = { { 3, 4, 4 } } })
+    box:write("rgb.txt", "r\ng\nb\n")
+    assert.matches("give %-%-classes", predict("bare.safetensors", "red.png").err)
+    assert.matches("^red.png: r ", predict("bare.safetensors", "red.png", "--classes=rgb.txt").out)
+  end)
+
   it("does not take Ctrl-C for a file that cannot be read", function()
     local classifier = Classifier.new(dnn.models.load(box.folder .. "/run"), { batch = 1 })
     local paths = { box.folder .. "/red.png", box.folder .. "/gone.png" }
@@ -247,6 +255,7 @@ describe("dnnlua predict", function()
     box:write("net.lua", "return 1")
     for _, case in ipairs {
       { 1, "net.onnx is for other runtimes", "net.onnx", "red.png" },
+      { 1, "%-%-stage is only for a prototxt", "run", "red.png", "--stage", "a" },
       { 1, "net.lua is code", "net.lua", "red.png" },
       { 1, "resnet18 has no weights", "resnet18", "red.png" },
       { 1, "job holds no images", "run", "job" },

@@ -128,6 +128,8 @@ function flags.explaining(action, ...)
   local is_done, result = pcall(action, ...)
   if is_done then return result end
   if type(result) ~= "string" then error(result, 0) end
+  result =
+    result:gsub('^dnn%.models%.load has no option "(%l-)s?";.*', "--%1 is only for a prototxt")
   local function flag(name) return "--" .. name:gsub("_", "-") end
   error(result:gsub("{ ([%l_]+) = [.%l]+ }", flag):gsub(" %([^()]*%.lua:%d+%)$", ""), 0)
 end

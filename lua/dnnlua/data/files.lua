@@ -15,6 +15,15 @@ function files.kind(path)
   return (lfs.attributes(path, "mode")) --[[@as string?]]
 end
 
+---Whether two paths lead to one file or folder that exists.
+---@param a string
+---@param b? string
+---@return boolean
+function files.are_same(a, b)
+  local first, second = lfs.attributes(a), b and lfs.attributes(b)
+  return first ~= nil and second ~= nil and first.dev == second.dev and first.ino == second.ino
+end
+
 -- Formats that cannot be decoded count too: leaving them out would shrink a set unnoticed.
 local EXTENSIONS = " png jpg jpeg jpe jfif gif bmp tif tiff webp heic avif ppm pgm "
 

@@ -73,10 +73,19 @@ local function splits_of(root)
   return splits
 end
 
+---@param folder string
+---@return boolean
+local function is_run(folder)
+  return files.kind(folder .. "/run.json") ~= nil and #folders.images(folder) == 0
+end
+
 ---@param split string
 ---@return string[]
 local function class_folders(split)
-  local names = contents(split)
+  local names = {}
+  for _, name in ipairs((contents(split))) do
+    if not is_run(split .. "/" .. name) then names[#names + 1] = name end
+  end
   if #names == 0 then
     errors.raise("%s has no class folders; put each class's images in a folder of its own", split)
   end

@@ -41,7 +41,9 @@ end
 ---@param settings dnn.ClassifierOptions
 ---@return dnn.Classifier
 function Classifier.new(model, settings)
-  local count = model.class_count or errors.raise "the model is no classifier: it has no classes"
+  model.class_count = model.class_count or settings.classes and #settings.classes
+  local count = model.class_count
+    or errors.raise "the model tells no classes; if it is a classifier, give { classes = ... }"
   local classes = settings.classes or model.classes or labels.names("predict", count, 0)
   if #classes ~= count then
     errors.raise("the model has %d classes, but there are %d names", count, #classes)

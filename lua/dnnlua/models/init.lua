@@ -153,8 +153,9 @@ function models.load(name, path, given)
   if type(names) ~= "table" then return from_anywhere(name, path, settings) end
   settings.classes = nil
   local net = from_anywhere(name, path, settings)
+  net.class_count = net.class_count or #names
   if #names ~= net.class_count then
-    errors.raise("%s has %s classes, but there are %d names", name, net.class_count or "no", #names)
+    errors.raise("%s has %d classes, but there are %d names", name, net.class_count, #names)
   end
   net.classes = labels.names(LOAD, names, 0)
   return net

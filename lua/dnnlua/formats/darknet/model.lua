@@ -66,6 +66,9 @@ function model.load(path, weights_path, settings)
   if (settings.classes or net.class_count) ~= net.class_count then
     net:replace_head(settings.classes)
   end
+  local beside = path:gsub("%.%a+$", ".names")
+  local names = files.kind(beside) == "file" and delimited.names(files.head(beside)) or {}
+  if #names == net.class_count then model.name_classes(net, beside) end
   return net
 end
 
