@@ -53,6 +53,7 @@ local OPTIONS = {
 
 local CROP_AREA = { 0.7, 1 }
 local RELATIVE_RATE = 0.01
+local RENEWALS, MOST_MOMENTUM = 2, 0.7 -- of batch norm's statistics in an epoch
 local WARM_UP, AVERAGED = 0.1, 0.03 -- parts of the run
 
 ---@param settings table
@@ -185,6 +186,17 @@ local function default_rate(model)
   return rate > 0 and rate or error("most of the model's weights are 0; give it --weights", 0)
 end
 
+---At their usual pace, batch norm's statistics would still be the old images' when a short epoch
+---ends.
+---@param model dnn.Model
+---@param steps integer in an epoch
+local function hasten_statistics(model, steps)
+  for _, layer in ipairs(model:modules()) do
+    local own = layer.running_mean and layer.options
+    if own then own.momentum = math.max(own.momentum, math.min(RENEWALS / steps, MOST_MOMENTUM)) end
+  end
+end
+
 ---@param given table
 ---@return dnn.Score score of the weights that were kept, on the held-out set
 ---@return dnn.Model model
@@ -207,6 +219,7 @@ local function finetune(given)
 
   local batch = math.min(settings.batch, #train)
   local steps = #train // batch * settings.epochs
+  hasten_statistics(model, #train // batch)
   local rate = dnn.schedule.warmup(
     dnn.schedule.cosine(settings.lr or default_rate(model)),
     { steps = math.ceil(WARM_UP * steps) }

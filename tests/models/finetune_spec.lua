@@ -169,6 +169,14 @@ describe("fine-tuning", function()
     assert.equal("green", class_of("darknet", "three/val/green/1.png"))
   end)
 
+  it("ends a short run with the new images' statistics", function()
+    local _ <close> = scope(io, "stderr", io.tmpfile()) -- the first test is warned of
+    local net = base_net()
+    net:get("stem.2.running_mean"):fill_(100)
+    call { model = net, epochs = 3 }
+    assert.is_true(net:get("stem.2.running_mean"):abs():max():item() < 5)
+  end)
+
   it("keeps the head of a model that has the classes already", function()
     local _, model = call { epochs = 1 }
     local head = model.fc.weight

@@ -72,6 +72,7 @@ end
 function timm.read_config(path)
   if not path then return options.read(timm.CONFIG, {}, CONFIG) end
   local all = json.decode(files.head(path)) or errors.raise("%s is not a JSON object", path)
+  ---@cast all -nil
   local inner, known = type(all.pretrained_cfg) == "table" and all.pretrained_cfg or {}, {}
   for name in pairs(CONFIG) do
     known[name] = all[name] or inner[name]
