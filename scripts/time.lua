@@ -94,7 +94,7 @@ end
 local function load_classifier(request)
   if request.gpu then command.use_device(request) end
   if not request.is_caffe then
-    return dnn.models.load(request.model, { classes = request.classes }):train()
+    return dnn.models.load(request.model, { classes = request.classes }):train() --[[@as dnn.Model]]
   end
   local settings = { dialect = request.dialect, stages = request.stage, level = request.level }
   local net = caffe_model.load(request.model, nil, settings)

@@ -67,7 +67,9 @@ end
 ---@param settings dnn.LoadOptions
 ---@return dnn.Model
 local function from_zoo(name, path, settings)
-  if not path then return zoo.build(name, settings.classes) end
+  if not path then
+    return zoo.build(name, settings.classes --[[@as integer?]])
+  end
   refuse_pickle(path)
   if not is_safetensors(path) then
     errors.raise("%s: %s takes .safetensors; a caffemodel goes with its prototxt", LOAD, name)

@@ -111,8 +111,8 @@ end
 local function add_export_notes(net, path)
   local file, is_export = path:gsub("%.deploy%.prototxt$", ".info.json")
   if is_export == 0 or not files.kind(file) then return end
-  local notes = json.decode(files.head(file))
-  if not notes or notes.version ~= 1 then
+  local notes = json.decode(files.head(file)) or {}
+  if notes.version ~= 1 then
     errors.raise("%s is damaged, or from a later dnnlua; export again, or remove it", file)
   end
   net.classes = notes.classes
