@@ -2,6 +2,7 @@
 local dnn = require "dnnlua"
 local expect = require "tests.support.expect"
 local gpu = require "tests.support.gpu"
+local sorted = require "tests.support.sorted"
 local support = require "tests.darknet.support"
 
 local aug = dnn.data.augment
@@ -92,7 +93,7 @@ describe("a set with boxes", function()
     end
   end
 
-  for name, steps in pairs {
+  for name, steps in sorted {
     jitter = {
       aug.jitter { share = 0.3, scale = { 0.8, 1.4 } },
       aug.resize { size = { 40, 24 } },

@@ -3,6 +3,7 @@ local core = require "dnnlua.core"
 local dnn = require "dnnlua"
 local expect = require "tests.support.expect"
 local gpu = require "tests.support.gpu"
+local sorted = require "tests.support.sorted"
 local support = require "tests.darknet.support"
 local yolo = require "dnnlua.detection.yolo"
 
@@ -81,7 +82,7 @@ describe("the YOLO loss", function()
     expect.fails("it has no Yolo layer", dnn.detection.loss, dnn.nn.ReLU())
   end)
 
-  for precision, kind in pairs { fp16 = "mse", bf16 = "ciou iou_thresh=.2" } do
+  for precision, kind in sorted { fp16 = "mse", bf16 = "ciou iou_thresh=.2" } do
     it("compiles for CUDA in " .. precision, function()
       local device = core.open_device "dry:90"
       if not device then return pending "no CUDA Toolkit" end

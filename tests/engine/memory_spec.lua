@@ -166,7 +166,9 @@ describe("a Solver with a memory limit", function()
     local set = dnn.data.tensors(dnn.randn(100, 1, 66, 66), (dnn.rand(100) * 2 + 1):to "i32")
     collectgarbage()
     collectgarbage()
-    local said, held = {}, dnn.device():memory()
+    -- Other specs may have left tensors, and an arena that the device's own count includes.
+    local said, probe = {}, dnn.compile(function(x) return x + 1 end)
+    probe(dnn.zeros(1))
     local _ <close> = scope(io, "stderr", { write = function(_, text) said[#said + 1] = text end })
     local _ <close> = scope(require "dnnlua.core", "terminal_width", function() end)
     local result = dnn
@@ -178,7 +180,7 @@ describe("a Solver with a memory limit", function()
         batch_size = 50,
         epochs = 2,
         precision = "fp32",
-        memory_limit = memory_limit and held.used - held.workspace + memory_limit,
+        memory_limit = memory_limit and probe.memory.tensors + memory_limit,
       })
       :run()
     return net[1].weight, result, table.concat(said)

@@ -5,6 +5,7 @@ local fixtures = require "tests.data.fixtures"
 local json = require "dkjson"
 local preprocessing = require "dnnlua.models.preprocessing"
 local records = require "tests.data.records"
+local sorted = require "tests.support.sorted"
 
 local aug, drain = dnn.data.augment, records.drain
 
@@ -61,7 +62,7 @@ describe("preprocessing", function()
     function() assert.is_nil(preprocessing.of(dnn.data.tensors(dnn.randn(4, 3), { 1, 2, 1, 2 }))) end
   )
 
-  for order, wanted in pairs { rgb = { 255, 0, 0 }, bgr = { 0, 0, 255 } } do
+  for order, wanted in sorted { rgb = { 255, 0, 0 }, bgr = { 0, 0, 255 } } do
     it(
       "gives one " .. order .. " tensor for red as a raw Datum, an encoded one and a file",
       function()

@@ -8,6 +8,7 @@ local gpu = require "tests.support.gpu"
 local options = require "dnnlua.util.options"
 local scope = require "dnnlua.util.scope"
 local seal = require "dnnlua.formats.seal"
+local sorted = require "tests.support.sorted"
 local support = require "tests.solver.support"
 local nn = dnn.nn
 
@@ -283,7 +284,7 @@ describe("a run's folder", function()
     assert.same({ 1, 1 }, dnn.load(out .. "/model.safetensors").weight:totable())
   end)
 
-  local FAULTS = {
+  for fault, edit in sorted {
     ["cut off"] = function(bytes) return bytes:sub(1, -100) end,
     ["empty"] = function() return "" end,
     ["wrong in one bit"] = function(bytes)
@@ -291,11 +292,10 @@ describe("a run's folder", function()
     end,
     ["wrong in its header"] = function(bytes) return (bytes:gsub('step\\":15', 'step\\":14')) end,
     ["wrong in its header's length"] = function(bytes) return "\255\255\255" .. bytes:sub(4) end,
-  }
-  for _, fault in ipairs(options.sorted_keys(FAULTS)) do
+  } do
     it("passes over a checkpoint that is " .. fault, function()
       crash({ epochs = 4 }, 17)
-      change("checkpoints/step-00000015.safetensors", FAULTS[fault])
+      change("checkpoints/step-00000015.safetensors", edit)
       assert.is_true(select(2, run { epochs = 4 }) == support.trained_weights { epochs = 4 })
       assert.matches("step%-00000015.safetensors.*; passing over it$", warnings[1])
     end)

@@ -4,6 +4,7 @@ local dnn = require "dnnlua"
 local files = require "dnnlua.data.files"
 local gpu = require "tests.support.gpu"
 local shell = require "tests.runner.shell"
+local sorted = require "tests.support.sorted"
 
 -- train.lua OUT STEPS [STEP COMMAND]: runs COMMAND after that step, with $PPID for this process.
 -- With "writing" for STEP, that is when the second checkpoint is half written. A COMMAND that
@@ -76,8 +77,7 @@ describe("a training script", function()
     return resumed
   end
 
-  for _, name in ipairs { "HUP", "INT", "TERM" } do
-    local number = ({ HUP = 1, INT = 2, TERM = 15 })[name]
+  for name, number in sorted { HUP = 1, INT = 2, TERM = 15 } do
     it("saves on SIG" .. name .. ", and exits with 128 + " .. number, function()
       local run = box:run {
         "env",
