@@ -69,6 +69,7 @@ local function read_notes(database)
   if not files.kind(path) then return {} end
   local notes = json.decode(files.head(path))
     or errors.raise("%s is not JSON; correct it or remove it", path)
+  ---@cast notes -nil
   local known = { classes = notes.classes, channels = notes.channels, raw_order = notes.raw_order }
   return options.read(
     path,
