@@ -147,7 +147,10 @@ describe("a Solver's watch on its run", function()
 
     gpu.it_everywhere(it, "in a layer, and keeps the good checkpoints", function()
       local box, net = Sandbox.new(), nn.Sequential { nn.Linear(3, 3), Gain(), nn.Linear(3, 3) }
-      local function step(solver) net[2].gain:fill_(solver.step >= 12 and 0 / 0 or 1) end
+      local function step(solver)
+        net[2].gain:fill_(solver.step >= 12 and 0 / 0 or 1)
+        solver.archive:collect_or_warn(math.huge) -- or a GPU would put checkpoints off
+      end
       local given = { net = net, epochs = 100, out = box.folder, callbacks = { step = step } }
       assert_blames('the output of layer "2", a Gain', given)
       local kept = files.list(box.folder .. "/checkpoints")
