@@ -67,10 +67,6 @@ static dnn_tensor *push_described(lua_State *L, dnn_device *device, int first) {
     return bind_push_tensor(L, device, dtype, rank, shape);
 }
 
-static size_t byte_count(const dnn_tensor *tensor) {
-    return (size_t)dnn_dtype_bytes(tensor->dtype, dnn_tensor_count(tensor));
-}
-
 static int empty(lua_State *L) {
     push_described(L, bind_device(L, 1), 2);
     return 1;
@@ -113,7 +109,8 @@ static int write_bytes(lua_State *L) {
     const dnn_tensor *tensor = bind_tensor(L, 1);
     size_t length;
     const char *bytes = luaL_checklstring(L, 2, &length);
-    luaL_argcheck(L, dnn_tensor_is_dense(tensor) && length <= byte_count(tensor), 2, "too long");
+    luaL_argcheck(L, dnn_tensor_is_dense(tensor) && length <= dnn_tensor_bytes(tensor), 2,
+                  "too long");
     dnn_device *device = tensor->storage->device;
     bind_check(L, device->backend->upload(device, dnn_tensor_data(tensor), bytes, length));
     return 0;
@@ -123,7 +120,7 @@ static int from_bytes(lua_State *L) {
     size_t length;
     const char *bytes = luaL_checklstring(L, 3, &length);
     const dnn_tensor *tensor = push_described(L, bind_cpu(L), 1);
-    luaL_argcheck(L, length == byte_count(tensor), 3, "the length does not match the shape");
+    luaL_argcheck(L, length == dnn_tensor_bytes(tensor), 3, "the length does not match the shape");
     dnn_tensor_import(tensor, bytes);
     return 1;
 }
@@ -131,15 +128,15 @@ static int from_bytes(lua_State *L) {
 static int to_bytes(lua_State *L) {
     const dnn_tensor *tensor = host_tensor(L, 1);
     luaL_Buffer buffer;
-    dnn_tensor_export(tensor, luaL_buffinitsize(L, &buffer, byte_count(tensor)));
-    luaL_pushresultsize(&buffer, byte_count(tensor));
+    dnn_tensor_export(tensor, luaL_buffinitsize(L, &buffer, dnn_tensor_bytes(tensor)));
+    luaL_pushresultsize(&buffer, dnn_tensor_bytes(tensor));
     return 1;
 }
 
 static int from_numbers(lua_State *L) {
     luaL_checktype(L, 3, LUA_TTABLE);
     const dnn_tensor *tensor = push_described(L, bind_cpu(L), 1);
-    void *row_major = lua_newuserdatauv(L, byte_count(tensor), 0);
+    void *row_major = lua_newuserdatauv(L, dnn_tensor_bytes(tensor), 0);
     for (int64_t i = 0, count = dnn_tensor_count(tensor); i < count; i++) {
         luaL_argcheck(L, lua_rawgeti(L, 3, i + 1) == LUA_TNUMBER, 3, "numbers are missing");
         dnn_write_number(tensor->dtype, row_major, i, lua_tonumber(L, -1));
@@ -152,7 +149,7 @@ static int from_numbers(lua_State *L) {
 
 static int to_numbers(lua_State *L) {
     const dnn_tensor *tensor = host_tensor(L, 1);
-    void *row_major = lua_newuserdatauv(L, byte_count(tensor), 0);
+    void *row_major = lua_newuserdatauv(L, dnn_tensor_bytes(tensor), 0);
     dnn_tensor_export(tensor, row_major);
     lua_newtable(L);
     for (int64_t i = 0, count = dnn_tensor_count(tensor); i < count; i++) {

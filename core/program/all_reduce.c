@@ -3,10 +3,6 @@
 
 #include "program/ranks.h"
 
-static size_t byte_count(const dnn_tensor *tensor) {
-    return (size_t)dnn_dtype_bytes(tensor->dtype, dnn_tensor_count(tensor));
-}
-
 static size_t element_count(const dnn_op *op) {
     size_t count = 0;
     for (int i = 0; i < op->count / 2; i++) count += (size_t)dnn_tensor_count(&op->operands[i]);
@@ -15,8 +11,8 @@ static size_t element_count(const dnn_op *op) {
 
 // Narrower numbers are widened in place, from the last one back.
 static dnn_status pack(dnn_device *device, const dnn_tensor *tensor, float *numbers) {
-    DNN_TRY(
-        device->backend->download(device, numbers, dnn_tensor_data(tensor), byte_count(tensor)));
+    DNN_TRY(device->backend->download(device, numbers, dnn_tensor_data(tensor),
+                                      dnn_tensor_bytes(tensor)));
     for (int64_t i = dnn_tensor_count(tensor) - 1; tensor->dtype != DNN_F32 && i >= 0; i--) {
         float wide = (float)dnn_read_number(tensor->dtype, numbers, i);
         memcpy(&numbers[i], &wide, sizeof wide);
@@ -30,7 +26,8 @@ static dnn_status unpack(dnn_device *device, const dnn_tensor *tensor, float *nu
         memcpy(&wide, &numbers[i], sizeof wide);
         dnn_write_number(tensor->dtype, numbers, i, wide);
     }
-    return device->backend->upload(device, dnn_tensor_data(tensor), numbers, byte_count(tensor));
+    return device->backend->upload(device, dnn_tensor_data(tensor), numbers,
+                                   dnn_tensor_bytes(tensor));
 }
 
 static dnn_status prepare(dnn_device *device, dnn_step *step) {

@@ -10,7 +10,7 @@
 #include <zlib.h>
 
 static bool write_tensor(FILE *stream, const dnn_tensor *tensor, uLong *crc) {
-    size_t bytes = (size_t)dnn_dtype_bytes(tensor->dtype, dnn_tensor_count(tensor));
+    size_t bytes = dnn_tensor_bytes(tensor);
     Bytef *row_major = malloc(bytes);
     if (!row_major) return false;
     dnn_tensor_export(tensor, row_major);

@@ -63,6 +63,10 @@ int64_t dnn_tensor_count(const dnn_tensor *tensor) {
     return count;
 }
 
+size_t dnn_tensor_bytes(const dnn_tensor *tensor) {
+    return (size_t)dnn_dtype_bytes(tensor->dtype, dnn_tensor_count(tensor));
+}
+
 bool dnn_tensor_is_dense(const dnn_tensor *tensor) {
     int64_t stride[DNN_MAX_RANK] = {0};
     dense_strides(tensor, stride);
@@ -77,7 +81,7 @@ dnn_status dnn_tensor_copy(const dnn_tensor *to, const dnn_tensor *from) {
         return dnn_fail("a raw copy needs dense tensors of one dtype and size");
     dnn_device *target = to->storage->device, *source = from->storage->device;
     void *into = dnn_tensor_data(to), *data = dnn_tensor_data(from);
-    size_t bytes = (size_t)dnn_dtype_bytes(to->dtype, dnn_tensor_count(to));
+    size_t bytes = dnn_tensor_bytes(to);
     if (source == target) return target->backend->copy(target, into, data, bytes);
     if (source->is_host) return target->backend->upload(target, into, data, bytes);
     if (target->is_host) return source->backend->download(source, into, data, bytes);

@@ -26,6 +26,7 @@ dnn_status dnn_tensor_attach(dnn_tensor *tensor, dnn_storage *storage);
 void dnn_tensor_release(dnn_tensor *tensor);
 
 int64_t dnn_tensor_count(const dnn_tensor *tensor);
+size_t dnn_tensor_bytes(const dnn_tensor *tensor); // of its elements, packed densely
 
 // Whether the strides are those of a new tensor.
 bool dnn_tensor_is_dense(const dnn_tensor *tensor);

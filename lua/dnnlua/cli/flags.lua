@@ -1,6 +1,7 @@
 -- The values of flags, and the flags that name a model, for the commands that take images.
 local definition = require "dnnlua.formats.caffe.definition"
 local delimited = require "dnnlua.data.delimited"
+local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
 
 local flags = {}
@@ -131,7 +132,7 @@ function flags.explaining(action, ...)
   result =
     result:gsub('^dnn%.models%.load has no option "(%l-)s?";.*', "--%1 is only for a prototxt")
   local function flag(name) return "--" .. name:gsub("_", "-") end
-  error(result:gsub("{ ([%l_]+) = [.%l]+ }", flag):gsub(" %([^()]*%.lua:%d+%)$", ""), 0)
+  error(errors.without_place(result):gsub("{ ([%l_]+) = [.%l]+ }", flag), 0)
 end
 
 return flags

@@ -78,7 +78,7 @@ function Classifier:fault(path)
   local is_read, problem = errors.try(
     function() preprocessing.files(self.preprocessing, { path }):batches { size = 1 }() end
   )
-  return not is_read and tostring(problem):gsub(" %([^()]*%.lua:%d+%)$", "") or nil
+  return not is_read and errors.without_place(problem) or nil
 end
 
 ---Calls `visit` for each file, in order, with its probabilities or else with what is wrong with it.

@@ -29,6 +29,11 @@ local function shortened(text)
   return text:sub(1, LONGEST_MESSAGE // 4) .. " ... " .. text:sub(-LONGEST_MESSAGE // 4)
 end
 
+---A message without the line that `raise` has added to it.
+---@param problem any
+---@return string
+function errors.without_place(problem) return (tostring(problem):gsub(" %([^()]*%.lua:%d+%)$", "")) end
+
 ---@param format string
 ---@param ... any
 function errors.raise(format, ...) error(shortened(format:format(...)) .. errors.place(), 0) end

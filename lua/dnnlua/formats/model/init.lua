@@ -3,6 +3,7 @@ local build = require "dnnlua.formats.model.build"
 local describe = require("dnnlua.formats.model.describe").describe
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.data.files"
+local folder = require "dnnlua.solver.folder"
 local json = require "dnnlua.util.json"
 local nn = require "dnnlua.nn"
 local options = require "dnnlua.util.options"
@@ -68,11 +69,8 @@ end
 function model.find(path)
   local candidates = { path }
   if files.kind(path) == "directory" then
-    local folder, last = path .. "/checkpoints", nil
-    for _, name in ipairs(files.kind(folder) == "directory" and files.list(folder) or {}) do
-      if name:find "^step%-%d+%.safetensors$" then last = folder .. "/" .. name end
-    end
-    candidates = { path .. "/model.safetensors", path .. "/best.safetensors", last }
+    local last = folder.checkpoints(path)[1]
+    candidates = { path .. "/" .. folder.MODEL, path .. "/" .. folder.BEST, last }
   end
   for _, file in ipairs(candidates) do
     if files.kind(file) == "file" and file:lower():find "%.safetensors$" then
