@@ -1,9 +1,9 @@
 -- Trains, scores and runs a Darknet classifier.
 local Job = require "dnnlua.formats.darknet.job"
-local command = require "dnnlua.formats.darknet.command"
+local command = require "dnnlua.cli.darknet"
 local dnn = require "dnnlua"
 local eval_mode = require "dnnlua.nn.eval_mode"
-local preprocessing = require "dnnlua.models.preprocessing"
+local preprocessing = require "dnnlua.data.preprocessing"
 local values = require "dnnlua.cli.flags"
 
 local BATCH_SIZE, EPOCHS_BETWEEN_SCORES, SAVE_EVERY = 32, 2, 1000

@@ -2,9 +2,9 @@
 local Data = require "dnnlua.formats.darknet.data"
 local Job = require "dnnlua.formats.darknet.job"
 local box_sets = require "dnnlua.data.box_sets"
-local command = require "dnnlua.formats.darknet.command"
+local command = require "dnnlua.cli.darknet"
 local dnn = require "dnnlua"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local json = require "dkjson"
 local values = require "dnnlua.cli.flags"
 

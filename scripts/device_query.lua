@@ -1,11 +1,11 @@
 -- Reports versions, GPUs and caches, and explains what does not fit.
 local bytes = require "dnnlua.util.bytes"
-local cache = require "dnnlua.data.cache"
-local command = require "dnnlua.formats.caffe.command"
+local cache = require "dnnlua.util.cache"
+local command = require "dnnlua.cli.caffe"
 local core = require "dnnlua.core"
 local devices = require "dnnlua.device"
 local dnn = require "dnnlua"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local lfs = require "lfs"
 local log = require "dnnlua.formats.caffe.log"
 

@@ -2,10 +2,10 @@
 local arguments = require "dnnlua.cli.arguments"
 local dnn = require "dnnlua"
 local export = require "dnnlua.formats.export"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local flags = require "dnnlua.cli.flags"
 local model_file = require "dnnlua.formats.model"
-local preprocessing = require "dnnlua.models.preprocessing"
+local preprocessing = require "dnnlua.data.preprocessing"
 local zoo = require "dnnlua.models.zoo"
 
 local parser = arguments.parser(

@@ -1,6 +1,6 @@
 -- Scores a Caffe model on its test data.
 local Pass = require "dnnlua.formats.caffe.pass"
-local command = require "dnnlua.formats.caffe.command"
+local command = require "dnnlua.cli.caffe"
 local digits = require "dnnlua.formats.caffe.digits"
 local health = require "dnnlua.formats.caffe.health"
 local log = require "dnnlua.formats.caffe.log"

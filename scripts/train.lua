@@ -1,6 +1,6 @@
 -- Trains a Caffe, NVCaffe, DIGITS or SINGA job.
 local Job = require "dnnlua.formats.caffe.job"
-local command = require "dnnlua.formats.caffe.command"
+local command = require "dnnlua.cli.caffe"
 local digits = require "dnnlua.formats.caffe.digits"
 local read_plan = require "dnnlua.formats.caffe.plan"
 local singa = require "dnnlua.formats.singa"

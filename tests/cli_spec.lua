@@ -178,7 +178,7 @@ describe("the dnnlua program", function()
       )
       box:run { "install", "-D", program, "bin/dnnlua" }
       box:run { "ln", "-s", prefix .. "/lib", "lib" }
-      box:run { "ln", "-s", prefix .. "/lua/dnnlua/cli", "lua/dnnlua/cli" }
+      box:run { "ln", "-s", prefix .. "/lua/dnnlua/cli", prefix .. "/lua/dnnlua/util", "lua/dnnlua" }
       program = "bin/dnnlua"
     end)
 

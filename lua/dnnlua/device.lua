@@ -1,7 +1,7 @@
 -- Finds devices by name, and keeps the default one.
 local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
-local phase = require "dnnlua.util.phase"
+local phase = require "dnnlua.ranks.phase"
 local ranks = require "dnnlua.ranks"
 
 local devices = {}

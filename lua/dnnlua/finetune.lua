@@ -1,4 +1,4 @@
 -- The recipe of `dnnlua finetune` as a function. It lives with the scripts, which users copy.
-local path = require("dnnlua.cli.places").scripts .. "finetune.lua"
+local path = require("dnnlua.util.places").scripts .. "finetune.lua"
 
 return assert(loadfile(path))("dnnlua.finetune", path)

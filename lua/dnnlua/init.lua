@@ -14,7 +14,7 @@ local state = require "dnnlua.tensor.state"
 
 ---@class dnn
 local dnn = {
-  version = "0.1.0",
+  version = require "dnnlua.version",
 
   use = devices.use,
   device = devices.default,
@@ -51,7 +51,7 @@ local dnn = {
   schedule = require "dnnlua.optim.schedule",
   ranks = require "dnnlua.ranks.public",
   Solver = require "dnnlua.solver",
-  evaluate = require "dnnlua.report.evaluate",
+  evaluate = require "dnnlua.evaluate",
   detection = require "dnnlua.detection",
   models = require "dnnlua.models",
   caffe = require "dnnlua.formats.caffe",

@@ -1,5 +1,5 @@
 -- api.lua check|write PAGE: holds the API reference to the annotations in the source.
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 
 local action, path = ...
 local page = require "dnnlua.reference.page"()

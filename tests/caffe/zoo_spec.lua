@@ -2,7 +2,7 @@
 local Net = require "dnnlua.formats.caffe.net"
 local definition = require "dnnlua.formats.caffe.definition"
 local dnn = require "dnnlua"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local log = require "dnnlua.formats.caffe.log"
 local sources = require "dnnlua.formats.caffe.sources"
 local transform = require "dnnlua.formats.caffe.transform"

@@ -1,7 +1,7 @@
 -- Against what real Darknet computed, and its stock nets, where they lie beside the checkout.
 local Definition = require "dnnlua.formats.darknet.definition"
 local dnn = require "dnnlua"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local gpu = require "tests.support.gpu"
 local objective = require "dnnlua.formats.darknet.objective"
 local support = require "tests.darknet.support"

@@ -1,7 +1,7 @@
 -- dnnlua detector and dnnlua classifier, from training to prediction.
 local dnn = require "dnnlua"
 local expect = require "tests.support.expect"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local gpu = require "tests.support.gpu"
 local json = require "dkjson"
 local mpi = require "tests.support.mpi"

@@ -1,7 +1,7 @@
 local Sandbox = require "tests.runner.sandbox"
 local core = require "dnnlua.core"
 local dnn = require "dnnlua"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local fixtures = require "tests.data.fixtures"
 local records = require "tests.data.records"
 local shell = require "tests.runner.shell"

@@ -1,7 +1,7 @@
 local Sandbox = require "tests.runner.sandbox"
 local dnn = require "dnnlua"
 local download = require "dnnlua.data.download"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local fixtures = require "tests.data.fixtures"
 local shell = require "tests.runner.shell"
 

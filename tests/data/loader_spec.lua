@@ -1,6 +1,6 @@
 local Sandbox = require "tests.runner.sandbox"
 local dnn = require "dnnlua"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local fixtures = require "tests.data.fixtures"
 local gpu = require "tests.support.gpu"
 local lfs = require "lfs"

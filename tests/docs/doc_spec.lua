@@ -6,7 +6,7 @@
 -- 4. If PAGE.md takes files or variables for granted, given/PAGE.lua makes the files and returns
 --    the variables.
 local Sandbox = require "tests.runner.sandbox"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local lfs = require "lfs"
 local shell = require "tests.runner.shell"
 

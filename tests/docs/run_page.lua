@@ -1,7 +1,7 @@
 -- run_page.lua ROOT PAGE: runs a page's Lua blocks by the rules in doc_spec.lua.
 local Locals = require "dnnlua.cli.repl.locals"
 local dnn = require "dnnlua"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local merge = require("dnnlua.util.options").merge
 
 local root, page = ...

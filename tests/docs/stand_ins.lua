@@ -1,7 +1,7 @@
 -- Small files for the pages' examples to open.
 local caffe = require "tests.caffe.support"
 local dnn = require "dnnlua"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local weights = require "dnnlua.formats.caffe.weights"
 
 local stand_ins = {}

@@ -7,7 +7,7 @@ local expect = require "tests.support.expect"
 local gpu = require "tests.support.gpu"
 local json = require "dkjson"
 local nets = require "tests.formats.nets"
-local preprocessing = require "dnnlua.models.preprocessing"
+local preprocessing = require "dnnlua.data.preprocessing"
 local weights = require "dnnlua.formats.caffe.weights"
 local wire = require "dnnlua.formats.protobuf.wire"
 

@@ -5,7 +5,7 @@ local expect = require "tests.support.expect"
 local json = require "dnnlua.util.json"
 local model = require "dnnlua.formats.model"
 local nets = require "tests.formats.nets"
-local preprocessing = require "dnnlua.models.preprocessing"
+local preprocessing = require "dnnlua.data.preprocessing"
 
 local nn = dnn.nn
 

@@ -1,7 +1,7 @@
 -- The cache of kernels never fails a run. A dry device fills it, so this needs NVRTC but no GPU.
 local Sandbox = require "tests.runner.sandbox"
 local core = require "dnnlua.core"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local lfs = require "lfs"
 local shell = require "tests.runner.shell"
 

@@ -5,7 +5,7 @@ local lfs = require "lfs"
 package.path = lfs.currentdir() .. "/?.lua;" .. package.path
 
 local dnn = require "dnnlua"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local mutate = require "tests.fuzz.mutate"
 local readers = require "tests.fuzz.readers"
 local scope = require "dnnlua.util.scope"

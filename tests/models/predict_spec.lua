@@ -5,7 +5,7 @@ local dnn = require "dnnlua"
 local expect = require "tests.support.expect"
 local fixtures = require "tests.data.fixtures"
 local json = require "dkjson"
-local preprocessing = require "dnnlua.models.preprocessing"
+local preprocessing = require "dnnlua.data.preprocessing"
 local shell = require "tests.runner.shell"
 
 local nn = dnn.nn

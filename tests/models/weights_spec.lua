@@ -1,7 +1,7 @@
 local Sandbox = require "tests.runner.sandbox"
 local dnn = require "dnnlua"
 local expect = require "tests.support.expect"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local json = require "dkjson"
 local lfs = require "lfs"
 local shell = require "tests.runner.shell"

@@ -4,7 +4,7 @@ package.path = root .. "?.lua;" .. package.path
 
 local cases = require "tests.formats.export_cases"
 local dnn = require "dnnlua"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local nets = require "tests.formats.nets"
 
 local function export(name, net, shape, has_caffe, opsets)

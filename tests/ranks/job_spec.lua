@@ -2,7 +2,7 @@
 local Sandbox = require "tests.runner.sandbox"
 local dnn = require "dnnlua"
 local expect = require "tests.support.expect"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local gpu = require "tests.support.gpu"
 local mpi = require "tests.support.mpi"
 local shell = require "tests.runner.shell"

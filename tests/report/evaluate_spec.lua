@@ -4,7 +4,7 @@ local dnn = require "dnnlua"
 local expect = require "tests.support.expect"
 local gpu = require "tests.support.gpu"
 local lfs = require "lfs"
-local preprocessing = require "dnnlua.models.preprocessing"
+local preprocessing = require "dnnlua.data.preprocessing"
 local nn = dnn.nn
 
 local it, it_everywhere = gpu.declare(it)

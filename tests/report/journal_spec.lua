@@ -1,7 +1,7 @@
 local Sandbox = require "tests.runner.sandbox"
 local dkjson = require "dkjson"
 local dnn = require "dnnlua"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local gpu = require "tests.support.gpu"
 local journal = require "dnnlua.report.journal"
 local lfs = require "lfs"

@@ -1,7 +1,7 @@
 -- Runs that end from outside, as whole processes.
 local Sandbox = require "tests.runner.sandbox"
 local dnn = require "dnnlua"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local gpu = require "tests.support.gpu"
 local shell = require "tests.runner.shell"
 local sorted = require "tests.support.sorted"

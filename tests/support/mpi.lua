@@ -1,5 +1,5 @@
 -- Runs dnnlua as several ranks, where Open MPI is installed.
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local shell = require "tests.runner.shell"
 
 local mpi = {}

@@ -1,12 +1,12 @@
 -- What `dnnlua predict` does with a detector: it prints each image's boxes, and draws them.
 local detection = require "dnnlua.detection"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local flags = require "dnnlua.cli.flags"
 local image = require "dnnlua.image"
 local json = require "dnnlua.util.json"
 local lfs = require "lfs"
-local preprocessing = require "dnnlua.models.preprocessing"
+local preprocessing = require "dnnlua.data.preprocessing"
 local report = require("dnnlua.cli.errors").print
 local yolo = require "dnnlua.detection.yolo"
 

@@ -1,5 +1,5 @@
 -- The subcommands: `dnnlua NAME` runs scripts/NAME.lua.
-local places = require "dnnlua.cli.places"
+local places = require "dnnlua.util.places"
 
 local commands = {}
 

@@ -1,5 +1,5 @@
 -- Turns an error into what the user reads: the message, and the user's own frames if they help.
-local places = require "dnnlua.cli.places"
+local places = require "dnnlua.util.places"
 
 local errors = {}
 

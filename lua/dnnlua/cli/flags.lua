@@ -2,7 +2,7 @@
 local definition = require "dnnlua.formats.caffe.definition"
 local delimited = require "dnnlua.data.delimited"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 
 local flags = {}
 

@@ -3,7 +3,7 @@ local commands = require "dnnlua.cli.commands"
 local core = require "dnnlua.core"
 local errors = require "dnnlua.cli.errors"
 local options = require "dnnlua.cli.options"
-local places = require "dnnlua.cli.places"
+local places = require "dnnlua.util.places"
 
 local cli = {}
 
@@ -67,7 +67,7 @@ end
 ---@return string chunk_name
 local function read_script(path)
   local is_piped = path == "-"
-  local code = is_piped and io.stdin:read "a" or require("dnnlua.data.files").head(path)
+  local code = is_piped and io.stdin:read "a" or require("dnnlua.util.files").head(path)
   return code:gsub("^\239\187\191", ""):gsub("^#[^\n]*", ""), is_piped and "=stdin" or "@" .. path
 end
 
@@ -99,7 +99,7 @@ end
 
 local function print_help() print(options.help(commands.list())) end
 
-local function print_version() print("dnnlua " .. require("dnnlua").version) end
+local function print_version() print("dnnlua " .. require "dnnlua.version") end
 
 ---@param action function
 ---@param ... any

@@ -1,7 +1,7 @@
 -- Several GPUs of one machine: this command is run again under mpirun, once for each card.
 local core = require "dnnlua.core"
 local devices = require "dnnlua.device"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local lfs = require "lfs"
 local ranks = require "dnnlua.ranks"
 local signals = require "dnnlua.solver.signals"

@@ -1,6 +1,6 @@
 -- YOLO's label files: one for each image, with "class x y w h" on each line.
 local delimited = require "dnnlua.data.delimited"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 
 local box_files = {}
 

@@ -4,7 +4,7 @@ local Resident = require "dnnlua.data.resident"
 local core = require "dnnlua.core"
 local delimited = require "dnnlua.data.delimited"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local labels = require "dnnlua.data.labels"
 local options = require "dnnlua.util.options"
 

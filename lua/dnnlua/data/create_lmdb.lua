@@ -1,8 +1,8 @@
 -- Writes data sets as LMDBs of Datums, as Caffe's convert_imageset does.
-local Progress = require "dnnlua.data.progress"
+local Progress = require "dnnlua.util.progress"
 local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local host = require "dnnlua.tensor.host"
 local json = require "dkjson"
 local lmdb = require "dnnlua.data.lmdb"

@@ -1,6 +1,6 @@
 -- Text as people and spreadsheets save it: its encodings, its line ends and its quoted fields.
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 
 local delimited = {}
 

@@ -1,6 +1,6 @@
 -- Fetches a gzipped file with curl. It appears only once its contents have been checked.
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local shell = require "dnnlua.util.shell"
 
 -- A transfer that has stalled for a minute is given up.

@@ -1,9 +1,9 @@
 -- Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017): 70,000 grey pictures of clothes, 28 by 28.
-local cache = require "dnnlua.data.cache"
+local cache = require "dnnlua.util.cache"
 local core = require "dnnlua.core"
 local download = require "dnnlua.data.download"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local idx = require "dnnlua.data.idx"
 local options = require "dnnlua.util.options"
 

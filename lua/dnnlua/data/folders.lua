@@ -1,7 +1,7 @@
 -- Reads images that are sorted into one folder for each class.
 local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local find_splits = require "dnnlua.data.splits"
 local labels = require "dnnlua.data.labels"
 local lfs = require "lfs"

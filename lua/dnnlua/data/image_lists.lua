@@ -1,7 +1,7 @@
 -- The paths of images that carry no labels themselves: those in a text file, or below a folder.
 local delimited = require "dnnlua.data.delimited"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local folders = require "dnnlua.data.folders"
 local lists = require "dnnlua.data.lists"
 

@@ -1,6 +1,6 @@
 -- dnn.data: the ways to get a data set.
 local options = require "dnnlua.util.options"
-local phase = require "dnnlua.util.phase"
+local phase = require "dnnlua.ranks.phase"
 local reader_for = require "dnnlua.data.readers"
 
 local data = {

@@ -1,7 +1,7 @@
 -- Works out how a list of images is laid out: its separator, its header and its columns.
 local delimited = require "dnnlua.data.delimited"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 
 ---@class dnn.ListLayout
 ---@field split fun(line: string): string[]

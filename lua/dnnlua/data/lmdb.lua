@@ -1,7 +1,7 @@
 -- Reads an LMDB of Caffe's Datums.
 local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local find_splits = require "dnnlua.data.splits"
 local json = require "dnnlua.util.json"
 local labels = require "dnnlua.data.labels"

@@ -1,6 +1,6 @@
 -- Tells which kind of data set a path is.
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 
 ---@class dnn.Reader
 ---@field recognises fun(path: string): boolean

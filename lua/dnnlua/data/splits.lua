@@ -1,6 +1,6 @@
 -- Finds a set's training and held-out folders by their names: train and val, Training and Testing,
 -- or ilsvrc12_train_lmdb and ilsvrc12_val_lmdb.
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 
 local TRAINING = { train = true, training = true }
 

@@ -4,7 +4,7 @@ local detect = require "dnnlua.detection.detect"
 local errors = require "dnnlua.util.errors"
 local options = require "dnnlua.util.options"
 local precision = require "dnnlua.detection.precision"
-local preprocessing = require "dnnlua.models.preprocessing"
+local preprocessing = require "dnnlua.data.preprocessing"
 local yolo = require "dnnlua.detection.yolo"
 
 local NAME = "dnn.detection.evaluate"

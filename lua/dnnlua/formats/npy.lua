@@ -1,7 +1,7 @@
 -- NumPy's .npy: a Python dictionary that describes one array, and then its elements.
 local elements = require "dnnlua.data.elements"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local options = require "dnnlua.util.options"
 local shapes = require "dnnlua.compile.shape"
 

@@ -1,7 +1,7 @@
 -- .safetensors: a JSON header that gives each named tensor's place, and then all their elements.
 local elements = require "dnnlua.data.elements"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local json = require "dnnlua.util.json"
 local options = require "dnnlua.util.options"
 local shapes = require "dnnlua.compile.shape"

@@ -1,7 +1,7 @@
 -- Safetensors files that carry a checksum of themselves, as the first entry of their metadata.
 local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local options = require "dnnlua.util.options"
 local safetensors = require "dnnlua.formats.safetensors"
 

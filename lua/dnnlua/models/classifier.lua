@@ -4,7 +4,7 @@ local compile = require "dnnlua.compile"
 local errors = require "dnnlua.util.errors"
 local labels = require "dnnlua.data.labels"
 local outputs = require "dnnlua.models.outputs"
-local preprocessing = require "dnnlua.models.preprocessing"
+local preprocessing = require "dnnlua.data.preprocessing"
 local state = require "dnnlua.tensor.state"
 
 ---@class dnn.Classifier

@@ -3,7 +3,7 @@ local create = require "dnnlua.tensor.create"
 local custom = require "dnnlua.data.custom"
 local errors = require "dnnlua.util.errors"
 local image = require "dnnlua.image"
-local preprocessing = require "dnnlua.models.preprocessing"
+local preprocessing = require "dnnlua.data.preprocessing"
 local rearrange = require "dnnlua.ops.rearrange"
 
 local heat_map = {}

@@ -1,13 +1,13 @@
 -- Models as timm saves them: safetensors, and a config.json with the architecture, the classes and
 -- the preprocessing.
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local formats = require "dnnlua.formats"
 local hub = require "dnnlua.models.hub"
 local json = require "dnnlua.util.json"
 local matches = require "dnnlua.util.glob"
 local options = require "dnnlua.util.options"
-local preprocessing = require "dnnlua.models.preprocessing"
+local preprocessing = require "dnnlua.data.preprocessing"
 local weights = require "dnnlua.models.weights"
 local zoo = require "dnnlua.models.zoo"
 

@@ -1,8 +1,8 @@
 -- Finds the annotations that belong to a function, a table or a type.
 local annotations = require "dnnlua.reference.annotations"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local options = require "dnnlua.util.options"
-local places = require "dnnlua.cli.places"
+local places = require "dnnlua.util.places"
 
 local sources = {}
 

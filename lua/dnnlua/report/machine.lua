@@ -2,6 +2,7 @@
 local core = require "dnnlua.core"
 local devices = require "dnnlua.device"
 local options = require "dnnlua.util.options"
+local version = require "dnnlua.version"
 
 local machine = {}
 
@@ -30,7 +31,7 @@ end
 ---@return table<string, string>
 function machine.versions(device)
   return options.merge(core.versions(), devices.is_gpu(device) and cuda_versions() or {}, {
-    dnnlua = require("dnnlua").version, -- which is still loading when this file is
+    dnnlua = version,
     Lua = _VERSION:match "[%d.]+",
     Linux = look_up("/proc/sys/kernel/osrelease", "%S+"),
     OS = look_up("/etc/os-release", 'PRETTY_NAME="(.-)"'),

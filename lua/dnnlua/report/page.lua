@@ -1,7 +1,7 @@
 -- report.html: the runs as JSON, with the style and the scripts of page/ that draw them.
 local History = require "dnnlua.report.history"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local json = require "dnnlua.util.json"
 local lfs = require "lfs"
 local options = require "dnnlua.util.options"

@@ -1,8 +1,8 @@
 -- Reads what a run has recorded in its folder. doc/reports.md has the formats.
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local json = require "dnnlua.util.json"
-local phase = require "dnnlua.util.phase"
+local phase = require "dnnlua.ranks.phase"
 
 local records = {}
 

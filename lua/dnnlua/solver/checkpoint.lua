@@ -1,7 +1,7 @@
 -- The files that a run saves: sealed model files, with a `training` entry in their metadata.
 -- doc/formats.md has the format.
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local json = require "dnnlua.util.json"
 local options = require "dnnlua.util.options"
 local safetensors = require "dnnlua.formats.safetensors"

@@ -2,7 +2,7 @@
 local bytes = require "dnnlua.util.bytes"
 local commas = require "dnnlua.util.commas"
 local core = require "dnnlua.core"
-local phase = require "dnnlua.util.phase"
+local phase = require "dnnlua.ranks.phase"
 local ranks = require "dnnlua.ranks"
 local sum = require "dnnlua.ranks.sum"
 

@@ -4,7 +4,7 @@ local core = require "dnnlua.core"
 local json = require "dnnlua.util.json"
 local model = require "dnnlua.formats.model"
 local options = require "dnnlua.util.options"
-local preprocessing = require "dnnlua.models.preprocessing"
+local preprocessing = require "dnnlua.data.preprocessing"
 
 ---@class dnn.Portrait
 ---@field json? string

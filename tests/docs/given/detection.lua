@@ -1,5 +1,5 @@
 local dnn = require "dnnlua"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local support = require "tests.darknet.support"
 
 require "tests.docs.given.darknet"

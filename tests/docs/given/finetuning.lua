@@ -5,7 +5,7 @@ stand_ins.class_folders("flowers", { "daisy", "rose" })
 
 -- A folder of the model's name takes the place of the hub.
 local folder = "timm/resnet18.a1_in1k/"
-require("dnnlua.data.files").make_folder(folder)
+require("dnnlua.util.files").make_folder(folder)
 stand_ins.text(
   folder .. "config.json",
   '{"architecture": "resnet18", "num_classes": 10, "pretrained_cfg": {"input_size": [3, 32, 32]}}'

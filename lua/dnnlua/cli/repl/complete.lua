@@ -1,6 +1,6 @@
 -- What Tab does: completes variables, fields, methods, layers' paths and files' paths.
 local core = require "dnnlua.core"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local members = require "dnnlua.cli.repl.members"
 local module = require "dnnlua.nn.module"
 local options = require "dnnlua.util.options"

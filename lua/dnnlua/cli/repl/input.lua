@@ -1,6 +1,6 @@
 -- Where the prompt's lines come from: an editor on a terminal, or else standard input as it is.
 local core = require "dnnlua.core"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 
 local EINTR = 4
 

@@ -2,7 +2,7 @@
 local create = require "dnnlua.tensor.create"
 local elements = require "dnnlua.data.elements"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local log = require "dnnlua.formats.caffe.log"
 local shapes = require "dnnlua.compile.shape"
 local wire = require "dnnlua.formats.protobuf.wire"

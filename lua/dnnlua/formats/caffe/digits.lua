@@ -1,6 +1,6 @@
 -- What a DIGITS job folder holds.
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 
 local digits = {}
 

@@ -1,6 +1,6 @@
 -- Finds the files that a config names. Caffe takes them from the working directory. A job that
 -- has been moved still names its old places, so the config's own surroundings are tried next.
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local log = require "dnnlua.formats.caffe.log"
 local message = require "dnnlua.formats.protobuf.message"
 

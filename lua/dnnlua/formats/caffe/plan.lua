@@ -1,6 +1,6 @@
 -- Reads a solver file, and the nets that it names.
 local definition = require "dnnlua.formats.caffe.definition"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local log = require "dnnlua.formats.caffe.log"
 local message = require "dnnlua.formats.protobuf.message"
 local options = require "dnnlua.util.options"

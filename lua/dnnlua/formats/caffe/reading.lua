@@ -3,7 +3,7 @@ local blobs = require "dnnlua.formats.caffe.blobs"
 local lmdb = require "dnnlua.data.lmdb"
 local options = require "dnnlua.util.options"
 local paths = require "dnnlua.formats.caffe.paths"
-local preprocessing = require "dnnlua.models.preprocessing"
+local preprocessing = require "dnnlua.data.preprocessing"
 local transform = require "dnnlua.formats.caffe.transform"
 
 local reading = {}

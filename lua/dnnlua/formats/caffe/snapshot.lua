@@ -2,7 +2,7 @@
 local blobs = require "dnnlua.formats.caffe.blobs"
 local create = require "dnnlua.tensor.create"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local log = require "dnnlua.formats.caffe.log"
 local parameters = require "dnnlua.formats.caffe.parameters"
 local paths = require "dnnlua.formats.caffe.paths"

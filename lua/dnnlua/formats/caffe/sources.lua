@@ -1,7 +1,7 @@
 -- Connects input layers to the loader.
 local core = require "dnnlua.core"
 local create = require "dnnlua.tensor.create"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local geometry = require "dnnlua.formats.caffe.layers.geometry"
 local lists = require "dnnlua.data.lists"
 local lmdb = require "dnnlua.data.lmdb"

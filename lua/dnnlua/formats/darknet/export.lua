@@ -1,6 +1,6 @@
 -- Exports a Darknet net as NAME.weights, with the NAME.cfg and NAME.names that go with it.
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local notes = require "dnnlua.formats.export.notes"
 local shapes = require "dnnlua.compile.shape"
 

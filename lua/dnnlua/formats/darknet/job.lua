@@ -6,7 +6,7 @@
 local Progress = require "dnnlua.formats.darknet.progress"
 local Solver = require "dnnlua.solver"
 local errors = require "dnnlua.util.errors"
-local folder = require "dnnlua.solver.folder"
+local folder = require "dnnlua.formats.run_folder"
 local objective = require "dnnlua.formats.darknet.objective"
 local optim = require "dnnlua.optim"
 local options = require "dnnlua.util.options"

@@ -2,7 +2,7 @@
 local commas = require "dnnlua.util.commas"
 local create = require "dnnlua.tensor.create"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local lfs = require "lfs"
 local weighted = require "dnnlua.formats.darknet.weighted"
 

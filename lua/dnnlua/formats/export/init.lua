@@ -2,7 +2,7 @@
 local Graph = require "dnnlua.formats.export.graph"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local fold = require "dnnlua.formats.export.fold"
 local inputs = require "dnnlua.formats.model.inputs"
 local model = require "dnnlua.formats.model"

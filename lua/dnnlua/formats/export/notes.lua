@@ -2,7 +2,7 @@
 local caffe_messages = require "dnnlua.data.caffe_messages"
 local data = require "dnnlua.formats.model.data"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local json = require "dnnlua.util.json"
 local npy = require "dnnlua.formats.npy"
 local options = require "dnnlua.util.options"

@@ -2,7 +2,7 @@
 -- looks for, it gets timm's config.json too, and the folder is then a model to both.
 local data = require "dnnlua.formats.model.data"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local json = require "dnnlua.util.json"
 local model = require "dnnlua.formats.model"
 local notes = require "dnnlua.formats.export.notes"

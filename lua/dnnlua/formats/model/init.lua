@@ -2,12 +2,12 @@
 local build = require "dnnlua.formats.model.build"
 local describe = require("dnnlua.formats.model.describe").describe
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
-local folder = require "dnnlua.solver.folder"
+local files = require "dnnlua.util.files"
+local folder = require "dnnlua.formats.run_folder"
 local json = require "dnnlua.util.json"
 local nn = require "dnnlua.nn"
 local options = require "dnnlua.util.options"
-local phase = require "dnnlua.util.phase"
+local phase = require "dnnlua.ranks.phase"
 local safetensors = require "dnnlua.formats.safetensors"
 local seal = require "dnnlua.formats.seal"
 

@@ -2,7 +2,7 @@
 -- for outputs that are whole numbers.
 local Graph = require "dnnlua.formats.export.graph"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local json = require "dnnlua.util.json"
 local new_names = require "dnnlua.formats.export.names"
 local notes = require "dnnlua.formats.export.notes"
@@ -131,7 +131,7 @@ function onnx.write(job)
     new_name = new_name,
   }
   setmetatable(self, Writer)
-  local model = { opset = self.opset, producer = "dnnlua", version = require("dnnlua").version }
+  local model = { opset = self.opset, producer = "dnnlua", version = require "dnnlua.version" }
   model.nodes, model.initializers, model.inputs, model.outputs = {}, self.initializers, {}, {}
   for i, node in ipairs(graph.inputs) do
     self.names[node] = new_name(job.inputs[i].name)

@@ -1,6 +1,6 @@
 -- The syntax of protobuf's text format. What the fields mean is left to protobuf/message.lua.
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 
 local syntax = {}
 

@@ -1,5 +1,5 @@
 -- The environment variables of huggingface_hub, with its defaults.
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local shell = require "dnnlua.util.shell"
 
 local environment = {}

@@ -6,10 +6,10 @@
 --
 -- Each appears whole or not at all, and its name settles what it holds. So two programs that fetch
 -- the same file need no lock.
-local cache = require "dnnlua.data.cache"
+local cache = require "dnnlua.util.cache"
 local environment = require "dnnlua.models.hub.environment"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local lfs = require "lfs"
 local options = require "dnnlua.util.options"
 local transfer = require "dnnlua.models.hub.transfer"

@@ -1,9 +1,9 @@
 -- Asks the hub about a file and downloads it, with curl. Only the hub's own host sees the token.
-local Progress = require "dnnlua.data.progress"
+local Progress = require "dnnlua.util.progress"
 local commas = require "dnnlua.util.commas"
 local environment = require "dnnlua.models.hub.environment"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local shell = require "dnnlua.util.shell"
 
 local transfer = {}

@@ -1,6 +1,6 @@
 -- A run's output folder: its names, its lock and its checkpoints' files.
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local lfs = require "lfs"
 
 local folder = {}

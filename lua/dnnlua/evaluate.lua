@@ -6,7 +6,7 @@ local nn = require "dnnlua.nn"
 local options = require "dnnlua.util.options"
 local outputs = require "dnnlua.models.outputs"
 local precision = require "dnnlua.precision"
-local preprocessing = require "dnnlua.models.preprocessing"
+local preprocessing = require "dnnlua.data.preprocessing"
 local state = require "dnnlua.tensor.state"
 
 local NAME = "dnn.evaluate"

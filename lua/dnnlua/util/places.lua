@@ -1,6 +1,6 @@
 -- Where dnnlua's own files are. The commands lie beside lua/ in a checkout, and are installed
 -- inside the library.
-local library = debug.getinfo(1, "S").source:match "^@(.*)cli/places%.lua$"
+local library = debug.getinfo(1, "S").source:match "^@(.*)util/places%.lua$"
 local is_installed = require("lfs").attributes(library .. "scripts") ~= nil
 
 return {

@@ -3,7 +3,7 @@
 local augment = require "dnnlua.data.augment"
 local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local host = require "dnnlua.tensor.host"
 local lmdb = require "dnnlua.data.lmdb"
 local options = require "dnnlua.util.options"

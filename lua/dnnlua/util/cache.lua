@@ -1,6 +1,6 @@
 -- Where downloads go when their cache cannot take them.
 local core = require "dnnlua.core"
-local files = require "dnnlua.data.files"
+local files = require "dnnlua.util.files"
 local lfs = require "lfs"
 
 local cache = {}

@@ -1,0 +1,2 @@
+-- This release of dnnlua.
+return "0.1.0"
