@@ -180,7 +180,7 @@ static void try_config(gpu_device *gpu, descriptor config, size_t most_workspace
     plan->plans[plan->candidates.count++] = built;
 }
 
-// For a graph that it does not support, the heuristic succeeds and lists nothing.
+// For a graph that it does not support, the heuristic fails or lists nothing.
 static dnn_status add_candidates(gpu_device *gpu, const dnn_op *op, descriptor_set *scaffold,
                                  descriptor graph, cudnnBackendHeurMode_t mode, conv_plan *plan) {
     descriptor heuristic, configs[MOST_CONFIGS];
@@ -236,7 +236,7 @@ static dnn_status find_candidates(gpu_device *gpu, const dnn_op *op, descriptor_
     DNN_TRY(MAKE(scaffold, OPERATIONGRAPH, &graph,
                  VALUES(OPERATIONGRAPH_HANDLE, HANDLE, 1, &gpu->cudnn),
                  PART(CUDNN_ATTR_OPERATIONGRAPH_OPS, &operation)));
-    DNN_TRY(add_candidates(gpu, op, scaffold, graph, CUDNN_HEUR_MODE_A, plan));
+    add_candidates(gpu, op, scaffold, graph, CUDNN_HEUR_MODE_A, plan); // the fallback may yet work
     if (plan->candidates.count == 0)
         DNN_TRY(add_candidates(gpu, op, scaffold, graph, CUDNN_HEUR_MODE_FALLBACK, plan));
     if (plan->candidates.count > 0) return DNN_OK;

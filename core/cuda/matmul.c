@@ -93,10 +93,13 @@ static dnn_status make_plan(gpu_device *gpu, const dnn_op *op, const char *key,
     DNN_TRY(describe_preference(op, &wishes));
     if (gpu->dry) return DNN_OK;
     if (!gpu->cublas) CUBLAS(cublasLtCreate(&gpu->cublas));
-    CUBLAS(cublasLtMatmulAlgoGetHeuristic(gpu->cublas, &plan->product, &plan->layouts[1],
-                                          &plan->layouts[0], &plan->layouts[2], &plan->layouts[2],
-                                          &wishes, op->tune ? GPU_MOST_CANDIDATES : 1,
-                                          plan->results, &candidates->count));
+    int found = 0;
+    CUBLAS(cublasLtMatmulAlgoGetHeuristic(
+        gpu->cublas, &plan->product, &plan->layouts[1], &plan->layouts[0], &plan->layouts[2],
+        &plan->layouts[2], &wishes, op->tune ? GPU_MOST_CANDIDATES : 1, plan->results, &found));
+    for (int i = 0; i < found; i++)
+        if (plan->results[i].state == CUBLAS_STATUS_SUCCESS)
+            plan->results[candidates->count++] = plan->results[i];
     if (candidates->count == 0) return dnn_fail("cuBLASLt has no kernel for this matrix product");
     for (int i = 0; i < candidates->count; i++)
         candidates->workspace[i] = plan->results[i].workspaceSize;

@@ -2,6 +2,8 @@
 // cores, and the disk cache keeps the result. The driver never sees PTX.
 #include <inttypes.h>
 #include <nvrtc.h>
+#include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -53,10 +55,33 @@ static void take_result(nvrtcProgram program, nvrtcResult result, const char *ta
     free(log);
 }
 
+// The option came with NVRTC 12.4, and the library may be older than the headers.
+static bool has_minimal(void) {
+    int major = 0, minor = 0;
+    nvrtcVersion(&major, &minor);
+    return major > 12 || minor >= 4;
+}
+
+// During its first compilation NVRTC exits on SIGINT and SIGTERM, and afterwards it puts the former
+// handlers back without their flags. So that one is as short as can be.
+static void start_compiler(void) {
+    struct sigaction on_interrupt, on_terminate;
+    nvrtcProgram program;
+    if (nvrtcCreateProgram(&program, "", "empty.cu", 0, NULL, NULL) != NVRTC_SUCCESS) return;
+    sigaction(SIGINT, NULL, &on_interrupt);
+    sigaction(SIGTERM, NULL, &on_terminate);
+    nvrtcCompileProgram(program, has_minimal(), (const char *[]){"--minimal"});
+    sigaction(SIGINT, &on_interrupt, NULL);
+    sigaction(SIGTERM, &on_terminate, NULL);
+    nvrtcDestroyProgram(&program);
+}
+
 static void run_compiler(const char *target, compilation *job) {
+    static pthread_once_t started = PTHREAD_ONCE_INIT;
+    pthread_once(&started, start_compiler);
     const char *options[] = {target, "--std=c++17", "--device-as-default-execution-space",
                              "--minimal"};
-    int count = DNN_COUNT(options) - (CUDA_VERSION < 12040); // the last one came with 12.4
+    int count = DNN_COUNT(options) - !has_minimal();
     nvrtcProgram program = NULL;
     nvrtcResult result = nvrtcCreateProgram(&program, job->module->key, "kernel.cu",
                                             gpu_source_count, gpu_source_texts, gpu_source_names);

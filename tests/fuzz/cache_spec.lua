@@ -1,7 +1,8 @@
--- The cache of kernels never fails a run. A dry device fills it, so this needs NVRTC but no GPU.
+-- The cache of kernels and tuned choices never fails a run. A dry device fills in the kernels.
 local Sandbox = require "tests.runner.sandbox"
 local core = require "dnnlua.core"
 local files = require "dnnlua.util.files"
+local gpu = require "tests.support.gpu"
 local lfs = require "lfs"
 local shell = require "tests.runner.shell"
 
@@ -9,6 +10,15 @@ local COMPILE = shell.quote(
   shell.dnnlua,
   "-e",
   "dnn.ones({ 3 }, { device = require('dnnlua.core').open_device 'dry:90' })"
+)
+
+local TUNE = shell.quote(
+  shell.dnnlua,
+  "--gpu=0",
+  "-e",
+  [[local function f(x, w, m) return dnn.ops.conv2d(x, w):flatten(2):matmul(m):mean() end
+    local y = dnn.compile(f)(dnn.ones(64, 32, 6, 6), dnn.ones(32, 32, 3, 3), dnn.ones(512, 256))
+    assert(y:item() == 288 * 512)]]
 )
 
 describe("the cache of kernels", function()
@@ -55,4 +65,27 @@ describe("the cache of kernels", function()
     box:write("cache", "not a folder")
     run(COMPILE)
   end)
+
+  with_nvrtc("is filled without a change in what a second Ctrl-C does", function()
+    local script = [[
+      dnn.ones({ 3 }, { device = require("dnnlua.core").open_device "dry:90" })
+      for _ = 1, 2 do
+        print(pcall(function() assert(io.popen("kill -INT $PPID"):close()) end))
+        io.flush()
+      end]]
+    local result = box:run { "DNNLUA_CACHE=cache", shell.dnnlua, "-e", script }
+    assert.matches("^false[^\n]*interrupted!\n$", result.out)
+  end)
+
+  it(
+    "tunes again if a choice is damaged, and keeps none if it cannot #gpu",
+    gpu.test(function()
+      local choices = "find cache -size 12c"
+      run(("%s 2>log & %s 2>log; wait $!; %s | sort >before"):format(TUNE, TUNE, choices))
+      assert.matches("kernels/", box:read "before")
+      run(("xargs truncate -s 11 <before; %s 2>log; %s | sort >after"):format(TUNE, choices))
+      assert.equal(box:read "before", box:read "after")
+      run(("rm -r cache; touch cache; %s 2>log"):format(TUNE))
+    end)
+  )
 end)
