@@ -2,7 +2,6 @@
 -- scripts/bench/cifar10_fast.py is the same recipe in PyTorch.
 local dnn = require "dnnlua"
 local arguments = require "dnnlua.cli.arguments"
-local process_age = require "dnnlua.util.process_age"
 local augment, nn = dnn.data.augment, dnn.nn
 
 local parser = arguments.parser("examples/cifar10_fast.lua", "Trains a ResNet-9 on CIFAR-10.")
@@ -58,4 +57,4 @@ local solver = dnn.Solver {
 
 local result = solver:run()
 local report = "accuracy %.4f on %d test images, %.2f s after the process began"
-print(report:format(result.accuracy, result.samples, process_age()))
+print(report:format(result.accuracy, result.samples, dnn.clock()))

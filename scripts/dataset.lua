@@ -59,9 +59,9 @@ local function parse_arguments()
   create
     :option("--encode", "how to store images", "raw")
     :choices { "raw", "jpeg", "png", "original" }
-  create:option("--quality", "of JPEGs", "95"):convert(whole(1, 100))
+  create:option("--quality", "of JPEGs (default: 95)"):convert(whole(1, 100))
   create:flag("--no-shuffle", "keep the source's order")
-  create:option("--seed", "of the order", "0"):convert(whole(0, math.maxinteger))
+  create:option("--seed", "of the order (default: 0)"):convert(whole(0, math.maxinteger))
   create:flag("--skip-bad", "leave out and count what cannot be read")
 
   local mean = parser:command("mean", "Print each channel's mean and deviation.")
@@ -72,8 +72,8 @@ local function parse_arguments()
   local info = parser:command("info", "Count classes and sizes, and list what cannot be read.")
   add_source(info, "path")
   info:option("--sheet", "save a PNG of 64 augmented samples")
-  info:option("--augment", "the sheet's steps, from dnn.data.augment", SHEET_STEPS)
-  info:option("--seed", "of the sheet", "0"):convert(whole(0, math.maxinteger))
+  info:option("--augment", "the sheet's steps (default: " .. SHEET_STEPS .. ")")
+  info:option("--seed", "of the sheet (default: 0)"):convert(whole(0, math.maxinteger))
   for _, command in ipairs { create, mean, info } do
     command.error = parser.error
   end
@@ -84,7 +84,7 @@ end
 ---@param extra? table options for sets of image records, which other sets have no use for
 ---@return dnn.Dataset ...
 local function open(request, extra)
-  local settings = { classes = request.classes and flags.read_classes(request.classes) }
+  local settings = { classes = request.classes }
   if reader_for(request.source).has_records then
     settings.resident = false
     for name, value in pairs(extra or {}) do
@@ -105,13 +105,19 @@ function commands.create(request, parser)
   if request.encode == "original" and (request.size or request.short_side) then
     parser:error "resized images cannot be stored as the originals; use --encode jpeg or png"
   end
+  if request.encode ~= "jpeg" then
+    flags.refuse(parser, request, "quality", "goes with --encode jpeg")
+  end
+  if request.no_shuffle then
+    flags.refuse(parser, request, "seed", "does not go with --no-shuffle")
+  end
   local sets, source = { open(request) }, request.source
   local folder = request.root or files.kind(source) == "directory" and source or source:match "^.*/"
   create_lmdb(sets, request.lmdb, {
     encode = request.encode,
-    quality = request.quality,
+    quality = request.quality or 95,
     shuffle = not request.no_shuffle,
-    seed = request.seed,
+    seed = request.seed or 0,
     prefix = folder and folder:gsub("/*$", "/", 1) or "",
   })
   for i, set in ipairs(sets) do
@@ -167,8 +173,10 @@ end
 ---@param request table
 ---@param parser any
 function commands.info(request, parser)
+  if not request.sheet then flags.refuse(parser, request, "augment seed", "goes with --sheet") end
   local environment = setmetatable({}, { __index = find_step })
-  local chunk, why = load("return { " .. request.augment .. " }", "=--augment", "t", environment)
+  local chunk, why =
+    load("return { " .. (request.augment or SHEET_STEPS) .. " }", "=--augment", "t", environment)
   if not chunk then return parser:error(why) end
   local is_valid, steps = pcall(chunk)
   if not is_valid then return parser:error(steps) end
@@ -178,7 +186,7 @@ function commands.info(request, parser)
     print(report.describe(set))
   end
   if request.sheet then
-    dnn.image.save(request.sheet, report.sheet(sets[1]:augment(steps), request.seed))
+    dnn.image.save(request.sheet, report.sheet(sets[1]:augment(steps), request.seed or 0))
   end
 end
 

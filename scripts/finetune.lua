@@ -22,16 +22,15 @@ local aug = dnn.data.augment
 local OPTIONS = {
   model = { "string|table", required = true },
   weights = { "string" },
-  stage = { "table" },
+  stages = { "table" },
   level = { "integer" },
   dialect = { "string" },
-  layers = { "table" },
   data = { "string", required = true },
-  classes = { "table" },
+  classes = { "table|string" },
   out = { "string" },
   size = { "counts" },
   epochs = { "count", 10 },
-  batch = { "count", 32 },
+  batch_size = { "count", 32 },
   lr = { "positive" },
   head_lr_mult = { "amount", 5 },
   layer_decay = { "fraction", 1 },
@@ -42,7 +41,7 @@ local OPTIONS = {
   flip = { "boolean", true },
   crop = { "boolean", true },
   balance = { "boolean", false },
-  val_share = { "fraction", 0.15 },
+  val_share = { "fraction" },
   mean = { "number|table" },
   std = { "number|table" },
   skip_bad = { "boolean" },
@@ -51,6 +50,7 @@ local OPTIONS = {
   quiet = { "boolean", false },
 }
 
+local VAL_SHARE = 0.15
 local CROP_AREA = { 0.7, 1 }
 local RELATIVE_RATE = 0.01
 local RENEWALS, MOST_MOMENTUM = 2, 0.7 -- of batch norm's statistics in an epoch
@@ -123,8 +123,10 @@ local function open_data(how, settings)
   if #train.classes < 2 then
     error(settings.data .. " has one class, and a classifier needs two", 0)
   end
-  if not val then
-    train, val = train:split { share = settings.val_share, seed = settings.seed }
+  if val and settings.val_share then
+    say(settings, "%s has a val set of its own, so no share is held out", settings.data)
+  elseif not val then
+    train, val = train:split { share = settings.val_share or VAL_SHARE, seed = settings.seed }
     preprocessing.apply(how, val)
     say(settings, "%s has no val set, so %d of its images are held out", settings.data, #val)
   end
@@ -205,6 +207,9 @@ local function finetune(given)
   if files.are_same(settings.data, settings.out) then
     error("--out is the data's folder; give the run one of its own", 0)
   end
+  if type(settings.classes) == "string" then
+    settings.classes = flags.read_classes(settings.classes)
+  end
   dnn.seed(settings.seed)
   local reader, model = reader_for(settings.data), load_model(settings)
   if yolo.is_detector(model) then
@@ -217,7 +222,7 @@ local function finetune(given)
   set_input(model, val)
   adapt_model(model, train.classes, settings)
 
-  local batch = math.min(settings.batch, #train)
+  local batch = math.min(settings.batch_size, #train)
   local steps = #train // batch * settings.epochs
   hasten_statistics(model, #train // batch)
   local rate = dnn.schedule.warmup(
@@ -248,11 +253,13 @@ end
 local function parse_arguments()
   local parser =
     arguments.parser("finetune", "Gives a model a new head, and trains it on your images.")
-  local function option(name, help, convert)
-    local default = OPTIONS[name:gsub("-", "_")][2]
+  local function option(name, help, convert, key)
+    key = key or name:gsub("-", "_")
+    local default = OPTIONS[key][2]
     parser
       :option("--" .. name, default and ("%s (default: %g)"):format(help, default) or help)
       :convert(convert)
+      :target(key)
   end
   flags.add_model(parser)
   parser
@@ -261,7 +268,7 @@ local function parse_arguments()
   parser:option("--out", "the run's folder; a run that was stopped goes on"):count(1)
   option("size", "the input, as SIDE or WIDTHxHEIGHT (default: the model's)", flags.size)
   option("epochs", "passes over the data", flags.count)
-  option("batch", "images in a step", flags.count)
+  option("batch", "images in a step", flags.count, "batch_size")
   option("lr", "AdamW's peak rate (default: a hundredth of the weights' size)", flags.positive)
   option("head-lr-mult", "the head's rate, in units of that", flags.amount)
   option("layer-decay", "each block's rate, in units of the next block's", flags.fraction)
@@ -276,7 +283,11 @@ local function parse_arguments()
   parser:flag("--no-flip --no-mirror", "never mirror images"):target("flip"):action "store_false"
   parser:flag("--no-crop", "stretch whole images"):target("crop"):action "store_false"
   parser:flag("--balance", "show rare classes as often as common ones")
-  option("val-share", "the part to hold out, if there is no val set", flags.fraction)
+  option(
+    "val-share",
+    ("held out if there is no val set (default: %g)"):format(VAL_SHARE),
+    flags.fraction
+  )
   parser:flag("--skip-bad", "leave out and count what cannot be read")
   option("seed", "of the head, the split and the order", flags.whole)
   parser:flag("--restart", "start afresh, in place of the run that is in the folder")
@@ -287,6 +298,7 @@ end
 if select(2, ...) == debug.getinfo(1, "S").source:sub(2) then return finetune end
 
 flags.explaining(function(settings)
-  settings.classes = flags.read_classes(settings.classes)
+  flags.register_layers(settings.layers)
+  settings.stages, settings.stage, settings.layers = settings.stage, nil, nil
   print(summarise((finetune(settings))))
 end, parse_arguments())

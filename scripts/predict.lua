@@ -13,31 +13,46 @@ local report = require("dnnlua.cli.errors").print
 local yolo = require "dnnlua.detection.yolo"
 local zoo = require "dnnlua.models.zoo"
 
+local TOP, BATCH = 5, 32
+
 ---@return table request
+---@return any parser
 local function parse_arguments()
   local parser = arguments.parser("predict", "Prints each image's likeliest classes, or its boxes.")
   parser:argument("images", "PNG and JPEG files, or folders that hold them at any depth"):args "+"
   flags.add_model(parser)
   parser:flag("--json", "print a line of JSON for each image")
-  parser:option("--top", "how many classes to print", "5"):convert(flags.count)
-  parser:option("--batch", "images to run at once", "32"):convert(flags.count)
+  parser
+    :option("--top", ("how many classes to print (default: %d)"):format(TOP))
+    :convert(flags.count)
+  parser
+    :option("--batch", ("images to run at once (default: %d)"):format(BATCH))
+    :convert(flags.count)
   parser:option("--heat-map", "slide a window over one large image, and save a picture as this PNG")
   parser:option("--class", "the class to paint (default: the second of two, else the likeliest)")
   parser
     :option("--window", "SIDE or WIDTHxHEIGHT (default: that of the training images)")
     :convert(flags.size)
   parser:option("--stride", "likewise (default: half the window)"):convert(flags.size)
-  boxes.add_options(parser)
+  parser
+    :option(
+      "--threshold",
+      "boxes count above this (default: 0.25); of two classes, the second does"
+    )
+    :convert(flags.fraction)
+  parser:option("--out", "where boxes are drawn (default: predictions.jpg, or predictions/)")
   local request = parser:parse()
   local out, image = request.heat_map, request.images[1]
-  if not out and (request.class or request.window or request.stride) then
-    parser:error "--class, --window and --stride go with --heat-map"
-  elseif out and (request.images[2] or files.kind(image) == "directory") then
+  if not out then
+    flags.refuse(parser, request, "class window stride", "goes with --heat-map")
+  elseif request.images[2] or files.kind(image) == "directory" then
     parser:error "--heat-map takes one image"
-  elseif out and (not out:lower():find "%.png$" or files.are_same(out, image)) then
+  elseif not out:lower():find "%.png$" or files.are_same(out, image) then
     parser:error "--heat-map must name a .png other than the image"
+  else
+    flags.refuse(parser, request, "top threshold", "does not go with --heat-map")
   end
-  return request
+  return request, parser
 end
 
 ---@param places string[] files and folders
@@ -59,8 +74,9 @@ local function rounded(number) return tonumber(("%.6g"):format(number)) or numbe
 ---@param probabilities number[]
 ---@param classes string[]
 ---@param count integer
+---@param threshold? number of the second of two classes, above which that one comes first
 ---@return { class: string, probability: number }[]
-local function likeliest(probabilities, classes, count)
+local function likeliest(probabilities, classes, count, threshold)
   local labels, top = {}, {}
   for label, probability in ipairs(probabilities) do
     if probability ~= probability then
@@ -74,6 +90,7 @@ local function likeliest(probabilities, classes, count)
       return probabilities[a] > probabilities[b] or probabilities[a] == probabilities[b] and a < b
     end
   )
+  if threshold then labels = probabilities[2] > threshold and { 2, 1 } or { 1, 2 } end
   for i = 1, math.min(count, #labels) do
     top[i] = { class = classes[labels[i]], probability = rounded(probabilities[labels[i]]) }
   end
@@ -90,7 +107,8 @@ local function print_classes(classifier, paths, request)
       failures = failures + 1
       return report(problem --[[@as string]])
     end
-    local top, words = likeliest(probabilities, classifier.classes, request.top), {}
+    local top = likeliest(probabilities, classifier.classes, request.top or TOP, request.threshold)
+    local words = {}
     for i, entry in ipairs(top) do
       words[i] = ("%s %.3f"):format(entry.class, entry.probability)
     end
@@ -147,7 +165,8 @@ local function paint_class(classifier, path, request)
 end
 
 ---@param request table
-local function predict(request)
+---@param parser any
+local function predict(request, parser)
   local paths = find_images(request.images)
   request.classes = flags.read_classes(request.classes)
   local is_definition = request.model:find "%.prototxt$" or request.model:find "%.cfg$"
@@ -158,9 +177,21 @@ local function predict(request)
     )
   end
   local model = flags.load_model(request)
-  if yolo.is_detector(model) then return boxes.predict(model, paths, request) end
-  if request.out then errors.raise "--out is for detectors, and this is a classifier" end
+  if yolo.is_detector(model) then
+    flags.refuse(
+      parser,
+      request,
+      "heat_map top batch",
+      "is for classifiers, and this is a detector"
+    )
+    return boxes.predict(model, paths, request)
+  end
+  flags.refuse(parser, request, "out", "is for detectors, and this is a classifier")
+  request.batch = request.batch or BATCH
   local classifier = Classifier.new(model, request)
+  if #classifier.classes ~= 2 then
+    flags.refuse(parser, request, "threshold", "is for detectors, and for models of two classes")
+  end
   if request.heat_map then return paint_class(classifier, paths[1], request) end
   print_classes(classifier, paths, request)
 end

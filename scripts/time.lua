@@ -9,13 +9,12 @@ local flags = require "dnnlua.cli.flags"
 local health = require "dnnlua.formats.caffe.health"
 local json = require "dkjson"
 local model_file = require "dnnlua.formats.model"
-local process_age = require "dnnlua.util.process_age"
 local show = require "dnnlua.cli.profile"
 local time_passes = require "dnnlua.formats.caffe.timing"
 local yolo = require "dnnlua.detection.yolo"
 local zoo = require "dnnlua.models.zoo"
 
-local WARM_UP_STEPS = 2
+local WARM_UP_STEPS, CAFFE_PASSES = 2, 50
 local BOXES = 16 -- in each of a detector's images
 local GROUPS, GROUP_STEPS = 7, 10
 local GROUP_SECONDS = { least = 0.02, most = 2 } -- long enough to time, short enough to wait for
@@ -60,9 +59,13 @@ local function parse_arguments()
     :convert(gibibytes)
   parser:option("--trace", "write the kernels' times to this file, for Perfetto")
   parser:flag("--json", "print one line of JSON")
-  parser:option("--iterations", "without --batch: the passes to time", "50"):convert(count)
-  parser:option("--phase", "without --batch: the net's phase", "TRAIN"):choices { "TRAIN", "TEST" }
-  parser:option("--weights"):hidden(true) -- Caffe takes it, and has no use for it either
+  parser
+    :option("--iterations", "the steps to time (default: enough; without --batch, 50)")
+    :convert(count)
+  parser
+    :option("--phase", "without --batch: the net's (default: TRAIN)")
+    :choices { "TRAIN", "TEST" }
+  parser:option("--weights"):hidden(true) -- Caffe takes it; no weights change a time
   local request = command.parse(parser)
   if not (zoo.has(request.model) or files.kind(request.model) or request.model:find "[./]") then
     parser:error("--model must be a file, or one of '" .. table.concat(zoo.list(), "', '") .. "'")
@@ -77,16 +80,22 @@ local function parse_arguments()
     or request.memory_limit
     or not request.is_caffe
   if needs_batch and not request.batch then parser:error "missing option '--batch'" end
+  if request.batch then
+    flags.refuse(parser, request, "phase", "does not go with --batch; see --forward-only")
+  end
+  if not request.is_caffe then
+    flags.refuse(parser, request, "stage level dialect", "is only for a prototxt")
+  end
   return request
 end
 
 ---@param request table
 local function time_as_caffe(request)
-  local definition, dialect = command.definition(request, request.phase)
+  local definition, dialect = command.definition(request, request.phase or "TRAIN")
   command.use_device(request)
   local pass = Pass.new(definition, { dialect = dialect })
   health.summarize(pass, dialect)
-  time_passes(pass, request.iterations)
+  time_passes(pass, request.iterations or CAFFE_PASSES)
 end
 
 ---@param request table
@@ -144,6 +153,14 @@ local function time(step, repeats)
 end
 
 ---@param step dnn.Compiled
+---@param repeats integer
+---@return number seconds
+local function mean_time(step, repeats)
+  time(step, WARM_UP_STEPS)
+  return time(step, repeats)
+end
+
+---@param step dnn.Compiled
 ---@return number seconds
 local function median_time(step)
   local estimate = time(step, WARM_UP_STEPS)
@@ -169,8 +186,8 @@ end
 local net = flags.explaining(load_classifier, request)
 local step = compile_step(net, request)
 time(step, 1)
-local first_step = process_age()
-local seconds = median_time(step)
+local first_step = dnn.clock()
+local seconds = request.iterations and mean_time(step, request.iterations) or median_time(step)
 
 local device = dnn.device()
 local figures = {

@@ -35,6 +35,9 @@ end
 
 command.run(flags, function()
   local plan = read_job()
+  if flags.reinitialize and (flags.snapshot or not (flags.weights or plan.solver.weights[1])) then
+    parser:error "--reinitialize goes with --weights"
+  end
   command.use_device(flags, plan.solver)
   local job = Job.new(plan, {
     weights = flags.weights,

@@ -8,6 +8,7 @@ local create = require "dnnlua.tensor.create"
 local devices = require "dnnlua.device"
 local formats = require "dnnlua.formats"
 local pointwise = require "dnnlua.ops.pointwise"
+local process_age = require "dnnlua.util.process_age"
 local random = require "dnnlua.ops.random"
 local rearrange = require "dnnlua.ops.rearrange"
 local state = require "dnnlua.tensor.state"
@@ -20,7 +21,6 @@ local dnn = {
   device = devices.default,
   gpus = devices.gpus,
   seed = random.seed,
-  clock = core.clock,
 
   tensor = create.tensor,
   from_bytes = create.from_bytes,
@@ -50,12 +50,22 @@ local dnn = {
   show = require "dnnlua.view.show",
   schedule = require "dnnlua.optim.schedule",
   ranks = require "dnnlua.ranks.public",
-  Solver = require "dnnlua.solver",
+  Solver = require "dnnlua.solver.public",
   evaluate = require "dnnlua.evaluate",
   detection = require "dnnlua.detection",
   models = require "dnnlua.models",
   caffe = require "dnnlua.formats.caffe",
 }
+
+---@type number?
+local began
+
+---The seconds since this process began. It does not wait for any device.
+---@return number
+function dnn.clock()
+  began = began or core.clock() - process_age()
+  return core.clock() - began
+end
 
 ---Waits until the default device has done all its work.
 function dnn.synchronize()

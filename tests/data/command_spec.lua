@@ -98,7 +98,7 @@ describe("dnnlua dataset", function()
   end)
 
   it("refuses a mistyped step before it reads anything", function()
-    local run = dataset("info", "pets", "--augment", "flop()")
+    local run = dataset("info", "pets", "--sheet", "s.png", "--augment", "flop()")
     assert.same({ 2, "" }, { run.status, run.out })
     assert.matches('there is no step "flop"; did you mean "flip"?', run.err, 1, true)
   end)

@@ -86,7 +86,7 @@ describe("fine-tuning", function()
   local function call(settings)
     settings.model, settings.data =
       settings.model or base_net(), box.folder .. "/" .. (settings.data or "three")
-    settings.batch, settings.lr, settings.quiet = 6, 0.02, true
+    settings.batch_size, settings.lr, settings.quiet = 6, 0.02, true
     return finetune(settings)
   end
 

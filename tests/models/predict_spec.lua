@@ -90,6 +90,18 @@ describe("dnnlua predict", function()
     assert.equal("red.png: red 0.965, blue 0.018\n", predict("run", "--top", "2", "red.png").out)
   end)
 
+  it("puts the second of two classes first above a threshold", function()
+    local net = nn.Sequential { nn.GlobalAvgPool(), nn.Flatten(), nn.Linear(3, 2) }
+    net[3].weight:zero_()
+    net[3].bias:copy_(dnn.tensor({ 0.7, 0.3 }):log())
+    net.input_shape, net.classes = { 3, 4, 4 }, { "well", "ill" }
+    net.preprocessing = preprocessing.new { size = 4 }
+    dnn.models.save(net, box.folder .. "/two.safetensors")
+    local function at(level) return predict("two.safetensors", "red.png", "--threshold", level).out end
+    assert.equal("red.png: ill 0.300, well 0.700\n", at "0.2")
+    assert.equal("red.png: well 0.700, ill 0.300\n", at "0.4")
+  end)
+
   it("crops the middle, as the run did", function()
     local pixels = dnn.zeros(3, 8, 8, { dtype = "u8" })
     pixels[2] = 255
@@ -268,8 +280,10 @@ describe("dnnlua predict", function()
         "m.png",
       },
       { 1, 'did you mean "red"', "run", "red.png", "--heat-map", "m.png", "--class", "rad" },
+      { 2, "models of two classes", "run", "red.png", "--threshold", "0.3" },
+      { 2, "top does not go with", "run", "red.png", "--heat-map", "m.png", "--top", "1" },
       { 2, "other than the image", "run", "red.png", "--heat-map", "./red.png" },
-      { 2, "go with %-%-heat%-map", "run", "red.png", "--stride", "2" },
+      { 2, "stride goes with %-%-heat%-map", "run", "red.png", "--stride", "2" },
     } do
       local run = predict(table.unpack(case, 3))
       assert.equal(case[1], run.status)

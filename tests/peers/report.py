@@ -52,7 +52,7 @@ for step, loss in ipairs { 2, 1e300, 1 / 0, 0 / 0, 0 } do
   solver.step = step
   book:log { loss = loss }
 end
-book:note(arg[1])
+book:warning(arg[1])
 """
 
 scratch = tempfile.TemporaryDirectory()
@@ -102,9 +102,9 @@ class TensorBoard(unittest.TestCase):
         losses = [event.value for event in events.Scalars("train/loss")]
         self.assertEqual(losses[:3], [2, math.inf, math.inf])
         self.assertTrue(math.isnan(losses[3]))
-        self.assertEqual(list(events.PluginTagToContent("text")), ["notes"])
+        self.assertEqual(list(events.PluginTagToContent("text")), ["warnings"])
         self.assertEqual(
-            events.Tensors("notes")[0].tensor_proto.string_val, [f"    {NOTE}".encode()]
+            events.Tensors("warnings")[0].tensor_proto.string_val, [f"    {NOTE}".encode()]
         )
 
 

@@ -40,7 +40,7 @@ describe("dnn.evaluate", function()
     assert.is_nil(score.auc)
     local worst = score.mistakes[1]
     assert.same({ 2, 4, 3, 2 }, { #score.mistakes, worst.index, worst.label, worst.predicted })
-    assert.near(math.exp(5) / (math.exp(5) + 2), worst.confidence, 1e-6)
+    assert.near(math.exp(5) / (math.exp(5) + 2), worst.probability, 1e-6)
   end)
 
   it_everywhere("agrees with sorting, at any batch size", function()
@@ -51,16 +51,16 @@ describe("dnn.evaluate", function()
       local own = row[truth[i]]
       table.sort(row)
       if own >= row[8] then in_top5 = in_top5 + 1 end
-      if own < row[12] then table.insert(wrong, { index = i, confidence = row[12] }) end
+      if own < row[12] then table.insert(wrong, { index = i, probability = row[12] }) end
     end
-    table.sort(wrong, function(a, b) return a.confidence > b.confidence end)
+    table.sort(wrong, function(a, b) return a.probability > b.probability end)
     for _, size in ipairs { 1, 64 } do
       local score = score_of(logits, labels, { batch_size = size, mistakes = 7 })
       assert.same({ in_top5 / 300, 7 }, { score.top5, #score.mistakes })
       assert.near(nn.cross_entropy(logits, labels):item(), score.loss, 1e-5)
       for i, mistake in ipairs(score.mistakes) do
         assert.equal(wrong[i].index, mistake.index)
-        assert.near(wrong[i].confidence, mistake.confidence, 1e-5)
+        assert.near(wrong[i].probability, mistake.probability, 1e-5)
       end
     end
   end)
@@ -160,7 +160,7 @@ describe("dnn.evaluate", function()
     local wanted, got =
       dnn.evaluate(nn.Sequential { conv, nn.Flatten() }, set), dnn.evaluate(model, set)
     assert.near(wanted.loss, got.loss, 1e-6)
-    assert.near(wanted.mistakes[1].confidence, got.mistakes[1].confidence, 1e-6)
+    assert.near(wanted.mistakes[1].probability, got.mistakes[1].probability, 1e-6)
   end)
 
   it("leaves the net as it was", function()

@@ -111,11 +111,11 @@ describe("a run's records", function()
     log(book, solver, 1, 0 / 0)
     log(book, solver, 2, math.huge)
     book:test { loss = 0.25, accuracy = 0.5, samples = 4 }
-    book:note "two\nlines"
+    book:warning "two\nlines"
     local nan, infinite, test, note = table.unpack(entries())
     assert.same({ "train", dkjson.null, dkjson.null }, { nan.kind, nan.loss, infinite.loss })
     assert.same({ "test", 2, 0.5 }, { test.kind, test.step, test.accuracy })
-    assert.same({ "note", "two\nlines" }, { note.kind, note.text })
+    assert.same({ "warning", "two\nlines" }, { note.kind, note.text })
     book:close()
     assert.same({ dkjson.null, dkjson.null }, shown().curves["train/loss"].values)
   end)
@@ -151,7 +151,7 @@ describe("a run's records", function()
       local solver = { step = 0, steps = 9, net = dnn.nn.Linear(1, 1), device = dnn.device() }
       local book <close> = require("dnnlua.report.journal").open(".", solver, {})
       assert(os.remove "report.html" and require("lfs").mkdir "report.html")
-      book:note "first"
+      book:warning "first"
       book:finish {}]]
     )
     local run = box:run { shell.dnnlua, "--cpu", "run.lua" }
@@ -180,7 +180,7 @@ describe("a run's records", function()
     for round, last in ipairs { 1600, 12800 } do
       for step = solver.step + 1, last do
         log(book, solver, step, step)
-        if step % 40 == 0 then book:note "again" end
+        if step % 40 == 0 then book:warning "again" end
       end
       book:finish {}
       sizes[round], memory[round] = #box:read "report.html", entries_under(book, {})
@@ -272,7 +272,7 @@ describe("a run's records", function()
   it("let no text end the page's script", function()
     local hostile = '</script><!-- {{style}} %1 "\\'
     local book = journal.open(box.folder, solver_at(0), { [hostile] = hostile })
-    book:note(hostile)
+    book:warning(hostile)
     book:close()
     assert.same({ hostile, hostile }, { shown().notes[1].text, shown().run.settings[hostile] })
   end)

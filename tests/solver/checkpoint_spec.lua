@@ -357,7 +357,9 @@ describe("a run's folder", function()
   end)
 
   it("puts a checkpoint off rather than keep a GPU waiting for the disk", function()
-    local solver, real, is_busy, waits = new_solver { epochs = 3 }, core.write_later, true, 0
+    local real, is_busy, waits = core.write_later, true, 0
+    local function step(solver) is_busy = solver.step < 12 end
+    local solver = new_solver { epochs = 3, callbacks = { step = step } }
     local function slow(list)
       local writer = real(list)
       local function wait(_, seconds)
@@ -373,7 +375,6 @@ describe("a run's folder", function()
       "is_gpu",
       function(device) return debug.getinfo(2, "S").source:find "archive" or real_is_gpu(device) end
     )
-    solver.settings.callbacks.step = function() is_busy = solver.step < 12 end
     solver:run()
     assert.equal(0, waits)
     assert.equal(
@@ -411,7 +412,7 @@ describe("a Solver's result", function()
       end,
     }
     local given = { net = net, test = test, loss = loss, epochs = 6, keep = "best" }
-    local solver = support.new_solver(options.merge(given, { callbacks = callbacks }))
+    local solver = support.bare_solver(options.merge(given, { callbacks = callbacks }))
     local result = solver:run()
     assert.is_true(solver.judge.latest.accuracy < best)
     assert.same({ best, best }, { result.accuracy, dnn.evaluate(net, test).accuracy })

@@ -142,7 +142,7 @@ describe("a Solver's watch on its run", function()
 
   describe("names where a lasting NaN begins", function()
     local function assert_blames(place, given)
-      expect.fails("beginning with " .. place, function() new_solver(given):run() end)
+      expect.fails("beginning with " .. place, function() support.bare_solver(given):run() end)
     end
 
     gpu.it_everywhere(it, "in a layer, and keeps the good checkpoints", function()

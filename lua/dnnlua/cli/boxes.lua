@@ -12,17 +12,6 @@ local yolo = require "dnnlua.detection.yolo"
 
 local boxes = {}
 
----@param parser any
-function boxes.add_options(parser)
-  parser
-    :option("--threshold", "a detector's boxes count above this score", "0.25")
-    :convert(flags.fraction)
-  parser:option(
-    "--out",
-    "where they are drawn (default: predictions.jpg; for several images, the folder predictions)"
-  )
-end
-
 ---@param path string
 ---@return string? identity of the file, if there is one
 local function identity(path)
@@ -103,7 +92,6 @@ end
 ---@param paths string[]
 ---@param request table the command's flags
 function boxes.predict(model, paths, request)
-  if request.heat_map then errors.raise "--heat-map is for classifiers, and this is a detector" end
   model.classes, model.preprocessing =
     request.classes or model.classes, preprocessing.for_model(model, request)
   local pictures, failures, count =

@@ -95,7 +95,7 @@ function flags.load_model(request)
   flags.register_layers(request.layers)
   local settings = {
     dialect = request.dialect,
-    stages = request.stage,
+    stages = request.stage or request.stages,
     level = request.level,
     quiet = request.quiet,
   }
@@ -114,6 +114,17 @@ function flags.add_model(parser)
     :convert(levels(flags.amount))
   parser:option("--std", "likewise, what then divides them"):convert(levels(flags.positive))
   flags.add_prototxt(parser)
+end
+
+---Refuses flags that would do nothing.
+---@param parser any
+---@param request table
+---@param names string of its fields, between blanks
+---@param why string follows the flag
+function flags.refuse(parser, request, names, why)
+  for name in names:gmatch "%S+" do
+    if request[name] then parser:error(("--%s %s"):format(name:gsub("_", "-"), why)) end
+  end
 end
 
 ---@param path? any of a file with a name on each line

@@ -1,4 +1,6 @@
 -- dnn.data: the ways to get a data set.
+local delimited = require "dnnlua.data.delimited"
+local files = require "dnnlua.util.files"
 local options = require "dnnlua.util.options"
 local phase = require "dnnlua.ranks.phase"
 local reader_for = require "dnnlua.data.readers"
@@ -13,7 +15,7 @@ local data = {
 
 ---Which of these apply depends on the kind of set.
 ---@class dnn.OpenOptions: dnn.RecordOptions
----@field classes? string[]|integer their names, or their number
+---@field classes? string[]|string|integer their names, a file of them, or their number
 ---@field root? string the folder that a list's paths start from
 ---@field path_column? string|integer a list's, by heading or number
 ---@field label_column? string|integer likewise
@@ -27,6 +29,9 @@ local data = {
 function data.open(path, settings)
   path = options.check("dnn.data.open", "the path", path, "string"):gsub("(.)/+$", "%1")
   local _ <close> = phase("opening " .. path)
+  if type(settings) == "table" and type(settings.classes) == "string" then
+    settings = options.merge(settings, { classes = delimited.names(files.head(settings.classes)) })
+  end
   return reader_for(path).open(path, settings)
 end
 

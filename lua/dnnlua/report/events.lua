@@ -78,7 +78,7 @@ end
 ---@param entry dnn.Entry
 ---@return string
 function events.encode(entry)
-  local values = { entry.kind == "note" and field(1, note("notes", entry.text)) or nil }
+  local values = { entry.kind == "warning" and field(1, note("warnings", entry.text)) or nil }
   for _, name in ipairs(SCALARS[entry.kind] or {}) do
     if type(entry[name]) == "number" then
       values[#values + 1] = field(1, scalar(entry.kind .. "/" .. name, entry[name]))

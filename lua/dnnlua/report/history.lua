@@ -84,7 +84,7 @@ function History:add(entry)
     end
   end
   if kind == "test" then self:add_test(entry) end
-  if kind == "note" then table.insert(self.notes, entry) end
+  if kind == "warning" then table.insert(self.notes, entry) end
   if #self.notes > MOST_NOTES then table.remove(self.notes, MOST_NOTES // 2) end
 end
 

@@ -205,8 +205,8 @@ function Journal:test(score)
 end
 
 ---@param text string
-function Journal:note(text)
-  self:add("note", { text = text })
+function Journal:warning(text)
+  self:add("warning", { text = text })
   self:refresh(0)
 end
 

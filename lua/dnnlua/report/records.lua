@@ -12,7 +12,7 @@ records.FORMATS = { [records.RUN] = "dnnlua-run", [records.DETAILS] = "dnnlua-de
 
 ---A line of metrics.jsonl.
 ---@class dnn.Entry
----@field kind "train"|"epoch"|"test"|"note"
+---@field kind "train"|"epoch"|"test"|"warning"
 ---@field step integer
 ---@field seconds number that the run has taken, without the time between a stop and a resume
 ---@field time number since 1970
@@ -26,7 +26,7 @@ local function is_entry(entry)
     and math.type(entry.step) == "integer"
     and type(entry.seconds) == "number"
     and type(entry.time) == "number"
-    and (entry.kind ~= "note" or type(entry.text) == "string")
+    and (entry.kind ~= "warning" or type(entry.text) == "string")
 end
 
 ---Passes over damaged lines. Only a last one, which a kill may have cut off, goes unmentioned.

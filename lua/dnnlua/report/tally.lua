@@ -9,7 +9,7 @@ local roc = require "dnnlua.report.roc"
 ---@field index integer the example's place in the set
 ---@field label integer
 ---@field predicted integer
----@field confidence number the probability that the net gave `predicted`
+---@field probability number that the net gave `predicted`
 ---@field name? string the example's path or key
 
 ---@class dnn.ClassTally
@@ -142,7 +142,7 @@ function Tally:finish(score)
       index = mistake.index,
       label = mistake.label,
       predicted = mistake.predicted,
-      confidence = roc.probability(mistake.odds),
+      probability = roc.probability(mistake.odds),
     }
   end
   if self.margins then

@@ -98,7 +98,7 @@ end
 ---@param sign string
 function divergence.raise(solver, sign)
   local text = "training has diverged: %s; lower the rate, or look for such numbers in the data"
-  if solver.journal then solver.journal:note(text:format(sign)) end
+  if solver.journal then solver.journal:warning(text:format(sign)) end
   errors.raise(text .. "%s", sign, solver.archive and "; " .. solver.archive:whereabouts() or "")
 end
 

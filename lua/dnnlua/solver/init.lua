@@ -1,4 +1,4 @@
--- dnn.Solver: the training loop.
+-- The training loop, under dnn.Solver and the front ends.
 --
 -- The step number alone says where a run is: the epoch, the place in the data, the random numbers
 -- and the rate all follow from it. So a run that stops and goes on equals one that never stopped.
@@ -14,7 +14,6 @@ local core = require "dnnlua.core"
 local divergence = require "dnnlua.solver.divergence"
 local errors = require "dnnlua.util.errors"
 local journal = require "dnnlua.report.journal"
-local need_colon = require "dnnlua.util.need_colon"
 local precision = require "dnnlua.precision"
 local random = require "dnnlua.ops.random"
 local ranks = require "dnnlua.ranks"
@@ -109,7 +108,6 @@ function Solver:go_to(step)
   self.epoch = math.min(step // self.epoch_steps + 1, self.epochs)
 end
 
----Sets up a training run, which `run` starts.
 ---@param given dnn.SolverOptions
 ---@return dnn.Solver
 local function new(given)
@@ -146,7 +144,7 @@ end
 ---@param kind dnn.WarningKind
 ---@param text string
 function Solver:warn(kind, text)
-  if self.journal then self.journal:note(text) end
+  if self.journal then self.journal:warning(text) end
   local callback = self.settings.callbacks.warning
   if callback then return callback(self, text, kind) end
   self.display:alert("warning: " .. text)
@@ -419,7 +417,5 @@ end
 
 ---Ends the run after the current step, with a last test. For callbacks.
 function Solver:stop() self.wants_to_stop = true end
-
-need_colon(Solver, "solver", { "run", "stop" })
 
 return new

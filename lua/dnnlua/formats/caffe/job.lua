@@ -76,7 +76,10 @@ end
 ---@package
 function Job:load_weights(settings)
   local files = settings.weights or solver_weights(self.plan.solver)
-  if #files > 0 then weights.load(self.train.net, files, settings.reinitialize) end
+  if #files > 0 then
+    log.info("Finetuning from %s", table.concat(files, ","))
+    weights.load(self.train.net, files, settings.reinitialize)
+  end
   for _, test in ipairs(self.tests) do
     for _, path in ipairs(has_unloaded_blobs(test.net) and files or {}) do
       weights.read(test.net, path, nil, true)

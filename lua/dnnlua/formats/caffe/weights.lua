@@ -160,7 +160,7 @@ end
 function weights.load(net, paths, kept_out, quiet)
   local loaded, fresh, unused = {}, {}, {}
   for _, path in ipairs(paths) do
-    if not quiet then log.info("Finetuning from %s", path) end
+    if not quiet then log.info("Loading weights from %s", path) end
     local names, used = weights.read(net, path, kept_out)
     if used == 0 then
       local has = #names > 0 and ('its first is "%s"'):format(names[1]) or "it has no weights"

@@ -58,7 +58,7 @@ function mistakeCard(test) {
     { title: "Example", value: (mistake) => mistake.name ?? mistake.index },
     { title: "Class", value: (mistake) => nameOf(mistake.label) },
     { title: "Taken for", value: (mistake) => nameOf(mistake.predicted) },
-    { title: "Confidence", value: (mistake) => mistake.confidence },
+    { title: "Confidence", value: (mistake) => mistake.probability },
   ];
   const figures = test.mistakes.map((mistake) => {
     const [source, truth, guess, confidence] = columns.map((column) => column.value(mistake));

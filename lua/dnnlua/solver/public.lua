@@ -1,0 +1,49 @@
+-- dnn.Solver as scripts and their callbacks see it: some fields to read, `run` and `stop`.
+local errors = require "dnnlua.util.errors"
+local need_colon = require "dnnlua.util.need_colon"
+local new_solver = require "dnnlua.solver"
+
+local READABLE = {}
+for name in ("net optimizer device precision step steps epoch epochs step_size"):gmatch "%S+" do
+  READABLE[name] = true
+end
+
+---@type table<table, dnn.Solver>
+local behind = setmetatable({}, { __mode = "k" })
+
+local methods = {}
+
+function methods:run() return behind[self]:run() end
+function methods:stop() behind[self]:stop() end
+
+need_colon(methods, "solver", { "run", "stop" })
+
+local metatable = { __name = "dnn.Solver" }
+
+---@param key any
+---@return any
+function metatable:__index(key)
+  if READABLE[key] then return behind[self][key] end
+  return methods[key]
+end
+
+---@param key any
+function metatable.__newindex(_, key)
+  errors.raise("a Solver's fields are read only; %s cannot be set", errors.show(key))
+end
+
+---@return string
+function metatable:__tostring() return ("Solver at step %d of %d"):format(self.step, self.steps) end
+
+---Sets up a training run, which `run` starts.
+---@param given dnn.SolverOptions
+---@return dnn.Solver
+return function(given)
+  local solver, face = new_solver(given), setmetatable({}, metatable)
+  local callbacks = solver.settings.callbacks
+  for event, callback in pairs(callbacks) do
+    callbacks[event] = function(_, ...) return callback(face, ...) end
+  end
+  behind[face] = solver
+  return face
+end
