@@ -46,8 +46,9 @@ static int file_records(lua_State *L) {
 
 static int lmdb_records(lua_State *L) {
     const char *path = luaL_checkstring(L, 1);
+    bool locks = lua_toboolean(L, 2);
     dnn_records *records = bind_new(L, RECORDS, sizeof *records);
-    if (dnn_records_of_lmdb(records, path) == DNN_OK) return 1;
+    if (dnn_records_of_lmdb(records, path, locks) == DNN_OK) return 1;
     dnn_records_close(records);
     return bind_failure(L);
 }

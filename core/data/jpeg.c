@@ -25,7 +25,7 @@ static void on_error(j_common_ptr jpeg) {
 static void on_message(j_common_ptr jpeg, int level) {
     int code = jpeg->err->msg_code;
     if (code == JWRN_JPEG_EOF || code == JWRN_HIT_MARKER || code == JWRN_HUFF_BAD_CODE ||
-        code == JWRN_MUST_RESYNC)
+        code == JWRN_ARITH_BAD_CODE || code == JWRN_MUST_RESYNC)
         on_error(jpeg);
 }
 

@@ -65,7 +65,7 @@ static dnn_status make_index(dnn_records *records) {
     return status;
 }
 
-dnn_status dnn_records_of_lmdb(dnn_records *records, const char *path) {
+dnn_status dnn_records_of_lmdb(dnn_records *records, const char *path, bool locks) {
     struct stat facts;
     if (stat(path, &facts) != 0) return dnn_fail("%m");
     records->text = strdup(path);
@@ -73,7 +73,7 @@ dnn_status dnn_records_of_lmdb(dnn_records *records, const char *path) {
     DNN_TRY(check_headers(path, S_ISDIR(facts.st_mode)));
     unsigned flags = S_ISDIR(facts.st_mode) ? 0 : MDB_NOSUBDIR;
     // Even a reader has to write to the lock file, which a folder or a network disk may not allow.
-    records->is_unlocked = begin(records, flags) != MDB_SUCCESS;
+    records->is_unlocked = !locks || begin(records, flags) != MDB_SUCCESS;
     if (records->is_unlocked) DNN_TRY(check(begin(records, flags | MDB_NOLOCK)));
     return make_index(records);
 }

@@ -55,16 +55,19 @@ static dnn_status read_at(int file, size_t offset, void *into, size_t bytes) {
     return (size_t)count == bytes ? DNN_OK : dnn_fail("the database is cut off; copy it again");
 }
 
-// Reading a mapped page that the file lacks would kill the process.
-static dnn_status check_length(int file, const header *newest) {
-    struct stat facts;
-    size_t page_bytes = newest->free_pages.page_bytes, size;
-    if (fstat(file, &facts) != 0) return dnn_fail("%m");
-    size = (size_t)facts.st_size;
-    if (newest->last_page < 1 || newest->last_page >= SIZE_MAX / LARGEST_PAGE) return damaged();
-    if (newest->last_page < size / page_bytes) return DNN_OK;
+static dnn_status cut_off(const header *used, size_t size) {
     return dnn_fail("the database is cut off, at %zu of %zu bytes; copy it again", size,
-                    (newest->last_page + 1) * page_bytes);
+                    (used->last_page + 1) * used->free_pages.page_bytes);
+}
+
+// A sound file lacks its last pages if they were freed before they were written. It then lists
+// them, which takes a word for each.
+static dnn_status check_length(int file, const header *used, size_t *size) {
+    struct stat facts;
+    if (fstat(file, &facts) != 0) return dnn_fail("%m");
+    *size = (size_t)facts.st_size;
+    if (used->last_page < 1 || used->last_page >= SIZE_MAX / LARGEST_PAGE) return damaged();
+    return used->last_page < *size / sizeof(size_t) ? DNN_OK : cut_off(used, *size);
 }
 
 static dnn_status read_headers(int file, header headers[HEADER_PAGES]) {
@@ -78,8 +81,8 @@ static dnn_status read_headers(int file, header headers[HEADER_PAGES]) {
             return dnn_fail("version %d of LMDB's format is unknown", headers[i].version);
     }
     // A transaction uses the header that its number's last bit names.
-    size_t newer = headers[1].transaction > headers[0].transaction;
-    return headers[newer].transaction % 2 == newer ? check_length(file, &headers[newer])
+    size_t newer = headers[1].transaction > headers[0].transaction, size;
+    return headers[newer].transaction % 2 == newer ? check_length(file, &headers[newer], &size)
                                                    : damaged();
 }
 
@@ -135,20 +138,31 @@ static dnn_status check_page(walk *w, size_t number, int depth, uint8_t *page) {
     return DNN_OK;
 }
 
+// Reading a mapped page that the file lacks would kill the process, so only `pages` count.
+static dnn_status check_table(int file, const table *tree, size_t page_bytes, size_t pages) {
+    if (tree->entries == 0) return DNN_OK;
+    if (tree->depth < 1 || tree->depth > DEEPEST) return damaged();
+    walk w = {file, page_bytes, pages, 0, 0};
+    uint8_t *path = malloc(tree->depth * page_bytes);
+    if (!path) return dnn_no_host_memory();
+    dnn_status status = check_page(&w, tree->root, tree->depth, path);
+    free(path);
+    return status == DNN_OK && w.entries != tree->entries ? damaged() : status;
+}
+
 // If a writer has replaced the header meanwhile, its newer pages are as safe from reuse.
 dnn_status dnn_lmdb_check_tree(int file, size_t transaction) {
     header headers[HEADER_PAGES];
+    size_t size = 0;
     DNN_TRY(read_headers(file, headers));
     const header *used = &headers[transaction % 2];
-    const table *records = &used->records;
-    DNN_TRY(check_length(file, used));
-    if (records->entries == 0) return dnn_fail("the database holds no records");
-    if (records->flags & DUPLICATE_KEYS) return dnn_fail("its keys repeat, unlike Caffe's");
-    if (records->depth < 1 || records->depth > DEEPEST) return damaged();
-    walk w = {file, used->free_pages.page_bytes, used->last_page + 1, 0, 0};
-    uint8_t *pages = malloc(records->depth * w.page_bytes);
-    if (!pages) return dnn_no_host_memory();
-    dnn_status status = check_page(&w, records->root, records->depth, pages);
-    free(pages);
-    return status == DNN_OK && w.entries != records->entries ? damaged() : status;
+    DNN_TRY(check_length(file, used, &size));
+    if (used->records.entries == 0) return dnn_fail("the database holds no records");
+    if (used->records.flags & DUPLICATE_KEYS) return dnn_fail("its keys repeat, unlike Caffe's");
+    size_t page_bytes = used->free_pages.page_bytes, pages = size / page_bytes;
+    if (used->last_page < pages)
+        return check_table(file, &used->records, page_bytes, used->last_page + 1);
+    dnn_status status = check_table(file, &used->records, page_bytes, pages);
+    if (status == DNN_OK) status = check_table(file, &used->free_pages, page_bytes, pages);
+    return status == DNN_FAILED ? cut_off(used, size) : status;
 }

@@ -34,8 +34,9 @@ static void check_length(png_structp png, png_infop info) {
 
 static dnn_status read_image(png_structp png, png_infop info, dnn_region *region,
                              dnn_image *image) {
-    png_set_keep_unknown_chunks(png, PNG_HANDLE_CHUNK_NEVER, NULL,
-                                -1); // text may unpack to gigabytes
+    // Text may unpack to gigabytes. The size has a limit of ours, in place of the library's.
+    png_set_keep_unknown_chunks(png, PNG_HANDLE_CHUNK_NEVER, NULL, -1);
+    png_set_user_limits(png, PNG_UINT_31_MAX, PNG_UINT_31_MAX);
     png_read_info(png, info);
     image->channels = png_get_color_type(png, info) & PNG_COLOR_MASK_COLOR ? 3 : 1;
     image->height = (int)png_get_image_height(png, info);

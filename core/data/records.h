@@ -17,13 +17,13 @@ typedef struct {
     struct MDB_env *env; // NULL for files
     struct MDB_txn *snapshot;
     int loaders;      // that are open on them
-    bool is_unlocked; // nothing keeps a writer from changing the database
+    bool is_unlocked; // they do not keep a writer from changing the database
 } dnn_records;
 
 // Both start from zeroed records, which the caller closes even if they fail.
 // Each of the paths ends with a zero byte.
 dnn_status dnn_records_of_files(dnn_records *records, const char *paths, size_t bytes);
-dnn_status dnn_records_of_lmdb(dnn_records *records, const char *path);
+dnn_status dnn_records_of_lmdb(dnn_records *records, const char *path, bool locks);
 void dnn_records_close(dnn_records *records);
 
 // A file comes as an encoded Datum, in memory that the caller frees through `owned`.

@@ -319,9 +319,10 @@ function Records:pack(decoding, indices, labels, packing, quality) end
 function core.file_records(paths) end
 
 ---@param path string
+---@param locks boolean whether to try to keep writers from changing the records
 ---@return dnn.core.Records? records
 ---@return string? why
-function core.lmdb_records(path) end
+function core.lmdb_records(path, locks) end
 
 ---@class dnn.core.LmdbWriter: userdata
 ---@field append fun(self: dnn.core.LmdbWriter, keys_and_values: string[]): boolean?, string?

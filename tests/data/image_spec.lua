@@ -99,6 +99,8 @@ describe("dnn.image.load", function()
     refuses("a JPEG of 2 components is not", jpeg { { { 1, 2 } } })
     local vast = png { "", width = 90000, height = 80000, kind = "rgb" }
     refuses("an image of 90000x80000 is outside the limit", vast)
+    local wide = png { "", width = 2000000, height = 200, kind = "grey" }
+    refuses("an image of 2000000x200 is outside the limit", wide)
     assert.error_matches(function() dnn.image.load(box.folder .. "/no") end, "no: No such file")
     assert.error_matches(function() dnn.image.load(box.folder) end, "not a regular file")
   end)

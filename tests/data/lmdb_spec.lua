@@ -1,5 +1,7 @@
 local Sandbox = require "tests.runner.sandbox"
+local core = require "dnnlua.core"
 local dnn = require "dnnlua"
+local files = require "dnnlua.util.files"
 local fixtures = require "tests.data.fixtures"
 local lfs = require "lfs"
 local records = require "tests.data.records"
@@ -128,6 +130,29 @@ describe("dnn.data.open on an LMDB", function()
     assert.same({ 1, 2 }, select(2, train()):totable())
     assert.same({ 1, 2, 3 }, select(2, test()):totable())
     assert.same({ 3, 4 }, select(2, train()):totable())
+  end)
+
+  it("takes one lock, also when it is opened again after it has grown", function()
+    records.counting(path, 3)
+    local first = open()
+    local writer <close> = assert(core.create_lmdb(path))
+    assert(writer:append { "last", datum({ 1, 1, 1 }, "\1", 0) })
+    assert.same({ 3, 4 }, { #first, #open() })
+    local locks = 0
+    for name in lfs.dir "/proc/self/fd" do
+      if files.are_same("/proc/self/fd/" .. name, path .. "/lock.mdb") then locks = locks + 1 end
+    end
+    assert.equal(1, locks)
+  end)
+
+  -- LMDB leaves it so when a large value is put and deleted in one transaction.
+  it("opens a file that ends before its last pages, if nothing is in them", function()
+    records.counting(path, 3)
+    local bytes = box:read "db/data.mdb"
+    local last_page = ("=I4"):unpack(bytes, 41) + 137
+    local grown = ("=I8"):pack(("=I8"):unpack(bytes, last_page) + 13)
+    box:write("db/data.mdb", bytes:sub(1, last_page - 1) .. grown .. bytes:sub(last_page + 8))
+    assert.same({ { 1 }, { 2 }, { 3 } }, pixels())
   end)
 
   it("refuses a database that is empty, cut off or none", function()

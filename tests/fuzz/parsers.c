@@ -53,7 +53,7 @@ static void parse_lmdb(const uint8_t *data, size_t bytes) {
     FILE *file = fopen("input.mdb", "wb");
     if (!file || fwrite(data, 1, bytes, file) != bytes || fclose(file) != 0) abort();
     dnn_records records = {0};
-    if (dnn_records_of_lmdb(&records, "input.mdb") == DNN_OK)
+    if (dnn_records_of_lmdb(&records, "input.mdb", true) == DNN_OK)
         for (int64_t i = 0; i < records.count; i++) {
             dnn_records_blame(&records, i, DNN_FAILED); // reads the key
             decode(&records, i, &(dnn_decoding){0});

@@ -21,8 +21,11 @@ local OPTIONS = options.merge(record_sets.OPTIONS, record_sets.LABEL_OPTIONS, {
 
 local MAGIC, MAGIC_AT = ("=I4"):pack(0xbeefc0de), 17
 
--- A process may open a database only once, so the sets that read it share its records.
+-- A process may lock a database only once, so the sets that read it share its records. If it has
+-- been written to since, it is opened again under the first lock, which guards newer pages too.
 local open_records = setmetatable({}, { __mode = "v" })
+local lock_holders = setmetatable({}, { __mode = "k" })
+local versions = {}
 
 ---@param folder string
 ---@return boolean
@@ -45,20 +48,21 @@ local function records_at(path)
   local file = files.kind(path) == "directory" and path .. "/data.mdb" or path
   if not has_magic(file) then errors.raise("%s is not an LMDB, or is damaged", file) end
   local facts = assert(lfs.attributes(file))
-  local identity = table.concat({ facts.dev, facts.ino, facts.size, facts.change }, " ")
-  local shared = open_records[identity]
-  if shared then return shared end
-  local records, why = core.lmdb_records(path)
+  local identity, version = facts.dev .. " " .. facts.ino, facts.size .. " " .. facts.change
+  local former = open_records[identity]
+  if former and versions[identity] == version then return former end
+  if versions[identity] and not former then collectgarbage() end -- it may be yet to close
+  local records, why = core.lmdb_records(path, not former)
   if not records then errors.raise("%s: %s", path, why) end
   ---@cast records -nil
-  if records:is_unlocked() then
+  if not former and records:is_unlocked() then
     io.stderr:write(
       "dnnlua: ",
       path,
       " cannot be locked; nothing may write to it while it is read\n"
     )
   end
-  open_records[identity] = records
+  open_records[identity], versions[identity], lock_holders[records] = records, version, former
   return records
 end
 
