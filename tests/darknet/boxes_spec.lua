@@ -2,6 +2,7 @@
 local dnn = require "dnnlua"
 local expect = require "tests.support.expect"
 local gpu = require "tests.support.gpu"
+local mosaic = require "dnnlua.formats.darknet.mosaic"
 local sorted = require "tests.support.sorted"
 local support = require "tests.darknet.support"
 
@@ -126,6 +127,30 @@ describe("a set with boxes", function()
     )
     expect.fails("mixup cannot mix images that have boxes", set.augment, set, { aug.mixup() })
     expect.fails("jitter needs a resize", set.augment, set, { aug.jitter { share = 0.1 } })
+  end)
+
+  everywhere("has them follow the parts of a mosaic", function()
+    local set = dnn.data.boxes(list, { classes = 2 }):augment { mosaic(200) }
+    local x, boxes = set:batches { size = 8, shuffle = true }()
+    local class, cx, cy, w, h = table.unpack(boxes:reshape(8, -1, 5, 1, 1):split(1, 3))
+    local middles = dnn.range(0.5, 32) / 32
+    local is_inside = (middles - cx):abs():lt(w / 2) * (middles:unsqueeze(2) - cy):abs():lt(h / 2)
+    for channel = 1, 2 do
+      local is_block = x:slice(2, channel, channel):gt(200 / 255)
+      assert.same(is_block:totable(), (is_inside * class:eq(channel)):max(2):totable())
+    end
+    local counts = class:gt(0):sum { 2, 3, 4, 5 }
+    assert.is_true(counts:max():item() > 2)
+
+    local _, few = set:augment({ mosaic(2) }):batches { size = 8, shuffle = true, epoch = 1 }()
+    for i, rows in ipairs(boxes:totable()) do
+      local wanted = {}
+      for _, row in ipairs(rows) do
+        if row[1] > 0 then table.insert(wanted, row) end
+      end
+      local none = { 0, 0, 0, 0, 0 }
+      expect.holds({ wanted[1] or none, wanted[2] or none }, few[i])
+    end
   end)
 
   everywhere("changes size from batch to batch, with one trace for each size", function()

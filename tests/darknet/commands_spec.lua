@@ -84,6 +84,23 @@ describe("Darknet's commands", function()
     assert.is_true(tonumber(out:match "mean average precision %(mAP@0.50%) = (%S+),") > 0.85)
   end)
 
+  it("freeze the layers up to a stopbackward for so many iterations, also on mosaics", function()
+    local text = DETECTOR:gsub("max_batches=300", "max_batches=4 mosaic=1"):gsub("burn_in=20", "")
+    text = text:gsub("filters=8", "%0 stopbackward=1"):gsub("filters=24", "%0 stopbackward=3")
+    box:write("late.cfg", support.cfg(text))
+    box:write("late.data", DATA:gsub("backup/", "late") .. "saveweights = 1")
+    box.output { "detector", "train", "late.data", "late.cfg" }
+    local function has_moved(layer, iteration)
+      local function after(count)
+        local weights = box.path(("late/late_%d.weights"):format(count))
+        return dnn.models.load(box.path "late.cfg", weights)[layer].conv.weight:tobytes()
+      end
+      return after(iteration) ~= after(iteration - 1)
+    end
+    assert.same({ false, false, true }, { has_moved(0, 3), has_moved(2, 3), has_moved(3, 3) })
+    assert.same({ false, true, true }, { has_moved(0, 4), has_moved(2, 4), has_moved(3, 4) })
+  end)
+
   it("list, draw and store the boxes of images", function()
     local words = detector("test", FINAL, "-ext_output", "-out", "boxes.json", "-thresh", ".4")
     words.input = "valid/101_green.png\r\n\r\nvalid/102_red.png\r\n"
@@ -277,11 +294,17 @@ describe("Darknet's commands", function()
       "five.data:1: classes=5, but tiny.cfg has 2; in each [yolo] set classes=5, and before it filters=10",
       { "detector", "train", "five.data", "tiny.cfg" }
     )
-    box:write("mosaic.cfg", support.cfg(DETECTOR:gsub("batch=16", "mosaic=1 %0")))
+    box:write("blur.cfg", support.cfg(DETECTOR:gsub("batch=16", "blur=1 %0")))
     fails(
       1,
-      "mosaic.cfg:3: mosaic=1 in [net] is not supported in training",
-      { "detector", "train", "obj.data", "mosaic.cfg" }
+      "blur.cfg:3: blur=1 in [net] is not supported in training",
+      { "detector", "train", "obj.data", "blur.cfg" }
+    )
+    box:write("mosaic.cfg", support.cfg(CLASSIFIER:gsub("batch=8", "mosaic=1 %0")))
+    fails(
+      1,
+      "mosaic.cfg:2: mosaic=1 is supported only for detectors",
+      { "classifier", "train", "kinds.data", "mosaic.cfg" }
     )
   end)
 end)

@@ -43,7 +43,7 @@ describe("the YOLO loss", function()
         rows = rows + 1
       end
     end
-    assert.equal(7, rows)
+    assert.equal(8, rows)
   end)
 
   on_cpu("only lowers the objectness in an image without boxes", function()

@@ -66,11 +66,6 @@ describe("a cfg", function()
       expect.fails(wanted, support.net, START .. text)
     end
     expect.fails("net.cfg:1: a cfg must begin with [net]", support.net, "[avgpool]")
-    expect.fails(
-      "net.cfg:6: freezing for some iterations",
-      support.net(START .. "[conv] stopbackward=800"),
-      dnn.ones(1, 1, 3, 3)
-    )
     local net = support.net(START .. "[dropout] dropblock=1")
     expect.fails(
       "net.cfg:6: dropblock=1 in [dropout] is not supported in training",

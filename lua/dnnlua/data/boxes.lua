@@ -29,7 +29,22 @@ local function clip(centre, size, low, high)
   return (first + last) / 2, (last - first):maximum(0)
 end
 
----Each box becomes the least upright one around what is left of it, unless that is under a pixel.
+---What the image shows of boxes that may reach beyond it, unless that is under a pixel.
+---@param class dnn.Tensor
+---@param x dnn.Tensor
+---@param y dnn.Tensor
+---@param w dnn.Tensor
+---@param h dnn.Tensor
+---@param shape dnn.Shape of the batch of images
+---@return dnn.Boxes
+function boxes.visible(class, x, y, w, h, shape)
+  x, w = clip(x, w, 0, 1)
+  y, h = clip(y, h, 0, 1)
+  local is_kept = w:ge(1 / shape[4]) * h:ge(1 / shape[3])
+  return is_kept:where(rearrange.cat({ class, x, y, w, h }, 3), 0)
+end
+
+---Each box becomes the least upright one around what is left of it.
 ---@param stored dnn.Boxes
 ---@param framings dnn.Tensor
 ---@param shape dnn.Shape of the batch of images
@@ -39,10 +54,9 @@ function boxes.follow(stored, framings, shape)
   local xx, xy, x0, yx, yy, y0, left, top, right, bottom = boxes.columns(framings:unsqueeze(2))
   x, w = clip(x, w, left, right)
   y, h = clip(y, h, top, bottom)
-  local new_x, new_w = clip(xx * x + xy * y + x0, xx:abs() * w + xy:abs() * h, 0, 1)
-  local new_y, new_h = clip(yx * x + yy * y + y0, yx:abs() * w + yy:abs() * h, 0, 1)
-  local is_kept = (w * h):gt(0) * new_w:ge(1 / shape[4]) * new_h:ge(1 / shape[3])
-  return is_kept:where(rearrange.cat({ class, new_x, new_y, new_w, new_h }, 3), 0)
+  local new_x, new_w = xx * x + xy * y + x0, xx:abs() * w + xy:abs() * h
+  local new_y, new_h = yx * x + yy * y + y0, yx:abs() * w + yy:abs() * h
+  return (w * h):gt(0):where(boxes.visible(class, new_x, new_y, new_w, new_h, shape), 0)
 end
 
 return boxes

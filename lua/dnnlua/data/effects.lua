@@ -16,6 +16,7 @@ local function places(like, dim, size)
   local shape = shapes.with(shapes.filled(like:dim(), 1), dim, size or like.shape[dim])
   return state.wrap(Value.index(shape, dim):cast "f32", like.device)
 end
+effects.places = places
 
 ---@param unit dnn.Tensor from 0 to 1
 ---@param low number
@@ -161,6 +162,7 @@ local function partners(x)
   local following = places(x, 1):reshape(#x) + 2
   return x:index_select(1, following:gt(#x):where(1, following):to "i32", { checked = false })
 end
+effects.partners = partners
 
 ---@param x dnn.Tensor
 ---@param share dnn.Tensor of the partner, for each sample

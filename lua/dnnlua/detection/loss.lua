@@ -130,13 +130,14 @@ end
 ---@param rows dnn.Tensor
 ---@param truths dnn.Boxes
 ---@return dnn.Tensor is_ignored for each prediction
+---@return dnn.Tensor iou with the truth that it overlaps most
 local function find_ignored(head, grid, rows, truths)
   local truth = box_of(truths)
   for name, column in pairs(truth) do
     truth[name] = column:transpose()
   end
   local best = overlap.iou(yolo.decode(head, grid, rows, grid.cells), truth):max(3, KEEP)
-  return best:gt(head.ignore_thresh) * rows:slice(3, yolo.FIELDS + 1):max(3, KEEP):gt(SURE)
+  return best:gt(head.ignore_thresh) * rows:slice(3, yolo.FIELDS + 1):max(3, KEEP):gt(SURE), best
 end
 
 ---@param head dnn.YoloOptions
@@ -163,8 +164,10 @@ function loss.deltas(head, output, truths)
   local is_claimed = matches:max(3, KEEP)
 
   local objectness = rows:slice(3, yolo.FIELDS, yolo.FIELDS)
-  local background = find_ignored(head, grid, rows, truths):where(0, -objectness)
-  local presence = head.obj_normalizer * is_claimed:where(1 - objectness, background)
+  local is_ignored, iou = find_ignored(head, grid, rows, truths)
+  local target = head.objectness_smooth and is_ignored:where(iou, 0)
+    or is_claimed:where(1, is_ignored:where(objectness, 0))
+  local presence = head.obj_normalizer * (target - objectness)
   local classes =
     is_claimed:where(class_deltas(head, rows:slice(3, yolo.FIELDS + 1), claimants, matches), 0)
 

@@ -18,6 +18,7 @@ local yolo = {}
 ---@field new_coords? boolean the input has had its sigmoid, and sizes grow as squares
 ---@field iou_loss? "mse"|"iou"|"giou"|"diou"|"ciou"
 ---@field ignore_thresh? number a box that overlaps a truth by more is no background
+---@field objectness_smooth? boolean the objectness learns that overlap, and else 0
 ---@field iou_thresh? number anchors that fit a truth better than this learn it too
 ---@field iou_normalizer? number the weight of the box
 ---@field obj_normalizer? number the weight of the objectness
@@ -35,6 +36,7 @@ local OPTIONS = {
   new_coords = { "boolean", false },
   iou_loss = { { "mse", "iou", "giou", "diou", "ciou" }, "mse" },
   ignore_thresh = { "number", 0.5 },
+  objectness_smooth = { "boolean", false },
   iou_thresh = { "number", 1 },
   iou_normalizer = { "amount", 0.75 },
   obj_normalizer = { "amount", 1 },

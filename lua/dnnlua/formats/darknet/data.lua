@@ -8,6 +8,7 @@ local files = require "dnnlua.util.files"
 local list_images = require "dnnlua.data.image_lists"
 local lists = require "dnnlua.data.lists"
 local model = require "dnnlua.formats.darknet.model"
+local mosaic = require "dnnlua.formats.darknet.mosaic"
 local options = require "dnnlua.util.options"
 local preprocessing = require "dnnlua.data.preprocessing"
 local record_sets = require "dnnlua.data.record_sets"
@@ -190,6 +191,10 @@ function Data:train_set(net)
       }
     )
   end
+  if settings.mosaic and not head then
+    settings.section:reject("mosaic", "mosaic=1 is supported only for detectors; delete that line")
+  end
+  if settings.mosaic then table.insert(steps, mosaic(head.max)) end
   steps.fill, steps.antialias, steps.align_corners = "edge", false, head ~= nil
   return self:open(net, "train", head and head.max):augment(steps)
 end

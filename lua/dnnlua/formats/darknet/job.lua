@@ -34,6 +34,7 @@ local weights = require "dnnlua.formats.darknet.weights"
 ---@field package valid? dnn.Dataset
 ---@field package next_score? integer
 ---@field package best? number
+---@field package next_thaw number the iteration after which more layers learn
 local Job = {}
 Job.__index = Job
 
@@ -104,12 +105,30 @@ function Job.new(net, data, given)
     }
   end
   self.progress = Progress.new(self.optimizer, function(line) given.show(line, self) end)
+  self:freeze_layers()
   return self
 end
 
 ---@return integer done
 ---@package
 function Job:iteration() return self.optimizer.iteration * ranks.count end
+
+---`stopbackward=N` freezes a layer and all before it for the first N iterations; 1 means for good.
+---@package
+function Job:freeze_layers()
+  local layers, thaw = self.net.definition.layers, 0.0
+  self.next_thaw = math.huge
+  for i = #layers, 1, -1 do
+    local stop, module = layers[i].keys.stopbackward, self.net[layers[i].index]
+    thaw = math.max(thaw, stop == 1 and math.huge or stop)
+    if thaw > self:iteration() then
+      module:freeze()
+      self.next_thaw = math.min(self.next_thaw, thaw)
+    else
+      module:unfreeze()
+    end
+  end
+end
 
 ---@param suffix string|integer
 ---@package
@@ -147,6 +166,7 @@ function Job:after_step()
   local done = self:iteration()
   local function has_passed(every) return done % every < ranks.count end
   self.progress:update()
+  if done >= self.next_thaw then self:freeze_layers() end
   if self.next_score and done >= self.next_score then self:score() end
   if has_passed(self.options.save_every) then self:save(done - done % self.options.save_every) end
   if has_passed(self.data.savelast) then self:save "last" end

@@ -279,7 +279,6 @@ KINDS.yolo = {
   fixed_in_training = {
     truth_thresh = 1,
     focal_loss = 0,
-    objectness_smooth = 0,
     iou_thresh_kind = "iou",
     counters_per_class = false,
     map = false,
@@ -319,10 +318,6 @@ local function read_layer(section, index)
     schema[part] = options.merge(COMMON[part] --[[@as table]], kind[part] --[[@as table?]] or {})
   end
   local keys, sources = section:read(schema), { name ~= "route" and index - 1 or nil }
-  if keys.stopbackward > 1 then
-    section.obstacle = section:place "stopbackward"
-      .. ": freezing for some iterations is not supported; set stopbackward=1, or delete that line"
-  end
   for _, given in ipairs(keys[kind.sources_key] or {}) do
     local source = given < 0 and index + given or given
     if source < 0 or source >= index then

@@ -32,6 +32,7 @@ local SCHEMA = {
     hue = { "fraction", 0 },
     saturation = { "positive", 1 },
     exposure = { "positive", 1 },
+    mosaic = { "boolean", false },
     resize_step = { "count", 32 },
     angle = { "amount", 0 },
     aspect = { "positive", 1 },
@@ -45,7 +46,7 @@ local SCHEMA = {
   fixed = { time_steps = 1 },
   -- stylua: ignore
   fixed_in_training = {
-    adam = 0, mosaic = 0, mixup = 0, cutmix = 0, blur = 0, gaussian_noise = 0, ema_alpha = 0,
+    adam = 0, mixup = 0, cutmix = 0, blur = 0, gaussian_noise = 0, ema_alpha = 0,
     dynamic_minibatch = 0, adversarial_lr = 0, attention = 0, track = 0, contrastive = 0,
     unsupervised = 0, weights_reject_freq = 0, equidistant_point = 0,
     badlabels_rejection_percentage = 0, num_sigmas_reject_badlabels = 0,
