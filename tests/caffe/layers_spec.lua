@@ -50,6 +50,8 @@ local CASES = {
   { "Eltwise", "eltwise_param { coeff: [1, -2] }", { { 5 }, { 2 } }, { 1 } },
   { "Eltwise", "eltwise_param { operation: MAX }", { { 1, 5 }, { 2, 2 }, { 3, 0 } }, { 3, 5 } },
   { "Scale", "scale_param { axis: 0 }", { ROWS, { 2, -1 } }, { { 2, 10, 10 }, { -4, 2, 0 } } },
+  { "Scale", "", { { 1, 5 }, 2 }, { 2, 10 } }, -- a number needs no axis 1
+  { "Bias", "", { { 1, 5 }, 2 }, { 3, 7 } },
   { "Bias", "bias_param { filler { value: 1 } }", { ROWS }, { { 2, 6, 6 }, { 5, -1, 1 } } },
   { "Axpy", "", { { { 2 } }, { { { { 1, 2 } } } }, { { { { 5, 5 } } } } }, { { { { 7, 9 } } } } },
   { "Crop", "crop_param { offset: [1, 0] }", { SQUARE, { { { { 0, 0 } } } } }, { { { { 4, 5 } } } } },

@@ -98,7 +98,7 @@ describe("a net's definition", function()
       'type: "Relu"',
       'layer "a" has the type "Relu", which is not supported; did you mean "ReLU"?',
     },
-    { 'type: "Python" python_param {}', "write it in Lua with dnn.caffe.register" },
+    { 'type: "Python" python_param {}', "supported; write it in Lua with dnn.caffe.register" },
     { 'type: "HDF5Data" hdf5_data_param {}', "convert the data with `dnnlua dataset create`" },
     { 'type: "ReLU" relu_param { slope: 1 }', 'relu_param has no field "slope"' },
     { 'type: "Data" transform_param { noise_param {} }', "noise_param is not supported" },

@@ -28,6 +28,14 @@ local ADVICE = {
   MemoryData = "use an Input layer, and pass the data to the model that dnn.models.load gives",
 }
 
+-- These are no slips of the pen, so no other type is suggested.
+local MISSING = [[AnnotatedData BatchReindex DetectNetTransformation DetectionEvaluate
+  DetectionOutput Filter Im2col InfogainLoss L1Loss LSTM MultiBoxLoss Normalize PriorBox Python RNN
+  SPP]]
+for name in MISSING:gmatch "%S+" do
+  ADVICE[name] = "write it in Lua with dnn.caffe.register"
+end
+
 -- Like Caffe, pass over the block that is left when a layer's type has been changed.
 local STALE_BLOCKS = "hdf5_data hdf5_output infogain_loss memory_data python spp window_data"
 for name in STALE_BLOCKS:gmatch "%S+" do

@@ -175,9 +175,18 @@ local function covered(param, shape)
   return { table.unpack(shape, dim, last) }
 end
 
+---A second bottom without axes applies to everything, whatever `axis` says.
+---@param param dnn.proto.Message
+---@param shape dnn.Shape
+---@param second? dnn.Shape
+---@return integer dim
+local function first_covered(param, shape, second)
+  return second and #second == 0 and 1 or geometry.dim(param, shape)
+end
+
 local Scale = nn.define("Scale", {
   init = function(self, param, shape, second)
-    self.dim = geometry.dim(param, shape)
+    self.dim = first_covered(param, shape, second)
     local own = second or covered(param, shape)
     self.weight = not second and new_blob(own, param, "filler", 1) or nil
     self.bias = param.bias_term and new_blob(own, param, "bias_filler", 0) or nil
@@ -190,7 +199,7 @@ local Scale = nn.define("Scale", {
 
 local Bias = nn.define("Bias", {
   init = function(self, param, shape, second)
-    self.dim = geometry.dim(param, shape)
+    self.dim = first_covered(param, shape, second)
     self.bias = not second and new_blob(covered(param, shape), param, "filler", 0) or nil
   end,
   forward = function(self, x, term) return (x + spread(term or self.bias, x, self.dim)):to(x.dtype) end,
