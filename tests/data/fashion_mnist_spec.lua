@@ -41,14 +41,34 @@ describe("Fashion-MNIST", function()
     assert.same({ status = 0, out = "60000\n", err = "" }, fetch(box.folder .. "/gone"))
   end)
 
-  it("is downloaded again if the cache is damaged", function()
-    if not files.kind(DEBIAN) then return pending "no dataset-fashion-mnist" end
-    if not has_curl() then return pending "no curl" end
-    box:run { "cp", "-RL", DEBIAN, "." }
-    box:write("fashion-mnist/train-images-idx3-ubyte.gz", "\x1f\x8b")
-    local code = ("print(#dnn.data.fashion_mnist { mirror = 'file://%s' })"):format(DEBIAN)
-    local result = box:run { "DNNLUA_CACHE=" .. box.folder, shell.dnnlua, "--cpu", "-e", code }
-    assert.same({ "60000\n", 1 }, { result.out, select(2, result.err:gsub("downloading", "")) })
+  describe("in the cache", function()
+    local CODE = ("print(#dnn.data.fashion_mnist { mirror = 'file://%s' })"):format(DEBIAN)
+    local OPEN = shell.quote(shell.dnnlua, "--cpu", "-e", CODE)
+
+    local function with_cache(name, body)
+      it(name, function()
+        if not files.kind(DEBIAN) then return pending "no dataset-fashion-mnist" end
+        if not has_curl() then return pending "no curl" end
+        box:run { "cp", "-RL", DEBIAN, "." }
+        body(function(script) return box:run { "DNNLUA_CACHE=.", "sh", "-c", script } end)
+      end)
+    end
+
+    with_cache("is mended by two processes at once, if a file is cut off or another", function(run)
+      box:write("fashion-mnist/t10k-images-idx3-ubyte.gz", "\x1f\x8b")
+      box:write("fashion-mnist/t10k-labels-idx1-ubyte.gz", fixtures.idx({ 1 }, "\0"))
+      local result = run(("%s & %s; wait"):format(OPEN, OPEN))
+      assert.equal("60000\n60000\n", result.out, result.err)
+      assert.not_matches("train", result.err)
+      assert.same(files.list(DEBIAN), files.list(box.folder .. "/fashion-mnist"))
+    end)
+
+    with_cache("is done without if it cannot be mended", function(run)
+      local file = "fashion-mnist/t10k-labels-idx1-ubyte.gz"
+      local result = run(("rm %s; mkdir %s; %s"):format(file, file, OPEN))
+      assert.equal("60000\n", result.out, result.err)
+      assert.matches("will not be kept", result.err)
+    end)
   end)
 
   it("keeps a download only if it is whole and right", function()
@@ -57,7 +77,7 @@ describe("Fashion-MNIST", function()
     files.make_folder(folder)
     local function fetch(bytes)
       local source = bytes and box:write("source.gz", bytes) or box.folder .. "/none"
-      download("file://" .. source, folder .. "/abc.gz", SHA256_OF_ABC)
+      download.fetch("file://" .. source, folder .. "/abc.gz", SHA256_OF_ABC)
     end
     assert.error_matches(fetch, "cannot download file://.*curl: .*put it at")
     for _, bytes in ipairs { whole:sub(1, -3), fixtures.gzip "abd", "<html>" } do

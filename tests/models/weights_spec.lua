@@ -196,6 +196,18 @@ describe("a model in timm's format", function()
       assert.same({ "dog\n", 1 }, { run.out, select(2, run.err:gsub("will not be kept", "")) })
     end)
 
+    it_with_curl("comes again if the mirror has a newer file of the same size", function()
+      local path = folder .. "/config.json"
+      local config = files.head(path)
+      assert.equal("dog\n", load("me/pets", "HF_HOME=stale").out)
+      finally(function()
+        files.write(path, function(write) write(config) end)
+      end)
+      files.write(path, function(write) write((config:gsub("dog", "fox"))) end)
+      assert(lfs.touch(path, 0, os.time() + 60))
+      assert.equal("fox\n", load("me/pets", "HF_HOME=stale").out)
+    end)
+
     it_with_curl("goes where the variables say", function()
       assert.equal(0, load("me/pets", "HF_HOME=~/home").status)
       assert.equal("directory", lfs.attributes(box.folder .. "/home/hub/models--me--pets", "mode"))

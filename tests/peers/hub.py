@@ -3,11 +3,13 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import tempfile
 import threading
 import unittest
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -32,6 +34,7 @@ class Server(ThreadingHTTPServer):
     def __init__(self, storage: "Server | None" = None) -> None:
         super().__init__(("127.0.0.1", 0), Handler)
         self.storage = storage
+        self.upstream: Server | None = None  # makes it a mirror that passes everything on
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests: list[tuple[str, str | None]] = []
         self.alter: Callable[[bytes], bytes] = lambda body: body
@@ -60,7 +63,9 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append((self.command, self.headers["Authorization"]))
         name, storage = self.path.rpartition("/")[2], self.server.storage
         body, headers = FILES.get(name, b""), {"X-Repo-Commit": COMMIT}
-        if not storage:
+        if self.server.upstream:
+            self.reply(308, {"Location": self.server.upstream.url + self.path})
+        elif not storage:
             self.reply(200, {}, body)
         elif not body or not self.path.startswith((f"/{REPOSITORY}/", "/api/resolve-cache/")):
             self.reply(404, {})
@@ -69,7 +74,8 @@ class Handler(BaseHTTPRequestHandler):
             headers["X-Linked-Size"] = str(len(body))
             self.reply(302, {**headers, "Location": f"{storage.url}/{name}"})
         elif self.path.startswith("/api/"):
-            self.reply(200, {**headers, "ETag": f'W/"{hashlib.sha1(body).hexdigest()}"'}, body)
+            tag = hashlib.sha1(b"blob %d\0" % len(body) + body).hexdigest()
+            self.reply(200, {**headers, "ETag": f'W/"{tag}"'}, body)
         else:
             self.reply(307, {**headers, "Location": f"/api/resolve-cache/{name}"})
 
@@ -149,6 +155,40 @@ class HubCheck(unittest.TestCase):
             self.assertEqual(sizes, {len(FILES["config.json"]), len(COMMIT)})
         self.storage.alter = lambda body: body
         self.assert_fetches()
+
+    def damage_blobs(self) -> None:
+        for blob in self.cache.glob("*/blobs/*"):
+            blob.write_bytes(blob.read_bytes()[::-1])
+
+    def test_damage_that_keeps_the_size_is_mended_or_told(self) -> None:
+        self.assert_fetches()
+        for name in REPOSITORY, f"{REPOSITORY}@{COMMIT}":
+            self.damage_blobs()
+            self.assertEqual(self.fetch(name, HF_HUB_OFFLINE="1").stderr.count("wrong checksum"), 2)
+            self.assert_fetches(name)
+        self.assertEqual(self.fetch(HF_HUB_OFFLINE="1").stderr, "")
+
+    def test_a_cache_that_is_in_the_way_is_done_without(self) -> None:
+        for obstacle in "refs", "blobs", f"snapshots/{COMMIT}/config.json/x", "refs/main/x":
+            shutil.rmtree(self.cache, ignore_errors=True)
+            path = self.cache / "models--me--tiny" / obstacle
+            path.parent.mkdir(parents=True)
+            path.touch()
+            run = self.fetch()
+            self.assertEqual((run.returncode, len(run.stdout.split())), (0, 2), run.stderr)
+
+    def test_processes_fill_the_cache_at_once(self) -> None:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(self.assert_fetches, [REPOSITORY] * 4))
+        self.assertEqual(list(self.cache.rglob("*.partial")), [])
+
+    def test_a_mirror_may_pass_everything_on_but_the_token(self) -> None:
+        mirror = Server()
+        self.addCleanup(mirror.stop)
+        mirror.upstream = self.hub
+        self.assert_fetches(HF_ENDPOINT=mirror.url, HF_TOKEN=TOKEN)
+        self.assertEqual({token for _, token in self.hub.requests}, {None})
+        self.assertEqual(next(self.cache.glob("*/refs/main")).read_text(), COMMIT)
 
     def test_a_wrong_name_is_explained(self) -> None:
         self.assertIn("(HTTP status 404); check the name", self.fetch("me/other").stderr)

@@ -37,26 +37,37 @@ local LEVELS = { mean = 0.2860 * 255, std = 0.3530 * 255 }
 local OPTIONS = { folder = { "string" }, mirror = { "string" } }
 
 ---@param folder string
+---@param checks? boolean whether a damaged file counts as missing
 ---@return string[]
-local function missing_from(folder)
+local function missing_from(folder, checks)
   local missing = {}
   for _, name in ipairs(options.sorted_keys(SHA256)) do
-    if not files.kind(folder .. "/" .. name) then missing[#missing + 1] = name end
+    local path = folder .. "/" .. name
+    if files.kind(path) ~= "file" or checks and download.checksum(path) ~= SHA256[name] then
+      missing[#missing + 1] = name
+    end
   end
   return missing
 end
 
 ---@param folder string
 ---@param mirror string
----@return dnn.Dataset train
----@return dnn.Dataset test
-local function open(folder, mirror)
-  for _, name in ipairs(missing_from(folder)) do
+---@param checks? boolean
+---@return string folder
+local function complete(folder, mirror, checks)
+  for _, name in ipairs(missing_from(folder, checks)) do
     local url = mirror:gsub("/$", "") .. "/" .. name
     files.make_folder(folder)
     io.stderr:write("dnnlua: downloading ", url, " into ", folder, "\n")
-    download(url, folder .. "/" .. name, SHA256[name])
+    download.fetch(url, folder .. "/" .. name, SHA256[name])
   end
+  return folder
+end
+
+---@param folder string
+---@return dnn.Dataset train
+---@return dnn.Dataset test
+local function open(folder)
   local paths = { folder .. "/" .. TRAIN, folder .. "/" .. TEST }
   local train, test = idx.sets(paths, { classes = CLASSES })
   return train:normalize(LEVELS), test:normalize(LEVELS)
@@ -73,16 +84,10 @@ local function open_cached(mirror)
   end
   local folder = root .. "/fashion-mnist"
   if #missing_from(folder) == 0 then
-    local is_sound, train, test = pcall(open, folder, mirror)
+    local is_sound, train, test = errors.try(open, folder)
     if is_sound then return train, test end
-    if not tostring(train):find(folder, 1, true) then error(train, 0) end
   end
-  folder = cache.writable(folder)
-  for name in pairs(SHA256) do
-    local path = folder .. "/" .. name
-    if files.kind(path) and not errors.try(idx.read, path) then os.remove(path) end
-  end
-  return open(folder, mirror)
+  return open(cache.fill(folder, function(place) return complete(place, mirror, true) end))
 end
 
 ---Fashion-MNIST, standardised. It is downloaded once, unless the system has it.
@@ -93,6 +98,6 @@ return function(settings)
   settings = options.read("dnn.data.fashion_mnist", settings, OPTIONS)
   local folder = settings.folder or not settings.mirror and #missing_from(DEBIAN) == 0 and DEBIAN
   local mirror = settings.mirror or PUBLISHER
-  if folder then return open(folder, mirror) end
+  if folder then return open(complete(folder, mirror)) end
   return open_cached(mirror)
 end

@@ -45,8 +45,6 @@ local function read(path)
   return tensor.dtype == "f64" and tensor:to "f32" or tensor
 end
 
-idx.read = read
-
 ---@param path string of the images
 ---@return string
 local function labels_beside(path)

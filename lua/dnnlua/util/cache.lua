@@ -1,5 +1,6 @@
 -- Where downloads go when their cache cannot take them.
 local core = require "dnnlua.core"
+local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local lfs = require "lfs"
 
@@ -16,18 +17,22 @@ function cache.is_writable(folder)
   return pcall(files.make_folder, draft) and lfs.rmdir(draft) == true
 end
 
----The folder if it can be written, or else a temporary one.
+---Has `fill` work in the folder, or again in a temporary one if anything cannot be written there.
+---@generic T
 ---@param folder string
----@return string
-function cache.writable(folder)
-  if not stand_ins[folder] and cache.is_writable(folder) then return folder end
+---@param fill fun(folder: string): T
+---@return T
+function cache.fill(folder, fill)
   if not stand_ins[folder] then
+    local is_done, result = errors.try(fill, folder)
+    if is_done then return result end
+    if not (result:find "^cannot write " or result:find "^cannot make ") then error(result, 0) end
     local path = os.tmpname()
     assert(os.remove(path) and lfs.mkdir(path))
     stand_ins[folder] = setmetatable({ path }, { __gc = function() files.remove_tree(path) end })
-    io.stderr:write("dnnlua: ", folder, " cannot be written, so downloads will not be kept\n")
+    io.stderr:write("dnnlua: ", errors.without_place(result), "; downloads will not be kept\n")
   end
-  return stand_ins[folder][1]
+  return fill(stand_ins[folder][1])
 end
 
 return cache

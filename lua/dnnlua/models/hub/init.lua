@@ -34,6 +34,12 @@ function hub.repository(name)
   return { id = id, revision = revision, folder = folder }
 end
 
+---@param path string
+---@return boolean
+local function is_readable(path)
+  return files.kind(path) == "file" and errors.try(files.head, path, 1)
+end
+
 ---@param repository dnn.hub.Repository
 ---@return string
 local function ref_path(repository) return repository.folder .. "/refs/" .. repository.revision end
@@ -42,7 +48,7 @@ local function ref_path(repository) return repository.folder .. "/refs/" .. repo
 ---@return string commit that the cache has for the revision, or else the revision itself
 local function cached_commit(repository)
   local ref = ref_path(repository)
-  return files.kind(ref) and files.head(ref):match "%w+" or repository.revision
+  return is_readable(ref) and files.head(ref, 100):match "%w+" or repository.revision
 end
 
 ---@param repository dnn.hub.Repository
@@ -56,30 +62,57 @@ end
 ---@param path string
 local function make_parent(path) files.make_folder(path:match "^(.*)/") end
 
+---@param path string of a blob, or of a link to one
+---@return string etag empty if it is neither
+local function tag_of(path)
+  local target = lfs.symlinkattributes(path, "target") or ""
+  return path:match "/blobs/([^/]+)$" or target:match "/blobs/([^/]+)$" or ""
+end
+
+---Whether what the cache has at `path` is that file, and undamaged.
 ---@param file dnn.hub.File
 ---@param path string
 ---@return boolean
-local function is_whole(file, path)
+local function is_current(file, path)
   local size = lfs.attributes(path, "size")
-  return size ~= nil and size == (file.size or size)
+  if not is_readable(path) or size ~= (file.size or size) then return false end
+  local matches = not file.etag or transfer.matches(file.etag, path)
+  return matches or matches == nil and tag_of(path) == file.etag
 end
 
 ---@param repository dnn.hub.Repository
 ---@param file dnn.hub.File
 ---@param name string
----@param path string in a snapshot
-local function store(repository, file, name, path)
+---@return string path in the snapshot
+local function store(repository, file, name)
   local title, blob = repository.id .. "/" .. name, "/blobs/" .. (file.etag or "")
+  local path = snapshot_path(repository, file.commit or NO_COMMIT, name)
+  if is_current(file, path) then return path end
   make_parent(path)
-  if not file.etag then return transfer.download(file, title, path) end
+  if not file.etag then
+    transfer.download(file, title, path)
+    return path
+  end
   make_parent(repository.folder .. blob)
-  if not is_whole(file, repository.folder .. blob) then
+  if not is_current(file, repository.folder .. blob) then
     transfer.download(file, title, repository.folder .. blob)
   end
   files.replace(path, function(draft)
     local has_links = not environment.is_on "HF_HUB_DISABLE_SYMLINKS"
     if has_links and lfs.link("../.." .. blob, draft, true) then return end
     files.write(draft, function(write) write(files.head(repository.folder .. blob)) end)
+  end)
+  return path
+end
+
+---Only a later run without the hub needs this, so it may fail.
+---@param repository dnn.hub.Repository
+---@param commit string
+local function note_commit(repository, commit)
+  if cached_commit(repository) == commit then return end
+  errors.try(function()
+    make_parent(ref_path(repository))
+    files.write(ref_path(repository), function(write) write(commit) end)
   end)
 end
 
@@ -96,35 +129,44 @@ local function report_missing(repository, name, why, is_refused)
   errors.raise(message, repository.id, name, environment.endpoint(), why, advice)
 end
 
+---@param repository dnn.hub.Repository
+---@param name string
+---@return dnn.hub.File? file
+---@return string? problem
+---@return boolean? is_refused
+local function look_up(repository, name)
+  if environment.is_on("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE") then return nil end
+  local revision = repository.revision:gsub("/", "%%2F")
+  local url = ("%s/%s/resolve/%s/%s"):format(environment.endpoint(), repository.id, revision, name)
+  return transfer.look_up(url)
+end
+
+---@param path string
+---@return boolean
+local function is_damaged(path) return transfer.matches(tag_of(path), path) == false end
+
 ---Brings a file up to date in the cache. If the hub cannot be asked, the cache's copy serves.
 ---@param repository dnn.hub.Repository
 ---@param name string
 ---@return string path
 function hub.fetch(repository, name)
-  local revision = repository.revision
   local cached = snapshot_path(repository, cached_commit(repository), name)
-  local is_fixed = #revision == 40 and revision:find "^%x+$" and files.kind(cached)
-  local file, why, is_refused
-  if not is_fixed and not environment.is_on("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE") then
-    local place = ("/%s/resolve/%s/%s"):format(repository.id, revision:gsub("/", "%%2F"), name)
-    file, why, is_refused = transfer.look_up(environment.endpoint() .. place)
+  local is_fixed = #repository.revision == 40 and repository.revision:find "^%x+$"
+  if is_fixed and is_readable(cached) and not is_damaged(cached) then return cached end
+  local file, why, is_refused = look_up(repository, name)
+  if file then
+    return cache.fill(repository.folder, function(folder)
+      local place = options.merge(repository, { folder = folder })
+      local path = store(place, file, name)
+      note_commit(place, file.commit or NO_COMMIT)
+      return path
+    end)
   end
-  if not file then
-    if not files.kind(cached) then report_missing(repository, name, why, is_refused) end
-    return cached
+  if not is_readable(cached) then report_missing(repository, name, why, is_refused) end
+  if is_damaged(cached) then
+    io.stderr:write("dnnlua: ", cached, " has the wrong checksum, and the hub cannot be asked\n")
   end
-  local commit = file.commit or NO_COMMIT
-  local path = snapshot_path(repository, commit, name)
-  if not is_whole(file, path) then
-    repository = options.merge(repository, { folder = cache.writable(repository.folder) })
-    path = snapshot_path(repository, commit, name)
-    store(repository, file, name, path)
-  end
-  if cached_commit(repository) ~= commit and cache.is_writable(repository.folder) then
-    make_parent(ref_path(repository))
-    files.write(ref_path(repository), function(write) write(commit) end)
-  end
-  return path
+  return cached
 end
 
 return hub

@@ -4,12 +4,13 @@ local commas = require "dnnlua.util.commas"
 local environment = require "dnnlua.models.hub.environment"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
+local lfs = require "lfs"
 local shell = require "dnnlua.util.shell"
 
 local transfer = {}
 
 ---@class dnn.hub.File
----@field url string on the hub's host, which may send a download on to another
+---@field url string which may send a download on to another host
 ---@field commit? string
 ---@field etag? string
 ---@field size? integer
@@ -17,12 +18,16 @@ local transfer = {}
 local MOST_REDIRECTS = 10
 local PIECE_BYTES, KIB = 1 << 18, 1 << 10
 
+---@param url string
+---@return string?
+local function origin(url) return url:match "^%a+://[^/]*" end
+
 ---`--disable` leaves out .curlrc, which could make curl pass the token on in a redirect.
 ---@param flags string
 ---@param url string
 ---@return string line
 local function curl(flags, url)
-  local token = environment.token_command()
+  local token = origin(url) == origin(environment.endpoint()) and environment.token_command()
   local line = "curl --disable --silent --show-error --globoff "
     .. flags
     .. shell.line(" --url %s", url)
@@ -49,27 +54,30 @@ local function head(url)
   return headers
 end
 
----Where a redirect leads, if that is on the same host.
+---Where a redirect leads, if the file's description is there. Another host is mere storage, unless
+---this one is a mirror that knows nothing of the file.
 ---@param url string
----@param location string
+---@param headers table<string, string>
 ---@return string?
-local function on_same_host(url, location)
-  local origin = url:match "^%a+://[^/]*"
-  if location:find "^/[^/]" then return origin .. location end
-  return location:sub(1, #origin + 1) == origin .. "/" and location or nil
+local function onward(url, headers)
+  local location = not headers["x-linked-etag"] and headers.location or ""
+  if location:find "^/[^/]" then return origin(url) .. location end
+  local is_passed_on = origin(location) == origin(url) or not headers["x-repo-commit"]
+  return is_passed_on and location:find "^https?://" and location or nil
 end
 
 ---@param url string
 ---@param headers table<string, string>
 ---@return dnn.hub.File
 local function describe(url, headers)
-  local etag = headers["x-linked-etag"] or headers.etag or ""
   local size = headers["x-linked-size"] or not headers.location and headers["content-length"]
+  local date = size and headers["last-modified"] -- all that a plain file server may know
+  local etag = headers["x-linked-etag"] or headers.etag or date and size .. "-" .. date or ""
   return {
     url = url,
     -- These two become the names of files.
     commit = (headers["x-repo-commit"] or ""):match "^%w+$",
-    etag = etag:gsub("^W/", ""):match '^"?(%w[%w-]*)"?$',
+    etag = etag:gsub("^W/", ""):gsub("[ ,:]+", "-"):match '^"?(%w[%w-]*)"?$',
     size = math.tointeger(tonumber(size or "")),
   }
 end
@@ -89,11 +97,24 @@ function transfer.look_up(url)
     end
     commit = headers["x-repo-commit"] or commit
     headers["x-repo-commit"] = commit
-    local onward = headers.location and on_same_host(url, headers.location)
-    if not onward or headers["x-linked-etag"] then return describe(url, headers) end
-    url = onward
+    local next_url = onward(url, headers)
+    if not next_url then return describe(url, headers) end
+    url = next_url
   end
   return nil, "it redirects without end"
+end
+
+---Whether a file is what its tag says; nil if the tag is no checksum. A large file's is its
+---SHA-256. A small one's is its SHA-1, as git counts it or, on some mirrors, of the contents alone.
+---@param etag string
+---@param path string
+---@return boolean?
+function transfer.matches(etag, path)
+  if not etag:find "^%x+$" or #etag ~= 40 and #etag ~= 64 then return nil end
+  local function is_from(command, ...) return shell.run(shell.line(command, ...)) == etag .. "  -" end
+  if #etag == 64 then return is_from("sha256sum <%s", path) end
+  local header = ("blob %s\\0"):format(lfs.attributes(path, "size"))
+  return is_from("{ printf %s; cat <%s; } | sha1sum", header, path) or is_from("sha1sum <%s", path)
 end
 
 ---@param file dnn.hub.File
@@ -133,9 +154,10 @@ function transfer.download(file, title, path)
         fail(("%s bytes of %s arrived"):format(commas(size), commas(file.size)))
       end
     end)
-    if #(file.etag or "") ~= 64 then return end -- only a large file's tag is its SHA-256
-    local sum, why = shell.run(shell.line("sha256sum <%s", draft))
-    if sum ~= file.etag .. "  -" then fail(why or "it arrived with the wrong checksum") end
+    -- A mirror's own tag could pass for a SHA-1, so that is not insisted on.
+    if #(file.etag or "") == 64 and transfer.matches(file.etag, draft) == false then
+      fail "it arrived with the wrong checksum"
+    end
   end)
 end
 
