@@ -102,6 +102,16 @@ describe("the dnnlua program", function()
       )
     end)
 
+    it("what it has in place of a name that is missing", function()
+      for _, case in ipairs {
+        { "dnn.nn.BatchNorm2d(3)", "; dnnlua has dnn.nn.BatchNorm\n" },
+        { "dnn.ones(2):view(1, 2)", "; dnnlua has x:reshape\n" },
+        { "({}).fc3()", "(field 'fc3')\n" },
+      } do
+        assert.matches(case[2], dnnlua({ "--cpu", "-e", case[1] }).err, 1, true)
+      end
+    end)
+
     it("an error that is no string", function()
       local message = "an error was raised with a table for its message\n  at (command line):1"
       assert_fails(1, message, { "-e", "error {}" })

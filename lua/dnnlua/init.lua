@@ -18,7 +18,6 @@ local dnn = {
   version = require "dnnlua.version",
 
   use = devices.use,
-  device = devices.default,
   gpus = devices.gpus,
   seed = random.seed,
 
@@ -56,6 +55,12 @@ local dnn = {
   models = require "dnnlua.models",
   caffe = require "dnnlua.formats.caffe",
 }
+
+---The device of that name, or else the one on which new tensors are made. Unless one was chosen,
+---that is the first GPU or else the CPU; a job's ranks take a machine's GPUs in turn.
+---@param which? string "cpu", "cuda" or "cuda:N"
+---@return dnn.Device
+function dnn.device(which) return which and devices.get(which) or devices.default() end
 
 ---@type number?
 local began

@@ -1,4 +1,5 @@
 -- Turns an error into what the user reads: the message, and the user's own frames if they help.
+local hint = require "dnnlua.cli.hints"
 local places = require "dnnlua.util.places"
 
 local errors = {}
@@ -99,6 +100,7 @@ function errors.describe(problem)
   if os.getenv "DNNLUA_TRACEBACK" == "1" then return debug.traceback(message, 2) end
   if is_complete(problem, debug.getinfo(2, "f").func) then return message end
   local frames = user_frames(2)
+  message = hint(message)
   if #frames > 0 then message = without_library_place(message, 2) end
   if #frames == 1 and message:match(PLACE) == frames[1]:match "at (.*)" then return message end
   return table.concat({ message, table.unpack(frames) }, "\n")

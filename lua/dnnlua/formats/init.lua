@@ -43,6 +43,9 @@ end
 ---@param settings? { metadata: table<string, string>? } for .safetensors
 function formats.save(path, what, settings)
   local format = format_of("dnn.save", path)
+  if (getmetatable(what) or {}).__name == "dnn.Module" then
+    errors.raise "dnn.save takes tensors; for a net, use dnn.models.save(net, path)"
+  end
   format.save(path, what, options.read("dnn.save", settings, format.SAVE_OPTIONS))
 end
 

@@ -1,4 +1,5 @@
 -- Layers that only call an op: activations, pools and the like.
+local arity = require "dnnlua.util.arity"
 local create = require "dnnlua.tensor.create"
 local define = require("dnnlua.nn.module").define
 local describe = require "dnnlua.nn.describe"
@@ -17,7 +18,10 @@ local layers = {}
 ---@param op fun(x: dnn.Tensor): dnn.Tensor
 ---@return fun(): dnn.Module
 local function bare(kind, op)
-  return define(kind, { forward = function(_, x) return op(x) end })
+  return define(kind, {
+    init = function(_, ...) arity.check(kind, 0, ...) end,
+    forward = function(_, x) return op(x) end,
+  })
 end
 
 ---A layer that keeps one argument in the field `name`, and maybe options, and passes them on.
@@ -30,6 +34,7 @@ end
 local function configured(kind, op, name, argument, spec)
   return define(kind, {
     init = function(self, value, given)
+      if not spec then arity.check(kind, 1, value, given) end
       self[name] = options.check(kind, name, value or argument[2], argument[1])
       self.options = spec and options.read(kind, given, spec)
     end,
@@ -92,7 +97,8 @@ layers.LRN = configured("LRN", norm.lrn, "size", { "count", 5 }, norm.LRN_OPTION
 ---A leaky ReLU that learns its slope: one in all, or one for each channel.
 ---@type fun(channels?: integer): dnn.Module
 layers.PReLU = define("PReLU", {
-  init = function(self, channels)
+  init = function(self, channels, ...)
+    arity.check("PReLU", 1, channels, ...)
     self.channels = options.check("PReLU", "the number of channels", channels or 1, "count")
     self.weight = create.parameter(create.full({ self.channels }, 0.25))
   end,

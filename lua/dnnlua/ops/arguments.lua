@@ -34,7 +34,9 @@ function arguments.dims(op, given, rank)
     if seen[dims[i]] then errors.reject(op, "got dimension %d twice", dims[i]) end
     seen[dims[i]] = true
   end
-  if #dims == 0 and rank > 0 then errors.reject(op, "got no dimensions; pass nil for all") end
+  if #dims == 0 and rank > 0 then
+    errors.reject(op, "got no dimensions; give one, a list, or nil for all, and then any options")
+  end
   return dims
 end
 

@@ -2,6 +2,7 @@
 --
 -- An op's whole definition is its lowering. That checks the shapes, describes the result, and
 -- returns the gradient as a closure, whose upvalues are what backward needs.
+local arity = require "dnnlua.util.arity"
 local autograd = require "dnnlua.ops.autograd"
 local errors = require "dnnlua.util.errors"
 local state = require "dnnlua.tensor.state"
@@ -47,7 +48,7 @@ end
 ---@param lower fun(...: any): dnn.Value, dnn.Backward?
 ---@return fun(...: any): dnn.Tensor
 return function(name, kinds, lower)
-  return function(...)
+  local function op(...)
     local arguments = table.pack(...)
     check_kinds(name, kinds, arguments)
     local values, device = unwrap(name, arguments)
@@ -58,4 +59,5 @@ return function(name, kinds, lower)
     end
     return result
   end
+  return arity.declare(op, arity.of(lower))
 end

@@ -1,6 +1,7 @@
 -- Max pooling, moved as early as it can go. A maximum commutes with whatever keeps the order of a
 -- channel's elements: ReLU, a bias, batch norm's scale and shift. In a trace these then work on the
 -- pooled tensor, forward and backward, which is a quarter of the size.
+local arity = require "dnnlua.util.arity"
 local autograd = require "dnnlua.ops.autograd"
 local primitive = require "dnnlua.ops.primitive"
 local shapes = require "dnnlua.compile.shape"
@@ -19,7 +20,7 @@ local maxima = {}
 ---@param op fun(x: dnn.Tensor, setting?: number): dnn.Tensor
 ---@return fun(x: dnn.Tensor, setting?: number): dnn.Tensor
 function maxima.increasing(op)
-  return function(x, setting)
+  local function marked(x, setting)
     local y = op(x, setting)
     if trace.active and (setting or 0) >= 0 then
       local function apply(other) return op(other, setting) end
@@ -28,6 +29,7 @@ function maxima.increasing(op)
     end
     return y
   end
+  return arity.declare(marked, arity.of(op))
 end
 
 ---The input of the increasing op that made `y`, and that op, if nothing has come between.

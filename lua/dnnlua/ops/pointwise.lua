@@ -1,5 +1,6 @@
 -- Arithmetic, comparisons and activations. Operands broadcast, and may be numbers.
 local Value = require "dnnlua.compile.views"
+local arity = require "dnnlua.util.arity"
 local define = require "dnnlua.ops.define"
 local maxima = require "dnnlua.ops.maxima"
 local options = require "dnnlua.util.options"
@@ -13,11 +14,12 @@ local ops = {}
 ---@param default? number of its one setting, if it has one
 ---@return fun(x: dnn.Tensor): dnn.Tensor
 local function unary(name, forward, gradient, default)
-  return define(name, { "tensor" }, function(x, setting)
+  local op = define(name, { "tensor" }, function(x, setting)
     setting = default and options.check(name, "its setting", setting or default, "number")
     local y = forward(x, setting)
     return y, gradient and function(dy) return gradient(dy, x, y, setting) end
   end)
+  return arity.declare(op, default and 2 or 1)
 end
 
 ---@param name string

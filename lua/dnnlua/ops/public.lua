@@ -1,5 +1,6 @@
 -- The public ops by name, and a way to watch them being called. Stored models are made of these
 -- calls, so an op's name and the order of its arguments are part of the model format.
+local arity = require "dnnlua.util.arity"
 local scope = require "dnnlua.util.scope"
 
 local public = {}
@@ -24,7 +25,7 @@ function public.op(name, op)
     watcher(name, table.pack(...), result)
     return result
   end
-  return public.ops[name]
+  return arity.declare(public.ops[name], arity.of(op))
 end
 
 ---Makes a table's functions public, under their keys.

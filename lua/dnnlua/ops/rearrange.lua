@@ -1,6 +1,7 @@
 -- Ops that move elements without changing them. All give new tensors, in row-major meaning.
 local Value = require "dnnlua.compile.views"
 local arguments = require "dnnlua.ops.arguments"
+local arity = require "dnnlua.util.arity"
 local define = require "dnnlua.ops.define"
 local errors = require "dnnlua.util.errors"
 local options = require "dnnlua.util.options"
@@ -37,10 +38,11 @@ end)
 ---@param choose fun(shape: dnn.Shape, ...: any): dnn.Shape
 ---@return fun(x: dnn.Tensor, ...: integer|integer[]): dnn.Tensor
 local function reshaping(name, choose)
-  return define(name, { "tensor" }, function(x, ...)
+  local op = define(name, { "tensor" }, function(x, ...)
     local shape = x.shape
     return x:reshape(choose(shape, ...)), function(dy) return dy:reshape(shape) end
   end)
+  return arity.declare(op, arity.of(choose))
 end
 
 ---Keeps the elements in row-major order. One size may be -1, for whatever is left.

@@ -1,4 +1,5 @@
 -- dnn.Solver as scripts and their callbacks see it: some fields to read, `run` and `stop`.
+local arity = require "dnnlua.util.arity"
 local errors = require "dnnlua.util.errors"
 local need_colon = require "dnnlua.util.need_colon"
 local new_solver = require "dnnlua.solver"
@@ -13,7 +14,11 @@ local behind = setmetatable({}, { __mode = "k" })
 
 local methods = {}
 
-function methods:run() return behind[self]:run() end
+function methods:run(...)
+  arity.check("run", 0, ...)
+  return behind[self]:run()
+end
+
 function methods:stop() behind[self]:stop() end
 
 need_colon(methods, "solver", { "run", "stop" })

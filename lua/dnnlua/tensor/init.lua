@@ -1,6 +1,7 @@
 -- The tensor's fields, methods and operators.
 local autograd = require "dnnlua.ops.autograd"
 local arguments = require "dnnlua.ops.arguments"
+local arity = require "dnnlua.util.arity"
 local core = require "dnnlua.core"
 local derived = require "dnnlua.ops.derived"
 local devices = require "dnnlua.device"
@@ -54,13 +55,20 @@ for _, ops in ipairs { pointwise, reduce, rearrange, pick, slice, write, derived
   end
 end
 
+-- A shape prints as its sizes, and is a plain list to all who ask for its metatable.
+local PRINTABLE = { __tostring = shapes.format, __metatable = false }
+
+---@param own dnn.TensorState
+---@return dnn.Shape
+local function shape_of(own) return setmetatable(shapes.copy(own.shape), PRINTABLE) end
+
 ---The size of one dimension, or without `dim` the shape.
 ---@param dim integer
 ---@return integer
 ---@overload fun(self: dnn.Tensor): dnn.Shape
 function Tensor:size(dim)
-  local shape = state.of(self).shape
-  return dim and shape[arguments.dim("size", dim, #shape)] or shapes.copy(shape)
+  local own = state.of(self)
+  return dim and own.shape[arguments.dim("size", dim, #own.shape)] or shape_of(own)
 end
 
 ---The number of dimensions.
@@ -76,7 +84,7 @@ function Tensor:numel() return shapes.count(state.of(self).shape) end
 ---@return dnn.Tensor
 function Tensor:to(target)
   local own = state.of(self)
-  if type(target) == "string" and not target:find "^c[pu][ud]" then
+  if type(target) == "string" and not (target:find "^[cg]pu" or target:find "^cuda") then
     return rearrange.cast(self, target)
   end
   local device = devices.get(target)
@@ -102,7 +110,7 @@ end
 
 ---@type table<string, fun(own: dnn.TensorState): any>
 local FIELDS = {
-  shape = function(own) return shapes.copy(own.shape) end,
+  shape = shape_of,
   dtype = function(own) return own.dtype end,
   device = function(own) return own.device end,
   requires_grad = function(own)
@@ -136,11 +144,14 @@ local function set_grad(own, grad)
   grads.set(own, rearrange.cast(rearrange.detach(grad), own.dtype), scaler)
 end
 
-local metatable = core.tensor_metatable
+local metatable, methods = core.tensor_metatable, {}
+for name, method in pairs(Tensor) do
+  methods[name] = arity.method(name, method)
+end
 
 function metatable.__index(tensor, key)
   if type(key) ~= "string" then return part(tensor, key) end
-  return Tensor[key] or FIELDS[key] and FIELDS[key](state.of(tensor))
+  return methods[key] or FIELDS[key] and FIELDS[key](state.of(tensor))
 end
 
 function metatable.__newindex(tensor, key, value)

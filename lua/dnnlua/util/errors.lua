@@ -76,7 +76,8 @@ end
 ---@param a string
 ---@param b string
 ---@return integer edits
-local function distance(a, b)
+function errors.distance(a, b)
+  a, b = a:sub(1, LONGEST_COMPARED), b:sub(1, LONGEST_COMPARED)
   local above = {}
   for j = 0, #b do
     above[j] = j
@@ -100,8 +101,7 @@ function errors.nearest(name, candidates)
   local best, least = nil, math.huge
   for _, candidate in ipairs(candidates) do
     local related = name:find(candidate, 1, true) or candidate:find(name, 1, true)
-    local edits = distance(name:sub(1, LONGEST_COMPARED), candidate:sub(1, LONGEST_COMPARED))
-      / (related and 3 or 1)
+    local edits = errors.distance(name, candidate) / (related and 3 or 1)
     if edits < least and candidate ~= "" then
       best, least = candidate, edits
     end

@@ -99,6 +99,22 @@ function options.sorted_keys(map)
   return keys
 end
 
+---The option that a wrong key may have meant, or else all of them.
+---@param key any
+---@param names string[]
+---@return string
+local function suggest(key, names)
+  local nearest = type(key) == "string" and errors.nearest(key, names)
+  local is_near = nearest
+    and (
+      key:find(nearest, 1, true)
+      or nearest:find(key, 1, true)
+      or errors.distance(key, nearest) <= #key // 2
+    )
+  if is_near then return ('did you mean "%s"?'):format(nearest) end
+  return names[1] and "its options are " .. table.concat(names, ", ") or "it has none"
+end
+
 ---Checks `given` against `spec`, and returns a copy with the defaults filled in.
 ---@param owner string the function whose options they are
 ---@param given? table
@@ -106,13 +122,14 @@ end
 ---@return table
 function options.read(owner, given, spec)
   if given == nil then given = {} end
-  options.check(owner, "its options", given, "table")
   local names, result = options.sorted_keys(spec), {}
+  if type(given) ~= "table" then
+    local message = "%s takes a table of options, not %s; %s"
+    errors.raise(message, owner, errors.show(given), suggest(nil, names))
+  end
   for _, key in ipairs(options.sorted_keys(given)) do
     if not spec[key] then
-      local nearest = type(key) == "string" and errors.nearest(key, names)
-      local hint = nearest and ('did you mean "%s"?'):format(nearest) or "options are named"
-      errors.raise("%s has no option %s; %s", owner, errors.show(key), hint)
+      errors.raise("%s has no option %s; %s", owner, errors.show(key), suggest(key, names))
     end
   end
   for _, name in ipairs(names) do

@@ -1,0 +1,53 @@
+-- Refuses arguments that Lua would drop. Those who come from Torch write x:flatten(1, 2) and
+-- x:add(2, y), and must not get the results of x:flatten(1) and x:add(2).
+local errors = require "dnnlua.util.errors"
+
+local arity = {}
+
+---@type table<function, number>
+local declared = setmetatable({}, { __mode = "k" })
+
+---@param f function
+---@return number count of its parameters
+function arity.of(f)
+  local info = debug.getinfo(f, "u")
+  return declared[f] or info.isvararg and math.huge or info.nparams
+end
+
+---Says how many arguments a function takes that only passes them on.
+---@generic F: function
+---@param wrapper F
+---@param count number
+---@return F
+function arity.declare(wrapper, count)
+  declared[wrapper] = count
+  return wrapper
+end
+
+---@param name string
+---@param most number
+---@param ... any
+function arity.check(name, most, ...)
+  for i = select("#", ...), most + 1, -1 do
+    if select(i, ...) ~= nil then
+      local limit = most == 0 and "no arguments"
+        or most == 1 and "one argument"
+        or most .. " arguments"
+      errors.raise("%s takes %s, and got %d", name, limit, i)
+    end
+  end
+end
+
+---@param name string
+---@param method function
+---@return function checked
+function arity.method(name, method)
+  local most = arity.of(method) - 1
+  return most == math.huge and method
+    or function(self, ...)
+      if select("#", ...) > most then arity.check(name, most, ...) end
+      return method(self, ...)
+    end
+end
+
+return arity
