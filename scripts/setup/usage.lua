@@ -1,32 +1,13 @@
 -- usage.lua man|bash|zsh|fish: prints the man page or a shell's completion. Both come from the
 -- commands' own parsers, so they cannot go stale.
 local argparse = require "argparse"
-local arguments = require "dnnlua.cli.arguments"
 local commands = require "dnnlua.cli.commands"
 local options = require "dnnlua.cli.options"
 
 local HERE = arg[0]:match "^.*/" or ""
 local HELP = options.help {}
 
----Runs a command's script up to the moment that it would read its arguments.
----@param name string
----@return any parser
-local function parser_of(name)
-  local make_parser, parser = arguments.parser, nil
-  ---@diagnostic disable-next-line: duplicate-set-field
-  function arguments.parser(...)
-    parser = make_parser(...)
-    function parser.parse() error(parser) end
-    return parser
-  end
-  _G.arg = { "--help" }
-  local _, ending = pcall(assert(loadfile(commands.find(name))), "--help")
-  arguments.parser = make_parser
-  if not parser or ending ~= parser then
-    error(("the command %s did not come to a parser: %s"):format(name, ending), 0)
-  end
-  return parser
-end
+local parser_of = dofile(HERE .. "parser_of.lua")
 
 ---@param parser any
 local function drop_hidden(parser)

@@ -312,7 +312,7 @@ describe("a run's folder", function()
     crash({}, 7)
     local path = out .. "/checkpoints/step-00000009.safetensors"
     core.write_later({ seal.file(path, {}, { training = '{"version":2}' }) }):wait(math.huge)
-    expect.fails("has checkpoint format 2, and this dnnlua reads up to 1", run, {})
+    expect.fails("has format version 2, and this dnnlua reads up to 1", run, {})
   end)
 
   it("makes its folder again if that is taken away", function()

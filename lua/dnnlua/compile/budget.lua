@@ -33,9 +33,9 @@ local SMALL_WORKSPACE = 4 * MIB
 ---@field workspace integer the most that a library may ask for
 ---@field needed integer the sum of those
 ---@field limit number
----@field streams integer how many share the workspace
----@field small_workspace boolean
----@field extra_work number the recomputing beyond the usual, as a part of the program's work
+---@field streams integer how many share the workspace; internal
+---@field small_workspace boolean internal
+---@field extra_work number the recomputing beyond the usual, as a part of the work; internal
 
 ---@param device dnn.Device
 ---@param wishes dnn.MemoryWishes

@@ -8,11 +8,12 @@ local labels = require "dnnlua.data.labels"
 local lfs = require "lfs"
 local options = require "dnnlua.util.options"
 local record_sets = require "dnnlua.data.record_sets"
+local refuse_later = require "dnnlua.util.refuse_later"
 
 local lmdb = { has_records = true }
 
 -- What Datums cannot say, beside a database that dnnlua has made: classes, channels and raw_order.
-lmdb.NOTES = "dnnlua.json"
+lmdb.NOTES, lmdb.NOTES_VERSION = "dnnlua.json", 1
 
 local OPTIONS = options.merge(record_sets.OPTIONS, record_sets.LABEL_OPTIONS, {
   resident = { "boolean", false },
@@ -74,6 +75,7 @@ local function read_notes(database)
   local notes = json.decode(files.head(path))
     or errors.raise("%s is not JSON; correct it or remove it", path)
   ---@cast notes -nil
+  refuse_later(path, notes.version, lmdb.NOTES_VERSION)
   local known = { classes = notes.classes, channels = notes.channels, raw_order = notes.raw_order }
   return options.read(
     path,

@@ -323,7 +323,7 @@ end
 ---@field steps integer updates that were made
 ---@field skipped integer updates that were not, because a gradient was not finite
 ---@field skipped_in_a_row integer
----@field since_rescale integer the updates since a dynamic loss scale last changed
+---@field since_rescale integer the updates since a dynamic loss scale last changed; internal
 
 ---@return dnn.OptimizerStatus
 ---@package

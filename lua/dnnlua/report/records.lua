@@ -1,8 +1,8 @@
 -- Reads what a run has recorded in its folder. doc/reports.md has the formats.
-local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local json = require "dnnlua.util.json"
 local phase = require "dnnlua.ranks.phase"
+local refuse_later = require "dnnlua.util.refuse_later"
 
 local records = {}
 
@@ -59,12 +59,8 @@ function records.read(folder, name)
   local path = folder .. "/" .. name
   local content = files.kind(path) and json.decode_figures(files.head(path))
   if not content or content.format ~= records.FORMATS[name] then return nil end
-  if content.version ~= records.VERSION then
-    local message =
-      "%s has version %s of its format, and this dnnlua reads version %d; update dnnlua"
-    errors.raise(message, path, errors.show(content.version), records.VERSION)
-  end
-  return content
+  refuse_later(path, content.version, records.VERSION)
+  return content.version == records.VERSION and content or nil
 end
 
 return records

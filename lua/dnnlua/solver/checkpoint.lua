@@ -4,6 +4,7 @@ local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local json = require "dnnlua.util.json"
 local options = require "dnnlua.util.options"
+local refuse_later = require "dnnlua.util.refuse_later"
 local safetensors = require "dnnlua.formats.safetensors"
 local seal = require "dnnlua.formats.seal"
 
@@ -61,10 +62,8 @@ function checkpoint.read(path)
     return nil, (tostring(tensors):gsub(" %([^()]*:%d+%)$", ""))
   end
   local training = json.decode_figures(metadata.training or "") or {}
-  if math.type(training.version) and training.version > VERSION then
-    local message = "%s has checkpoint format %s, and this dnnlua reads up to %d; upgrade dnnlua"
-    errors.raise(message, path, training.version, VERSION)
-  elseif math.type(training.step) ~= "integer" or type(training.recipe) ~= "table" then
+  refuse_later(path, training.version, VERSION)
+  if math.type(training.step) ~= "integer" or type(training.recipe) ~= "table" then
     return nil, path .. " has no record of its training"
   end
   return { path = path, tensors = tensors, model = metadata.dnnlua, training = training }

@@ -14,11 +14,14 @@ local options = require "dnnlua.util.options"
 local paths = require "dnnlua.formats.caffe.paths"
 local preprocessing = require "dnnlua.data.preprocessing"
 local reading = require "dnnlua.formats.caffe.reading"
+local refuse_later = require "dnnlua.util.refuse_later"
 local sources = require "dnnlua.formats.caffe.sources"
 local transform = require "dnnlua.formats.caffe.transform"
 local weights = require "dnnlua.formats.caffe.weights"
 
 local model = {}
+
+local NOTES_VERSION = 1
 
 model.OPTIONS = {
   classes = { "count" },
@@ -112,8 +115,9 @@ local function add_export_notes(net, path)
   local file, is_export = path:gsub("%.deploy%.prototxt$", ".info.json")
   if is_export == 0 or not files.kind(file) then return end
   local notes = json.decode(files.head(file)) or {}
-  if notes.version ~= 1 then
-    errors.raise("%s is damaged, or from a later dnnlua; export again, or remove it", file)
+  refuse_later(file, notes.version, NOTES_VERSION)
+  if notes.version ~= NOTES_VERSION then
+    errors.raise("%s is damaged; export again, or remove it", file)
   end
   net.classes = notes.classes
     and labels.names(file, options.check(file, "classes", notes.classes, "table"), 0)

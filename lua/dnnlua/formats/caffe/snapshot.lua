@@ -7,6 +7,7 @@ local log = require "dnnlua.formats.caffe.log"
 local parameters = require "dnnlua.formats.caffe.parameters"
 local paths = require "dnnlua.formats.caffe.paths"
 local rates = require "dnnlua.formats.caffe.rates"
+local refuse_later = require "dnnlua.util.refuse_later"
 local state = require "dnnlua.tensor.state"
 local weights = require "dnnlua.formats.caffe.weights"
 local wire = require "dnnlua.formats.protobuf.wire"
@@ -16,7 +17,8 @@ local snapshot = {}
 local STATE = { iteration = 1, learned_net = 2, history = 3, current_step = 4 }
 
 -- What Caffe does not save. It passes over fields that it does not know.
-local OWN = { position = 1001, batches = 1002, updates = 1003, loss_scale = 1004 }
+local OWN = { version = 1000, position = 1001, batches = 1002, updates = 1003, loss_scale = 1004 }
+local OWN_VERSION = 1
 
 ---@class dnn.caffe.HistoryEntry
 ---@field shape dnn.Shape
@@ -45,6 +47,7 @@ end
 ---@param write fun(bytes: string)
 local function write_own_fields(job, write)
   local net, status = job.train.net, job.optimizer:status()
+  write(wire.field(OWN.version, OWN_VERSION))
   for _, pass in ipairs { job.train, table.unpack(job.tests) } do
     write(wire.field(OWN.position, pass.position))
   end
@@ -105,6 +108,7 @@ function snapshot.read(path)
       .. "or give it as --weights to start a new run"
     errors.raise(problem, path)
   end
+  refuse_later(path, wire.integers(fields[OWN.version], path)[1], OWN_VERSION)
   return {
     path = path,
     fields = fields,

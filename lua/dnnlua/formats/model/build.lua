@@ -10,6 +10,7 @@ local nn = require "dnnlua.nn"
 local options = require "dnnlua.util.options"
 local preprocessing = require "dnnlua.data.preprocessing"
 local record = require "dnnlua.formats.model.record"
+local refuse_later = require "dnnlua.util.refuse_later"
 local replay = require "dnnlua.formats.model.replay"
 local shapes = require "dnnlua.compile.shape"
 local state = require "dnnlua.tensor.state"
@@ -123,14 +124,7 @@ end
 ---@param tensors table<string, dnn.Tensor> they are copied; those that it does not name are left
 ---@return dnn.Model
 return function(given, tensors)
-  local version = options.check("a model", "its description", given, "table").version
-  if math.type(version) and version > VERSION then
-    errors.raise(
-      "its format is version %s, and this dnnlua reads up to %d; update it",
-      version,
-      VERSION
-    )
-  end
+  refuse_later("it", options.check("a model", "its description", given, "table").version, VERSION)
   local description, modules, copies = options.read("the description", given, DESCRIPTION), {}, {}
   for i, stored in ipairs(description.modules) do
     modules[i] = new_module(stored, modules)

@@ -1,0 +1,121 @@
+-- Prints the public surface, as the code has it, in the form of surface.txt:
+--
+--   build/bin/dnnlua --cpu tests/api/surface.lua
+local cli_options = require "dnnlua.cli.options"
+local commands = require "dnnlua.cli.commands"
+local dnn = require "dnnlua"
+local files = require "dnnlua.util.files"
+local options = require "dnnlua.util.options"
+local option_keys = require "tests.api.option_keys"
+local parser_of = dofile "scripts/setup/parser_of.lua"
+local reference = require "dnnlua.reference"
+local wording = require "dnnlua.reference.wording"
+
+local WIDTH = 100
+
+local function show(owner, names)
+  if not names[1] then return end
+  local line = owner .. ":"
+  table.sort(names)
+  for _, name in ipairs(names) do
+    if #line + 1 + #name > WIDTH then
+      print(line)
+      line = "   "
+    end
+    line = line .. " " .. name
+  end
+  print(line)
+end
+
+-- An argument that may be left out has a "?".
+local function signature(entry)
+  local words = {}
+  for i, parameter in ipairs(entry.block.parameters) do
+    words[i] = wording.name(parameter)
+  end
+  return ("%s(%s)"):format(entry.name:match "[%w_]*$", table.concat(words, ","))
+end
+
+-- A table of functions lists all that it holds, documented or not.
+local function members_of(section)
+  local members, names = {}, {}
+  for key in pairs(section.value or {}) do
+    members[key] = key
+  end
+  for _, field in ipairs(section.fields) do
+    local name = field.name:gsub("%?$", "")
+    members[name] = name
+  end
+  for _, entry in ipairs(section.entries) do
+    members[entry.name:match "[%w_]*$"] = signature(entry)
+  end
+  for _, text in pairs(members) do
+    table.insert(names, text)
+  end
+  return names
+end
+
+local function own_methods(net)
+  local common, names = getmetatable(dnn.nn.Identity()).__index, {}
+  for name in pairs(getmetatable(net).__index) do
+    if not common[name] then table.insert(names, name) end
+  end
+  return names
+end
+
+local function show_command(name, parser)
+  local words = {}
+  for _, option in ipairs(parser._options) do
+    for _, alias in ipairs(option._public_aliases) do
+      table.insert(words, alias ~= "-h" and alias ~= "--help" and alias or nil)
+    end
+  end
+  for i, argument in ipairs(parser._arguments) do
+    table.insert(words, i .. "=" .. table.concat(argument._choices or { argument._name }, "|"))
+  end
+  show(name, words)
+  for _, command in ipairs(parser._commands) do
+    show_command(name .. " " .. command._name, command)
+  end
+end
+
+local function find_variables(folder, found)
+  for _, name in ipairs(files.list(folder)) do
+    local path = folder .. "/" .. name
+    if files.kind(path) == "directory" then
+      find_variables(path, found)
+    else
+      for variable in files.head(path):gmatch '"(DNNLUA_[%u_]+)"' do
+        found[variable] = true
+      end
+    end
+  end
+  return found
+end
+
+print "# Functions, methods and fields"
+for _, section in ipairs(reference.sections()) do
+  if not section.name:find "Options$" then show(section.name, members_of(section)) end
+end
+show("a Sequential", own_methods(dnn.nn.Sequential()))
+show("a Darknet net", own_methods(option_keys.darknet_net))
+
+print "\n# Options"
+for _, name in ipairs(options.sorted_keys(option_keys.by_function)) do
+  show(name .. " {}", option_keys.by_function[name])
+end
+
+print "\n# Commands, with their arguments by place"
+local own = {}
+for flag in cli_options.help({}):gmatch " (%-%-?%a+)" do
+  own[flag] = true
+end
+show("dnnlua", options.sorted_keys(own))
+for _, command in ipairs(commands.list()) do
+  show_command("dnnlua " .. command.name, parser_of(command.name))
+end
+show("variables", options.sorted_keys(find_variables("lua", find_variables("core", {}))))
+
+print "\n# Names in model files"
+show("the zoo", dnn.models.list())
+show("ops", options.sorted_keys(require("dnnlua.ops.public").ops))
