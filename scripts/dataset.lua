@@ -154,7 +154,7 @@ function commands.mean(request, parser)
   local image = set:mean_image()
   if not is_caffe then return dnn.save(out, image) end
   if not stream and #image == 3 then image = dnn.stack { image[3], image[2], image[1] } end
-  files.write(out, function(write) write(messages.blob(image)) end)
+  files.write(out, messages.blob(image))
 end
 
 ---@param _ table

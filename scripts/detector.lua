@@ -4,6 +4,7 @@ local Job = require "dnnlua.formats.darknet.job"
 local box_sets = require "dnnlua.data.box_sets"
 local command = require "dnnlua.cli.darknet"
 local dnn = require "dnnlua"
+local defer = require "dnnlua.util.defer"
 local files = require "dnnlua.util.files"
 local json = require "dkjson"
 local values = require "dnnlua.cli.flags"
@@ -142,15 +143,10 @@ function actions.test(flags)
   local net, frames = command.load(flags, true), {}
   if flags.letter_box then net.preprocessing.steps[1].name = "letterbox" end
   -- The boxes of the images before a bad one are not lost.
-  local _ <close> = setmetatable({}, {
-    __close = function()
-      if not flags.out then return end
-      files.write(
-        flags.out,
-        function(write) write("[\n" .. table.concat(frames, ",\n") .. "\n]\n") end
-      )
-    end,
-  })
+  local _ <close> = defer(function()
+    if not flags.out then return end
+    files.write(flags.out, "[\n" .. table.concat(frames, ",\n") .. "\n]\n")
+  end)
   for path in command.images(flags) do
     local found = command.timed(
       path,
@@ -183,7 +179,7 @@ function actions.calc_anchors(flags)
   for i, anchor in ipairs(anchors) do
     texts[i] = ("%3d,%3d"):format(anchor[1], anchor[2])
   end
-  files.write(ANCHORS, function(write) write(table.concat(texts, ", ")) end)
+  files.write(ANCHORS, table.concat(texts, ", "))
   say(" avg IoU = %2.2f %% \n\nSaving anchors to the file: %s ", 100 * iou, ANCHORS)
   say("anchors = %s", table.concat(texts, ", "))
 end

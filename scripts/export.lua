@@ -6,6 +6,7 @@ local files = require "dnnlua.util.files"
 local flags = require "dnnlua.cli.flags"
 local model_file = require "dnnlua.formats.model"
 local preprocessing = require "dnnlua.data.preprocessing"
+local tell = require "dnnlua.util.tell"
 local zoo = require "dnnlua.models.zoo"
 
 local parser = arguments.parser(
@@ -62,9 +63,7 @@ local function main()
   if not given.weights and is_definition and format.options.weights then
     settings.weights = false
   elseif not given.weights and (is_definition or zoo.has(given.model)) then
-    io.stderr:write(
-      ("dnnlua: warning: %s has no trained weights; see --weights\n"):format(given.model)
-    )
+    tell("warning: %s has no trained weights; see --weights", given.model)
   end
   print("Wrote " .. table.concat(dnn.models.export(net, given.out, settings), ", "))
 end

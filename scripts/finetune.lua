@@ -14,6 +14,7 @@ local outputs = require "dnnlua.models.outputs"
 local preprocessing = require "dnnlua.data.preprocessing"
 local reader_for = require "dnnlua.data.readers"
 local summarise = require "dnnlua.report.summary"
+local tell = require "dnnlua.util.tell"
 local yolo = require "dnnlua.detection.yolo"
 local zoo = require "dnnlua.models.zoo"
 
@@ -60,7 +61,7 @@ local WARM_UP, AVERAGED = 0.1, 0.03 -- parts of the run
 ---@param format string
 ---@param ... any
 local function say(settings, format, ...)
-  if not settings.quiet then io.stderr:write("dnnlua: ", format:format(...), "\n") end
+  if not settings.quiet then tell(format, ...) end
 end
 
 ---A model that is given by its name starts without the rates and the freezing of its last job.

@@ -1,8 +1,10 @@
 -- Finds devices by name, and keeps the default one.
 local core = require "dnnlua.core"
+local defer = require "dnnlua.util.defer"
 local errors = require "dnnlua.util.errors"
 local phase = require "dnnlua.ranks.phase"
 local ranks = require "dnnlua.ranks"
+local tell = require "dnnlua.util.tell"
 
 local devices = {}
 
@@ -67,8 +69,17 @@ function devices.default()
   local starting <close> = phase "looking for a GPU"
   local cards, why = core.list_gpus()
   starting:close()
-  if not cards then io.stderr:write("dnnlua: using the CPU, because ", why, "\n") end
+  if not cards then tell("using the CPU, because %s", why) end
   return devices.use(cards and "cuda:" .. ranks.local_rank % #cards or "cpu")
+end
+
+---Chooses another default device until the result is closed.
+---@param which string|dnn.Device
+---@return table
+function devices.borrow(which)
+  local before = devices.default()
+  devices.use(which)
+  return defer(function() devices.use(before) end)
 end
 
 ---Whether the default device is settled, as by --gpu or --cpu.

@@ -49,15 +49,10 @@ function image.save(path, pixels, settings)
     )
   end
   local stack = state.transfer(pixels:unsqueeze(1), devices.get "cpu")
-  local function check(result, why)
-    if not result then errors.raise("cannot write %s: %s", path, (why:gsub("^.*: ", ""))) end
-    return result
-  end
-  files.replace(path, function(draft)
-    local file <close> = check(io.open(draft, "wb"))
-    check(core.write_image(file, stack, format, settings.quality))
-    check(core.sync_file(file))
-  end)
+  files.stream(
+    path,
+    function(file, check) check(core.write_image(file, stack, format, settings.quality)) end
+  )
 end
 
 return image

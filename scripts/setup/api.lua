@@ -5,7 +5,7 @@ local action, path = ...
 local page = require "dnnlua.reference.page"()
 
 if action == "write" then
-  files.write(path, function(write) write(page) end)
+  files.write(path, page)
 elseif not files.kind(path) or files.head(path) ~= page then
   error(path .. " is out of date; `make api` renews it", 0)
 end

@@ -5,19 +5,11 @@ local files = require "dnnlua.util.files"
 local flags = require "dnnlua.cli.flags"
 local image = require "dnnlua.image"
 local json = require "dnnlua.util.json"
-local lfs = require "lfs"
 local preprocessing = require "dnnlua.data.preprocessing"
 local report = require("dnnlua.cli.errors").print
 local yolo = require "dnnlua.detection.yolo"
 
 local boxes = {}
-
----@param path string
----@return string? identity of the file, if there is one
-local function identity(path)
-  local facts = lfs.attributes(path)
-  return facts and facts.dev .. ":" .. facts.ino
-end
 
 ---Where each image's picture goes. None takes the place of an image, or of another picture.
 ---@param paths string[]
@@ -36,11 +28,11 @@ local function picture_paths(paths, out)
       counts[stem] = counts[stem] + 1
       name = stem .. "-" .. counts[stem]
     end
-    counts[name], is_input[identity(path) or path] = 1, true
+    counts[name], is_input[files.identity(path) or path] = 1, true
     pictures[i] = files.is_image(out) and out or ("%s/%s.jpg"):format(out:gsub("/+$", ""), name)
   end
   for _, picture in ipairs(pictures) do
-    if is_input[identity(picture)] then
+    if is_input[files.identity(picture)] then
       errors.raise("%s is one of the images; choose another --out", picture)
     end
   end
@@ -79,7 +71,7 @@ local function show_boxes(model, path, picture, request)
       top
     )
   end
-  files.make_folder(picture:match "^(.*)/" or ".")
+  files.make_folder(files.parent(picture))
   image.save(picture, detection.draw(pixels, found))
   local summary = ("%s: %d box%s; see %s"):format(path, #found, #found == 1 and "" or "es", picture)
   print(

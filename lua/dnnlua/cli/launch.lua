@@ -5,6 +5,7 @@ local files = require "dnnlua.util.files"
 local lfs = require "lfs"
 local ranks = require "dnnlua.ranks"
 local signals = require "dnnlua.solver.signals"
+local tell = require "dnnlua.util.tell"
 
 local launch = {}
 
@@ -70,9 +71,7 @@ function launch.ranks(count)
   if status == NOT_FOUND then
     error("several GPUs need Open MPI's mpirun on the PATH; run `make setup`, or use one GPU", 0)
   elseif status > 128 and not signals.name(status - 128) then
-    io.stderr:write(
-      ("dnnlua: a rank was killed by signal %d, which ends the job\n"):format(status - 128)
-    )
+    tell("a rank was killed by signal %d, which ends the job", status - 128)
   end
   os.exit(status, true)
 end

@@ -9,6 +9,7 @@ local labels = require "dnnlua.data.labels"
 local list_images = require "dnnlua.data.image_lists"
 local options = require "dnnlua.util.options"
 local record_sets = require "dnnlua.data.record_sets"
+local tell = require "dnnlua.util.tell"
 
 local box_sets = {}
 
@@ -29,7 +30,7 @@ local ROW = "<fffff"
 ---@param places string[]
 ---@param format string takes their number and the first
 local function warn(places, format)
-  if places[1] then io.stderr:write("dnnlua: ", format:format(commas(#places), places[1]), "\n") end
+  if places[1] then tell(format, commas(#places), places[1]) end
 end
 
 ---@param faults string[]

@@ -65,11 +65,9 @@ local function write_notes(set, folder)
   local stream, notes = set.source.stream, { classes = set.classes, channels = set.source.shape[1] }
   notes.version = lmdb.NOTES_VERSION
   if not stream or stream.knows_colours then notes.raw_order = "bgr" end
-  local text = json.encode(
-    notes,
-    { indent = true, keyorder = { "version", "channels", "raw_order", "classes" } }
-  )
-  files.write(folder .. "/" .. lmdb.NOTES, function(write) write(text .. "\n") end)
+  local text =
+    json.encode(notes, { indent = true, keyorder = { "channels", "raw_order", "classes" } })
+  files.write(folder .. "/" .. lmdb.NOTES, text .. "\n")
 end
 
 ---@param set dnn.Dataset

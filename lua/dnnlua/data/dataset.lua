@@ -18,6 +18,7 @@ local sampling = require "dnnlua.data.sampling"
 local shapes = require "dnnlua.compile.shape"
 local statistics = require "dnnlua.data.statistics"
 local survey = require "dnnlua.data.survey"
+local tell = require "dnnlua.util.tell"
 local trace = require "dnnlua.compile.trace"
 
 ---What `feed` gives to `prepare`. Its form is internal.
@@ -158,8 +159,8 @@ function Dataset:check_order(settings)
   if self.has_checked_order or settings.shuffle ~= nil or not looks_like_training then return end
   self.has_checked_order = true
   if not self:is_sorted() then return end
-  io.stderr:write "dnnlua: the data is sorted by class, so batches in its order will train badly; "
-  io.stderr:write "pass { shuffle = true }, or { shuffle = false } if that order is meant\n"
+  local advice = "pass { shuffle = true }, or { shuffle = false } if that order is meant"
+  tell("the data is sorted by class, so batches in its order will train badly; %s", advice)
 end
 
 ---Internal.
@@ -221,8 +222,8 @@ end
 function Dataset:normalize(settings)
   self.normalization = Normalization.new(self.source.shape, self.shape, settings)
   if self.source.dtype == "u8" and self.normalization:suits_unit_colours() then
-    io.stderr:write "dnnlua: normalize takes levels from 0 to 255, and these seem meant for 0 to 1; "
-    io.stderr:write "multiply the mean and std by 255\n"
+    local advice = "multiply the mean and std by 255"
+    tell("normalize takes levels from 0 to 255, and these seem meant for 0 to 1; %s", advice)
   end
   return self
 end

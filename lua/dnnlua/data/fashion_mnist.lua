@@ -6,6 +6,7 @@ local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local idx = require "dnnlua.data.idx"
 local options = require "dnnlua.util.options"
+local tell = require "dnnlua.util.tell"
 
 local DEBIAN = "/usr/share/datasets/fashion-mnist"
 local PUBLISHER = "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion"
@@ -58,7 +59,7 @@ local function complete(folder, mirror, checks)
   for _, name in ipairs(missing_from(folder, checks)) do
     local url = mirror:gsub("/$", "") .. "/" .. name
     files.make_folder(folder)
-    io.stderr:write("dnnlua: downloading ", url, " into ", folder, "\n")
+    tell("downloading %s into %s", url, folder)
     download.fetch(url, folder .. "/" .. name, SHA256[name])
   end
   return folder

@@ -4,9 +4,9 @@ local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local find_splits = require "dnnlua.data.splits"
 local labels = require "dnnlua.data.labels"
-local lfs = require "lfs"
 local options = require "dnnlua.util.options"
 local record_sets = require "dnnlua.data.record_sets"
+local tell = require "dnnlua.util.tell"
 
 local folders = { has_records = true }
 
@@ -32,8 +32,7 @@ end
 ---@param folder string
 ---@param visited table<string, true> keeps links from leading in circles
 local function collect(paths, folder, visited)
-  local facts = assert(lfs.attributes(folder))
-  local identity = facts.dev .. ":" .. facts.ino
+  local identity = assert(files.identity(folder))
   if visited[identity] then return end
   visited[identity] = true
   local subfolders, images = contents(folder)
@@ -50,7 +49,7 @@ end
 ---@return string[] paths
 function folders.images(folder)
   local paths = {}
-  collect(paths, folder:gsub("(.)/+$", "%1"), {})
+  collect(paths, files.trim(folder), {})
   return paths
 end
 
@@ -67,8 +66,7 @@ local function splits_of(root)
   -- An archive often unpacks into a folder of its own.
   if not splits then return #names == 1 and splits_of(root .. "/" .. names[1]) or nil end
   if #splits == 1 and #names > 1 then
-    local message = "dnnlua: only %s is read, as no folder beside it is named val or test\n"
-    io.stderr:write(message:format(splits[1]))
+    tell("only %s is read, as no folder beside it is named val or test", splits[1])
   end
   return splits
 end

@@ -27,7 +27,7 @@ local data = {
 ---@return dnn.Dataset set
 ---@return dnn.Dataset? held_out if `path` has a training part and a validation or test part
 function data.open(path, settings)
-  path = options.check("dnn.data.open", "the path", path, "string"):gsub("(.)/+$", "%1")
+  path = files.trim(options.check("dnn.data.open", "the path", path, "string"))
   local _ <close> = phase("opening " .. path)
   if type(settings) == "table" and type(settings.classes) == "string" then
     settings = options.merge(settings, { classes = delimited.names(files.head(settings.classes)) })

@@ -8,6 +8,7 @@ local find_layout = require "dnnlua.data.list_layout"
 local labels = require "dnnlua.data.labels"
 local options = require "dnnlua.util.options"
 local record_sets = require "dnnlua.data.record_sets"
+local tell = require "dnnlua.util.tell"
 
 local lists = { has_records = true }
 
@@ -112,9 +113,8 @@ local function warn_of_twins(path, names)
   for _, name in ipairs(names) do
     local letters = name:lower():gsub("[%s._-]", "")
     if by_letters[letters] then
-      local message = 'dnnlua: %s has both "%s" and "%s", which count as two classes\n'
-      io.stderr:write(message:format(path, by_letters[letters], name))
-      return
+      local message = '%s has both "%s" and "%s", which count as two classes'
+      return tell(message, path, by_letters[letters], name)
     end
     by_letters[letters] = name
   end

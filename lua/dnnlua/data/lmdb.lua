@@ -9,6 +9,7 @@ local lfs = require "lfs"
 local options = require "dnnlua.util.options"
 local record_sets = require "dnnlua.data.record_sets"
 local refuse_later = require "dnnlua.util.refuse_later"
+local tell = require "dnnlua.util.tell"
 
 local lmdb = { has_records = true }
 
@@ -57,11 +58,7 @@ local function records_at(path)
   if not records then errors.raise("%s: %s", path, why) end
   ---@cast records -nil
   if not former and records:is_unlocked() then
-    io.stderr:write(
-      "dnnlua: ",
-      path,
-      " cannot be locked; nothing may write to it while it is read\n"
-    )
+    tell("%s cannot be locked; nothing may write to it while it is read", path)
   end
   open_records[identity], versions[identity], lock_holders[records] = records, version, former
   return records

@@ -12,6 +12,7 @@ local record_sets = require "dnnlua.data.record_sets"
 local shapes = require "dnnlua.compile.shape"
 local state = require "dnnlua.tensor.state"
 local survey = require "dnnlua.data.survey"
+local tell = require "dnnlua.util.tell"
 
 local preprocessing = {}
 
@@ -190,7 +191,7 @@ function preprocessing.for_model(model, levels)
   end
   local is_caffe = model.kind == "CaffeNet"
   if not own and is_caffe and not levels.mean then
-    io.stderr:write "dnnlua: warning: the net does not tell its mean, so none is subtracted; see --mean\n"
+    tell "warning: the net does not tell its mean, so none is subtracted; see --mean"
   end
   local usual = { channels = channels, size = { height, width } }
   if is_caffe then
@@ -242,7 +243,7 @@ end
 ---@return dnn.Dataset set
 ---@return dnn.Dataset? held_out
 function preprocessing.open(self, path, more)
-  path = path:gsub("(.)/+$", "%1")
+  path = files.trim(path)
   local reader = reader_for(path)
   local settings =
     options.merge(reader.has_records and preprocessing.reading(self) or {}, more or {})

@@ -12,6 +12,7 @@ local labels = require "dnnlua.data.labels"
 local options = require "dnnlua.util.options"
 local sampling = require "dnnlua.data.sampling"
 local survey = require "dnnlua.data.survey"
+local tell = require "dnnlua.util.tell"
 
 local record_sets = {}
 
@@ -171,10 +172,8 @@ end
 local function report_skipped(part)
   local count = #part.skipped
   if count == 0 then return end
-  local message = "dnnlua: skipped %s bad example%s of %s; the first: %s\n"
-  io.stderr:write(
-    message:format(commas(count), count == 1 and "" or "s", part.name, part.skipped[1])
-  )
+  local message = "skipped %s bad example%s of %s; the first: %s"
+  tell(message, commas(count), count == 1 and "" or "s", part.name, part.skipped[1])
 end
 
 ---One set for each part. They have the same channels and classes.

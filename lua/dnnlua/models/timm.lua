@@ -8,6 +8,7 @@ local json = require "dnnlua.util.json"
 local matches = require "dnnlua.util.glob"
 local options = require "dnnlua.util.options"
 local preprocessing = require "dnnlua.data.preprocessing"
+local tell = require "dnnlua.util.tell"
 local weights = require "dnnlua.models.weights"
 local zoo = require "dnnlua.models.zoo"
 
@@ -138,9 +139,7 @@ local function guess_architecture(stored, path)
       .. 'name one, as in dnn.models.load("resnet50", file), or use dnn.models.load_weights'
     errors.raise(message, path)
   end
-  local notice =
-    "dnnlua: %s has no config.json beside it; taking it as %s, for ImageNet's colours\n"
-  io.stderr:write(notice:format(path, name))
+  tell("%s has no config.json beside it; taking it as %s, for ImageNet's colours", path, name)
   return name --[[@as string]]
 end
 

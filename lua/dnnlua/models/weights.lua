@@ -3,6 +3,7 @@ local errors = require "dnnlua.util.errors"
 local matches = require "dnnlua.util.glob"
 local options = require "dnnlua.util.options"
 local shapes = require "dnnlua.compile.shape"
+local tell = require "dnnlua.util.tell"
 
 local weights = {}
 
@@ -114,8 +115,8 @@ end
 ---@param report dnn.LoadReport
 ---@param source string
 function weights.print(report, source)
-  local line = "dnnlua: loaded %d layers from %s; new: %s; unused: %s\n"
-  io.stderr:write(line:format(#report.loaded, source, list(report.new), list(report.unused)))
+  local line = "loaded %d layers from %s; new: %s; unused: %s"
+  tell(line, #report.loaded, source, list(report.new), list(report.unused))
 end
 
 return weights

@@ -12,6 +12,7 @@ local machine = require "dnnlua.report.machine"
 local options = require "dnnlua.util.options"
 local page = require "dnnlua.report.page"
 local records = require "dnnlua.report.records"
+local tell = require "dnnlua.util.tell"
 
 local journal = {}
 
@@ -96,9 +97,7 @@ end
 ---@param name string
 ---@param text string
 ---@package
-function Journal:write(name, text)
-  files.write(self.folder .. "/" .. name, function(write) write(text .. "\n") end)
-end
+function Journal:write(name, text) files.write(self.folder .. "/" .. name, text .. "\n") end
 
 ---@param status "running"|"stopped"|"finished"
 ---@package
@@ -126,7 +125,7 @@ function Journal:attempt(action, ...)
   local ok, problem = pcall(action, self, ...)
   if ok or self.has_warned then return end
   self.has_warned = true
-  io.stderr:write(("dnnlua: the run goes on, but its records may have gaps: %s\n"):format(problem))
+  tell("the run goes on, but its records may have gaps: %s", problem)
 end
 
 ---@param least_wait number since the last time

@@ -112,8 +112,6 @@ end
 ---Replaces a file at once, without waiting for the disk, which may be busy with a checkpoint.
 ---@param path string
 ---@param text string
-function page.write(path, text)
-  files.write(path, function(write) write(text) end, true)
-end
+function page.write(path, text) files.write(path, text, true) end
 
 return page

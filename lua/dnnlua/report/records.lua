@@ -3,6 +3,7 @@ local files = require "dnnlua.util.files"
 local json = require "dnnlua.util.json"
 local phase = require "dnnlua.ranks.phase"
 local refuse_later = require "dnnlua.util.refuse_later"
+local tell = require "dnnlua.util.tell"
 
 local records = {}
 
@@ -48,8 +49,8 @@ function records.each_entry(folder, visit)
     end
   end
   if #damaged == 0 then return end
-  local message = "dnnlua: %s: passing over %d damaged line%s, from line %d on\n"
-  io.stderr:write(message:format(path, #damaged, damaged[2] and "s" or "", damaged[1]))
+  local message = "%s: passing over %d damaged line%s, from line %d on"
+  tell(message, path, #damaged, damaged[2] and "s" or "", damaged[1])
 end
 
 ---@param folder string

@@ -5,6 +5,7 @@ local core = require "dnnlua.core"
 local phase = require "dnnlua.ranks.phase"
 local ranks = require "dnnlua.ranks"
 local sum = require "dnnlua.ranks.sum"
+local tell = require "dnnlua.util.tell"
 
 ---@class dnn.Display
 ---@field has_bar boolean
@@ -43,7 +44,7 @@ end
 ---@param text string
 function Display:alert(text)
   self:clear()
-  io.stderr:write("dnnlua: ", text, "\n")
+  tell("%s", text)
 end
 
 ---@param doing string

@@ -1,6 +1,7 @@
 -- Ends a run whose updates keep being skipped. To find where the NaN or infinity first arises, it
 -- runs the last batch again with a check at every layer.
 local compile = require "dnnlua.compile"
+local defer = require "dnnlua.util.defer"
 local errors = require "dnnlua.util.errors"
 local objective = require "dnnlua.solver.objective"
 local options = require "dnnlua.util.options"
@@ -55,7 +56,7 @@ local function watch_layers(net, findings)
       rawset(layer, "forward", own_forwards[i])
     end
   end
-  return setmetatable({}, { __close = restore })
+  return defer(restore)
 end
 
 ---@param settings dnn.SolverOptions

@@ -1,6 +1,7 @@
 -- A Solver's options, and the checks that need no tensor to be run.
 local detection_loss = require "dnnlua.detection.loss"
 local errors = require "dnnlua.util.errors"
+local files = require "dnnlua.util.files"
 local nn = require "dnnlua.nn"
 local options = require "dnnlua.util.options"
 local precision = require "dnnlua.precision"
@@ -128,7 +129,7 @@ return function(given)
   if not settings.loss and (settings.train.source or {}).has_boxes then
     settings.loss = detection_loss.of(settings.net, settings.train.classes)
   end
-  settings.out = settings.out and settings.out:gsub("(.)/+$", "%1")
+  settings.out = settings.out and files.trim(settings.out)
   settings.callbacks = options.read("Solver's callbacks", settings.callbacks, CALLBACKS)
   return settings
 end

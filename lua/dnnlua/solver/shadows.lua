@@ -2,6 +2,7 @@
 -- weights, and batch norm's statistics as the last sound update left them.
 local compile = require "dnnlua.compile"
 local core = require "dnnlua.core"
+local defer = require "dnnlua.util.defer"
 local shapes = require "dnnlua.compile.shape"
 local state = require "dnnlua.tensor.state"
 local trace = require "dnnlua.compile.trace"
@@ -120,7 +121,7 @@ function Shadows:averaged()
   if not self.settings.average then return nil end
   local on_device = self.settings.optimizer:parameters()[1]
   self.swap(on_device)
-  return setmetatable({}, { __close = function() self.swap(on_device) end })
+  return defer(function() self.swap(on_device) end)
 end
 
 return Shadows

@@ -1,6 +1,7 @@
 -- Reads, lists and replaces files, with errors that name the path and the cause.
 local commas = require "dnnlua.util.commas"
 local core = require "dnnlua.core"
+local defer = require "dnnlua.util.defer"
 local errors = require "dnnlua.util.errors"
 local in_units = require "dnnlua.util.bytes"
 local lfs = require "lfs"
@@ -15,14 +16,32 @@ function files.kind(path)
   return (lfs.attributes(path, "mode")) --[[@as string?]]
 end
 
+---What all paths to one file or folder share.
+---@param path string
+---@return string? identity nil if nothing is there
+function files.identity(path)
+  local facts = lfs.attributes(path)
+  return facts and facts.dev .. ":" .. facts.ino
+end
+
 ---Whether two paths lead to one file or folder that exists.
 ---@param a string
 ---@param b? string
 ---@return boolean
 function files.are_same(a, b)
-  local first, second = lfs.attributes(a), b and lfs.attributes(b)
-  return first ~= nil and second ~= nil and first.dev == second.dev and first.ino == second.ino
+  local identity = files.identity(a)
+  return identity ~= nil and b ~= nil and identity == files.identity(b)
 end
+
+---A path without the slashes at its end, which a shell's completion adds to a folder.
+---@param path string
+---@return string
+function files.trim(path) return (path:gsub("(.)/+$", "%1")) end
+
+---The folder that holds a file.
+---@param path string
+---@return string
+function files.parent(path) return path:match "^(.+)/" or path:match "^/" or "." end
 
 -- Formats that cannot be decoded count too: leaving them out would shrink a set unnoticed.
 local EXTENSIONS = " png jpg jpeg jpe jfif gif bmp tif tiff webp heic avif ppm pgm "
@@ -146,7 +165,7 @@ function files.replace(path, fill)
     errors.raise("cannot write %s: it is a %s", path, files.kind(path))
   end
   local draft = draft_name(path)
-  local _ <close> = setmetatable({}, { __close = function() os.remove(draft) end })
+  local _ <close> = defer(function() os.remove(draft) end)
   fill(draft)
   local renamed, why = os.rename(draft, path)
   if not renamed then errors.raise("cannot write %s: %s", path, why) end
@@ -177,32 +196,43 @@ end
 ---@param path string where there is nothing yet, or an empty folder
 ---@param fill fun(draft: string)
 function files.create_folder(path, fill)
-  path = path:gsub("(.)/+$", "%1")
+  path = files.trim(path)
   if not is_vacant(path) then
     errors.raise("%s exists already; remove it, or choose another name", path)
   end
   local draft = draft_name(path)
-  local _ <close> = setmetatable({}, { __close = function() files.remove_tree(draft) end })
+  local _ <close> = defer(function() files.remove_tree(draft) end)
   files.make_folder(draft)
   fill(draft)
   local renamed, why = os.rename(draft, path)
   if not renamed then errors.raise("cannot write %s: %s", path, why) end
 end
 
----Writes a file whole or not at all.
+---Has `fill` write to an open file, which becomes `path` only if `fill` returns.
 ---@param path string
----@param produce fun(write: fun(bytes: string))
----@param skips_sync? boolean for what can be made again, and must not wait for a busy disk
-function files.write(path, produce, skips_sync)
+---@param fill fun(file: file*, check: fun(result: any, why: string?): any) `check` raises a failure
+---@param skips_sync? boolean
+function files.stream(path, fill, skips_sync)
   local function check(result, why)
-    if not result then errors.raise("cannot write %s: %s", path, (why:gsub("^.*: ", ""))) end
-    return result
+    return result or errors.raise("cannot write %s: %s", path, (why:gsub("^.*: ", "")))
   end
   files.replace(path, function(draft)
     local file <close> = check(io.open(draft, "wb"))
-    produce(function(bytes) check(file:write(bytes)) end)
+    fill(file, check)
     check((skips_sync and file.flush or core.sync_file)(file))
   end)
+end
+
+---Writes a file whole or not at all.
+---@param path string
+---@param contents string|fun(write: fun(bytes: string)) the bytes, or what writes them in pieces
+---@param skips_sync? boolean for what can be made again, and must not wait for a busy disk
+function files.write(path, contents, skips_sync)
+  files.stream(path, function(file, check)
+    local function write(bytes) check(file:write(bytes)) end
+    if type(contents) == "string" then return write(contents) end
+    contents(write)
+  end, skips_sync)
 end
 
 return files

@@ -70,8 +70,7 @@ end
 ---@return function? call
 local function call_builder(layer, shapes)
   local kind, device = layers.find(layer), devices.default()
-  local _ <close> = setmetatable({}, { __close = function() devices.use(device) end })
-  devices.use(kind.is_registered and device or "cpu")
+  local _ <close> = devices.borrow(kind.is_registered and device or "cpu")
   local built, call = kind.build(layer, table.unpack(shapes))
   return nn.is_module(built) and built:to(device) or built, call
 end

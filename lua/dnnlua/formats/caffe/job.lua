@@ -6,6 +6,7 @@ local arithmetic = require "dnnlua.formats.caffe.arithmetic"
 local core = require "dnnlua.core"
 local create = require "dnnlua.tensor.create"
 local devices = require "dnnlua.device"
+local files = require "dnnlua.util.files"
 local folder = require "dnnlua.formats.run_folder"
 local health = require "dnnlua.formats.caffe.health"
 local host = require "dnnlua.tensor.host"
@@ -75,13 +76,13 @@ end
 ---@param settings dnn.caffe.JobOptions
 ---@package
 function Job:load_weights(settings)
-  local files = settings.weights or solver_weights(self.plan.solver)
-  if #files > 0 then
-    log.info("Finetuning from %s", table.concat(files, ","))
-    weights.load(self.train.net, files, settings.reinitialize)
+  local given = settings.weights or solver_weights(self.plan.solver)
+  if #given > 0 then
+    log.info("Finetuning from %s", table.concat(given, ","))
+    weights.load(self.train.net, given, settings.reinitialize)
   end
   for _, test in ipairs(self.tests) do
-    for _, path in ipairs(has_unloaded_blobs(test.net) and files or {}) do
+    for _, path in ipairs(has_unloaded_blobs(test.net) and given or {}) do
       weights.read(test.net, path, nil, true)
     end
   end
@@ -284,7 +285,7 @@ end
 function Job:run()
   local plan, solver, first = self.plan, self.plan.solver, self.start.iteration
   if ranks.rank == 0 and (solver.snapshot > 0 or solver.snapshot_after_train) then
-    folder.prepare(paths.folder(plan.prefix), "snapshot_prefix")
+    folder.prepare(files.parent(plan.prefix), "snapshot_prefix")
   end
   local catcher <close> =
     core.catch_signals(next(self.effects) and { signals.SIGINT, signals.SIGHUP } or {})

@@ -1,6 +1,7 @@
 -- The log, in glog's format, which parse_log.py and DIGITS read.
 local core = require "dnnlua.core"
 local lfs = require "lfs"
+local tell = require "dnnlua.util.tell"
 
 local log = {}
 
@@ -9,9 +10,7 @@ local PROCESS = lfs.symlinkattributes("/proc/self", "target") or "0"
 ---Until a command asks for glog's format, a library's user sees plain sentences.
 ---@param level "I"|"W"|"F"
 ---@param text string
-local function write_plainly(level, text)
-  io.stderr:write("dnnlua: ", level == "W" and "warning: " or "", text, "\n")
-end
+local function write_plainly(level, text) tell("%s%s", level == "W" and "warning: " or "", text) end
 
 log.write = write_plainly
 

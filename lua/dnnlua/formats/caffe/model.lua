@@ -94,7 +94,7 @@ local function job_file(folder, name)
   if files.kind(folder .. "/" .. name) then return folder .. "/" .. name end
   local layer = training_layer(folder)
   local source = layer and layer.data_param.source
-  return source and paths.search(paths.folder(source) .. "/" .. name, folder)
+  return source and paths.search(files.parent(source) .. "/" .. name, folder)
 end
 
 ---@param net dnn.caffe.Net
@@ -125,7 +125,7 @@ local function add_export_notes(net, path)
   local how = options.check(file, "preprocessing", notes.preprocessing, "table")
   for _, name in ipairs { "mean", "std" } do
     if type(how[name]) == "string" then
-      how[name] = blobs.read_mean(paths.folder(file) .. "/" .. how[name])
+      how[name] = blobs.read_mean(files.parent(file) .. "/" .. how[name])
     end
   end
   net.preprocessing = preprocessing.new(how)

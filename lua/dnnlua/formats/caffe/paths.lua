@@ -6,10 +6,6 @@ local message = require "dnnlua.formats.protobuf.message"
 
 local paths = {}
 
----@param path string
----@return string
-function paths.folder(path) return path:match "^(.+)/" or path:match "^/" or "." end
-
 ---Tries ever shorter ends of `path` in `folder`. Those that still have a folder of their own are
 ---also tried beside it, which is where DIGITS keeps a model's data set.
 ---@param path string
@@ -30,7 +26,7 @@ end
 ---The folder of the file that a message came from.
 ---@param of dnn.proto.Message
 ---@return string
-function paths.home(of) return paths.folder(message.place(of):match "^(.*):") end
+function paths.home(of) return files.parent(message.place(of):match "^(.*):") end
 
 ---@param of dnn.proto.Message
 ---@param name string the field that holds the path

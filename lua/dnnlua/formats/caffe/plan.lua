@@ -106,14 +106,14 @@ end
 ---@return string
 local function snapshot_prefix(solver, path)
   local prefix, home, net =
-    solver.snapshot_prefix, paths.folder(path), solver.net or solver.train_net
+    solver.snapshot_prefix, files.parent(path), solver.net or solver.train_net
   local stem = path:match "[^/]*$":gsub("%.[^.]*$", "")
   if prefix == "" then return home .. "/" .. stem end
   if net and not files.kind(net) then
     local is_at_home = prefix:sub(1, 1) ~= "/" and files.kind(home .. "/" .. net)
     if is_at_home then
       prefix = home .. "/" .. prefix
-    elseif not files.kind(paths.folder(prefix)) then
+    elseif not files.kind(files.parent(prefix)) then
       prefix = home .. "/" .. prefix:match "[^/]*$"
     end
   end

@@ -5,7 +5,6 @@ local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local log = require "dnnlua.formats.caffe.log"
 local parameters = require "dnnlua.formats.caffe.parameters"
-local paths = require "dnnlua.formats.caffe.paths"
 local rates = require "dnnlua.formats.caffe.rates"
 local refuse_later = require "dnnlua.util.refuse_later"
 local state = require "dnnlua.tensor.state"
@@ -89,7 +88,7 @@ end
 ---@param written string
 ---@return string
 local function find_weights(path, written)
-  local beside = paths.folder(path) .. "/" .. written:match "[^/]*$"
+  local beside = files.parent(path) .. "/" .. written:match "[^/]*$"
   for _, candidate in ipairs { beside, (path:gsub("%.%w+$", ".caffemodel")), written } do
     if candidate ~= path and files.kind(candidate) == "file" then return candidate end
   end

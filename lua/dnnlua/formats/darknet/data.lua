@@ -49,7 +49,7 @@ function Data.read(path)
   end
   local self = setmetatable(section:read(SCHEMA), Data)
   section:print_warnings()
-  self.section, self.backup = section, self.backup:gsub("\\", "/"):gsub("(.)/+$", "%1")
+  self.section, self.backup = section, files.trim((self.backup:gsub("\\", "/")))
   return self
 end
 

@@ -5,6 +5,7 @@
 -- the rate.
 local Progress = require "dnnlua.formats.darknet.progress"
 local Solver = require "dnnlua.solver"
+local defer = require "dnnlua.util.defer"
 local errors = require "dnnlua.util.errors"
 local folder = require "dnnlua.formats.run_folder"
 local objective = require "dnnlua.formats.darknet.objective"
@@ -13,6 +14,7 @@ local options = require "dnnlua.util.options"
 local ranks = require "dnnlua.ranks"
 local rates = require "dnnlua.formats.darknet.rates"
 local sizes = require "dnnlua.formats.darknet.sizes"
+local tell = require "dnnlua.util.tell"
 local weights = require "dnnlua.formats.darknet.weights"
 
 ---@class dnn.darknet.JobOptions
@@ -55,11 +57,7 @@ local function check_trainable(net)
       settings.subdivisions
     )
   elseif settings.batch == 1 then
-    io.stderr:write(
-      "dnnlua: ",
-      section:place "batch",
-      ": batch=1 is meant for testing; 64 trains well\n"
-    )
+    tell("%s: batch=1 is meant for testing; 64 trains well", section:place "batch")
   end
 end
 
@@ -206,15 +204,13 @@ function Job:run()
   if ranks.rank == 0 then folder.prepare(self.data.backup, "backup") end
   if ranks.rank == 0 and self.valid then self:plan_score() end
   local solver = self:solver { step = function() self:after_step() end }
-  local text = "dnnlua: training in %s on %s: %d images a step\n"
-  io.stderr:write(text:format(solver.precision, solver.display:place(), solver.step_size))
+  local text = "training in %s on %s: %d images a step"
+  tell(text, solver.precision, solver.display:place(), solver.step_size)
   local first, suffix = solver.step, "last"
   -- After a signal the Solver ends the program, which closes this too.
-  local _ <close> = setmetatable({}, {
-    __close = function(_, problem)
-      if not problem and solver.step > first then self:save(suffix) end
-    end,
-  })
+  local _ <close> = defer(function(problem)
+    if not problem and solver.step > first then self:save(suffix) end
+  end)
   local has_ended, problem = pcall(solver.run, solver)
   if not has_ended then
     error(tostring(problem):gsub("use a smaller batch", "raise subdivisions"), 0)

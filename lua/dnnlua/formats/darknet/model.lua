@@ -6,6 +6,7 @@ local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local labels = require "dnnlua.data.labels"
 local shapes = require "dnnlua.compile.shape"
+local tell = require "dnnlua.util.tell"
 local weights = require "dnnlua.formats.darknet.weights"
 
 local model = {}
@@ -60,8 +61,8 @@ function model.load(path, weights_path, settings)
   local net = Net(definition)
   local count = weights_path and weights.load(net, weights_path)
   if count and count < #definition.layers and not settings.quiet then
-    local message = "dnnlua: %s has layers 0 to %d; those from %d on are newly initialised\n"
-    io.stderr:write(message:format(weights_path, count - 1, count))
+    local message = "%s has layers 0 to %d; those from %d on are newly initialised"
+    tell(message, weights_path, count - 1, count)
   end
   if (settings.classes or net.class_count) ~= net.class_count then
     net:replace_head(settings.classes)

@@ -172,10 +172,7 @@ end
 ---Writes the cfg that those weights go with.
 ---@param path string
 function Net:save_cfg(path)
-  files.write(
-    options.check("save_cfg", "the path", path, "string"),
-    function(write) write(self.cfg) end
-  )
+  files.write(options.check("save_cfg", "the path", path, "string"), self.cfg)
 end
 
 ---@type fun(definition: dnn.darknet.Definition): dnn.darknet.Net

@@ -2,6 +2,7 @@
 local delimited = require "dnnlua.data.delimited"
 local errors = require "dnnlua.util.errors"
 local options = require "dnnlua.util.options"
+local tell = require "dnnlua.util.tell"
 
 local sections = {}
 
@@ -131,7 +132,7 @@ end
 
 function Section:print_warnings()
   for _, warning in ipairs(self.warnings) do
-    io.stderr:write("dnnlua: ", warning, "\n")
+    tell("%s", warning)
   end
 end
 

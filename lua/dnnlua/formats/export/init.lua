@@ -143,11 +143,9 @@ function export.write(net, path, given)
   end
   local job = { net = net, path = path, stem = stem, settings = settings, written = { path } }
   job.stored = with_own(net, settings)
-  local device = devices.default()
-  local _ <close> = setmetatable({}, { __close = function() devices.use(device) end })
-  devices.use "cpu" -- for constants, which are folded there
+  local _ <close> = devices.borrow "cpu" -- for constants, which are folded there
   if format.lowerings then add_graph(job, format) end
-  files.make_folder(path:match "^(.*)/" or ".")
+  files.make_folder(files.parent(path))
   format.write(job)
   if not format.holds_notes then notes.write(job) end
   return job.written

@@ -76,7 +76,7 @@ end
 ---@param path string
 ---@param text string
 function notes.write_file(job, path, text)
-  files.write(path, function(write) write(text) end)
+  files.write(path, text)
   table.insert(job.written, path)
 end
 

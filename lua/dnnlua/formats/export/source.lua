@@ -341,7 +341,7 @@ function source.write(job)
     safetensors.save(job.stem .. self.suffix, self.weights, { metadata = { [MARK] = "lua" } })
     table.insert(job.written, job.stem .. self.suffix)
   end
-  files.write(job.path, function(write) write(text) end)
+  files.write(job.path, text)
 end
 
 return source

@@ -4,6 +4,7 @@ local Value = require "dnnlua.compile.views"
 local autograd = require "dnnlua.ops.autograd"
 local core = require "dnnlua.core"
 local data = require "dnnlua.formats.model.data"
+local defer = require "dnnlua.util.defer"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
 local inputs = require "dnnlua.formats.model.inputs"
@@ -164,7 +165,7 @@ local function preserved(modules)
       end
     end
   end
-  return setmetatable({}, { __close = restore })
+  return defer(restore)
 end
 
 ---@param net dnn.Module

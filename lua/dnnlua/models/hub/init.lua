@@ -60,7 +60,7 @@ local function snapshot_path(repository, commit, name)
 end
 
 ---@param path string
-local function make_parent(path) files.make_folder(path:match "^(.*)/") end
+local function make_parent(path) files.make_folder(files.parent(path)) end
 
 ---@param path string of a blob, or of a link to one
 ---@return string etag empty if it is neither
@@ -100,7 +100,7 @@ local function store(repository, file, name)
   files.replace(path, function(draft)
     local has_links = not environment.is_on "HF_HUB_DISABLE_SYMLINKS"
     if has_links and lfs.link("../.." .. blob, draft, true) then return end
-    files.write(draft, function(write) write(files.head(repository.folder .. blob)) end)
+    files.write(draft, files.head(repository.folder .. blob))
   end)
   return path
 end
@@ -112,7 +112,7 @@ local function note_commit(repository, commit)
   if cached_commit(repository) == commit then return end
   errors.try(function()
     make_parent(ref_path(repository))
-    files.write(ref_path(repository), function(write) write(commit) end)
+    files.write(ref_path(repository), commit)
   end)
 end
 

@@ -1,6 +1,7 @@
 -- Asks the hub about a file and downloads it, with curl. Only the hub's own host sees the token.
 local Progress = require "dnnlua.util.progress"
 local commas = require "dnnlua.util.commas"
+local defer = require "dnnlua.util.defer"
 local environment = require "dnnlua.models.hub.environment"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
@@ -141,7 +142,7 @@ end
 ---@param path string
 function transfer.download(file, title, path)
   local seconds, log = environment.timeout "HF_HUB_DOWNLOAD_TIMEOUT", os.tmpname()
-  local _ <close> = setmetatable({}, { __close = function() os.remove(log) end })
+  local _ <close> = defer(function() os.remove(log) end)
   local flags = "--fail --location --proto-redir =http,https --speed-limit 1 "
     .. shell.line("--connect-timeout %s --speed-time %s --stderr %s", seconds, seconds, log)
   local function fail(why) errors.raise("cannot download %s: %s; try again", file.url, why) end
