@@ -129,7 +129,7 @@ describe("dnnlua train", function()
       "train_val.prototxt",
       net_text "db" .. 'layer { type: "Half" bottom: "loss" top: "half" include { stage: "b" } }'
     )
-    box:write("flags", "# a comment\n-solver=solver.prototxt\n--stage=a,b\n")
+    box:write("flags", "\u{feff}-solver=solver.prototxt\r\n# a comment\r\n--stage=a,b\r\n")
     local log = box.log(
       "train",
       "-flagfile",

@@ -2,6 +2,7 @@
 local arguments = require "dnnlua.cli.arguments"
 local common = require "dnnlua.cli.flags"
 local definition = require "dnnlua.formats.caffe.definition"
+local delimited = require "dnnlua.util.delimited"
 local devices = require "dnnlua.device"
 local digits = require "dnnlua.formats.caffe.digits"
 local files = require "dnnlua.util.files"
@@ -75,10 +76,10 @@ local function respell(words, result)
     local flag, rest = word:match "^%-%-?(%a[%w_-]+)(.*)$"
     flag = flag and flag:gsub("-", "_")
     if flag == "flagfile" then
-      local file <close> = files.open(rest:match "^=(.*)" or table.remove(pending, 1) or "")
-      for line in file:read("a"):gmatch "%S[^\r\n]*" do
-        if line:find "^%-" and not line:find "^%-+flagfile" then
-          respell({ line:match "^(.-)%s*$" }, result)
+      local path = rest:match "^=(.*)" or table.remove(pending, 1) or ""
+      for _, line in ipairs(delimited.read(path)) do
+        if line:find "^%s*%-" and not line:find "^%s*%-+flagfile" then
+          respell({ delimited.trim(line) }, result)
         end
       end
     elseif rest ~= "=" and not is_idle_switch(flag) then -- to gflags, an empty value is none

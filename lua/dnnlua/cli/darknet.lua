@@ -2,7 +2,7 @@
 local Data = require "dnnlua.formats.darknet.data"
 local arguments = require "dnnlua.cli.arguments"
 local core = require "dnnlua.core"
-local delimited = require "dnnlua.data.delimited"
+local delimited = require "dnnlua.util.delimited"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
 local launch = require "dnnlua.cli.launch"

@@ -1,8 +1,7 @@
 -- The values of flags, and the flags that name a model, for the commands that take images.
 local definition = require "dnnlua.formats.caffe.definition"
-local delimited = require "dnnlua.data.delimited"
+local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"
-local files = require "dnnlua.util.files"
 
 local flags = {}
 
@@ -129,7 +128,7 @@ end
 
 ---@param path? any of a file with a name on each line
 ---@return string[]? names
-function flags.read_classes(path) return path and delimited.names(files.head(path)) end
+function flags.read_classes(path) return path and delimited.names(path) end
 
 ---Calls a command's work. Its errors name the library's options, which are flags here.
 ---@param action function

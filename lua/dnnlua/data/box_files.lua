@@ -1,5 +1,5 @@
 -- YOLO's label files: one for each image, with "class x y w h" on each line.
-local delimited = require "dnnlua.data.delimited"
+local delimited = require "dnnlua.util.delimited"
 local files = require "dnnlua.util.files"
 
 local box_files = {}

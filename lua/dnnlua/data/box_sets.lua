@@ -2,7 +2,7 @@
 local box_files = require "dnnlua.data.box_files"
 local commas = require "dnnlua.util.commas"
 local core = require "dnnlua.core"
-local delimited = require "dnnlua.data.delimited"
+local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local labels = require "dnnlua.data.labels"
@@ -103,7 +103,7 @@ function box_sets.open(source, settings)
   local classes, paths = settings.classes, list_images(source)
   classes = labels.names(
     NAME,
-    type(classes) == "string" and delimited.names(files.head(classes)) or classes --[[@as table]],
+    type(classes) == "string" and delimited.names(classes) or classes --[[@as table]],
     0
   )
   local boxes = read_boxes(paths, #classes, settings)

@@ -1,12 +1,7 @@
 -- The two of Caffe's protocol buffers that data sets are stored in, written from tensors.
-local messages = {}
+local wire = require "dnnlua.formats.protobuf.wire"
 
----@param number integer
----@return string
-local function varint(number)
-  if number >> 7 == 0 then return string.char(number) end
-  return string.char(number & 0x7f | 0x80) .. varint(number >> 7)
-end
+local messages = {}
 
 ---Fields numbered from 1, each an integer or bytes.
 ---@param ... integer|string
@@ -14,8 +9,7 @@ end
 local function message(...)
   local fields = { ... }
   for id, value in ipairs(fields) do
-    fields[id] = type(value) == "string" and varint(id << 3 | 2) .. varint(#value) .. value
-      or varint(id << 3) .. varint(value --[[@as integer]])
+    fields[id] = wire.field(id, value)
   end
   return table.concat(fields)
 end

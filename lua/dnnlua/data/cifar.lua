@@ -2,7 +2,7 @@
 local Dataset = require "dnnlua.data.dataset"
 local Resident = require "dnnlua.data.resident"
 local core = require "dnnlua.core"
-local delimited = require "dnnlua.data.delimited"
+local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local labels = require "dnnlua.data.labels"
@@ -58,7 +58,7 @@ end
 ---@param path string
 ---@return string[]?
 local function read_names(path)
-  local names = files.kind(path) and delimited.names(files.head(path)) or {}
+  local names = files.kind(path) and delimited.names(path) or {}
   return names[1] and names
 end
 

@@ -1,5 +1,5 @@
 -- The paths of images that carry no labels themselves: those in a text file, or below a folder.
-local delimited = require "dnnlua.data.delimited"
+local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local folders = require "dnnlua.data.folders"

@@ -1,5 +1,5 @@
 -- Works out how a list of images is laid out: its separator, its header and its columns.
-local delimited = require "dnnlua.data.delimited"
+local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 

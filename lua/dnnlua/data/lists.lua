@@ -1,7 +1,7 @@
 -- Reads a text or CSV file that has an image's path and its label on each line.
 local accents = require "dnnlua.data.accents"
 local core = require "dnnlua.core"
-local delimited = require "dnnlua.data.delimited"
+local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local find_layout = require "dnnlua.data.list_layout"

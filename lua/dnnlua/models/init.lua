@@ -1,7 +1,7 @@
 -- dnn.models: the zoo, pretrained weights, and the nets of other tools.
 local caffe = require "dnnlua.formats.caffe.model"
 local darknet = require "dnnlua.formats.darknet.model"
-local delimited = require "dnnlua.data.delimited"
+local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"
 local export = require "dnnlua.formats.export"
 local files = require "dnnlua.util.files"
@@ -151,7 +151,7 @@ function models.load(name, path, given)
   end
   local settings = options.merge(options.check(LOAD, "its options", given or {}, "table"))
   local names = settings.classes
-  if type(names) == "string" then names = delimited.names(files.head(names)) end
+  if type(names) == "string" then names = delimited.names(names) end
   if type(names) ~= "table" then return from_anywhere(name, path, settings) end
   settings.classes = nil
   local net = from_anywhere(name, path, settings)

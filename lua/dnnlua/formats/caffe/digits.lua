@@ -38,15 +38,4 @@ function digits.latest_weights(folder)
   return digits.file(folder, latest)
 end
 
----@param path string a labels.txt
----@return string[]
-function digits.read_labels(path)
-  local file <close> = files.open(path)
-  local names = {}
-  for name in file:read("a"):gsub("^\u{FEFF}", ""):gmatch "%S[^\r\n]*" do
-    names[#names + 1] = name:gsub("%s+$", "")
-  end
-  return names
-end
-
 return digits

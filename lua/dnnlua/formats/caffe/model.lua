@@ -2,6 +2,7 @@
 local Net = require "dnnlua.formats.caffe.net"
 local blobs = require "dnnlua.formats.caffe.blobs"
 local definition = require "dnnlua.formats.caffe.definition"
+local delimited = require "dnnlua.util.delimited"
 local digits = require "dnnlua.formats.caffe.digits"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
@@ -101,7 +102,7 @@ end
 ---@param folder string
 local function add_job_files(net, folder)
   local names, mean = job_file(folder, "labels.txt"), job_file(folder, "mean.binaryproto")
-  net.classes = names and digits.read_labels(names)
+  net.classes = names and delimited.names(names)
   if net.classes and #net.classes ~= net.class_count then
     log.warn("%s has %d labels, but the net has %s outputs", names, #net.classes, net.class_count)
   end

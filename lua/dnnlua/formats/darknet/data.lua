@@ -2,7 +2,7 @@
 local augment = require "dnnlua.data.augment"
 local box_sets = require "dnnlua.data.box_sets"
 local classes_of = require "dnnlua.formats.darknet.class_paths"
-local delimited = require "dnnlua.data.delimited"
+local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local list_images = require "dnnlua.data.image_lists"
@@ -108,7 +108,7 @@ function Data:open(net, key, most)
       options.merge(reading, { classes = net.classes or net.class_count, max_boxes = most })
     )
   end
-  local labels, paths = delimited.names(files.head(self:file "labels")), list_images(list)
+  local labels, paths = delimited.names(self:file "labels"), list_images(list)
   if #labels ~= net.class_count then
     self.section:reject(
       "labels",

@@ -1,7 +1,7 @@
 -- Darknet's files as models.
 local Definition = require "dnnlua.formats.darknet.definition"
 local Net = require "dnnlua.formats.darknet.net"
-local delimited = require "dnnlua.data.delimited"
+local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local labels = require "dnnlua.data.labels"
@@ -40,7 +40,7 @@ end
 ---@param net dnn.darknet.Net
 ---@param path string of a file with a name on each line
 function model.name_classes(net, path)
-  local list = delimited.names(files.head(path))
+  local list = delimited.names(path)
   if #list ~= net.class_count then
     local message = "%s has %d names, but %s has %d classes"
     errors.raise(message, path, #list, net.definition.path, net.class_count)
@@ -68,7 +68,7 @@ function model.load(path, weights_path, settings)
     net:replace_head(settings.classes)
   end
   local beside = path:gsub("%.%a+$", ".names")
-  local names = files.kind(beside) == "file" and delimited.names(files.head(beside)) or {}
+  local names = files.kind(beside) == "file" and delimited.names(beside) or {}
   if #names == net.class_count then model.name_classes(net, beside) end
   return net
 end

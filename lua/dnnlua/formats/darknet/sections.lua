@@ -1,5 +1,5 @@
 -- The text of .cfg and .data files: sections of `key = value` lines, each of which knows its place.
-local delimited = require "dnnlua.data.delimited"
+local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"
 local options = require "dnnlua.util.options"
 local tell = require "dnnlua.util.tell"

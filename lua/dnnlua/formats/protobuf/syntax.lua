@@ -1,4 +1,5 @@
 -- The syntax of protobuf's text format. What the fields mean is left to protobuf/message.lua.
+local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 
@@ -149,17 +150,6 @@ function Scanner:fields(parent, closer, depth)
   return nodes
 end
 
----Undoes what editors do to text: byte-order marks, UTF-16 and other line ends.
----@param bytes string
----@return string
-local function as_plain_text(bytes)
-  local unit = bytes:find "^\xFF\xFE" and "<I2" or bytes:find "^\xFE\xFF" and ">I2"
-  if unit then
-    bytes = bytes:gsub("..", function(pair) return utf8.char((unit:unpack(pair))) end)
-  end
-  return (bytes:gsub("^\u{FEFF}", ""):gsub("\r\n?", "\n"):gsub("\26$", ""))
-end
-
 ---@param source string
 ---@param file string
 local function refuse_conflicts(source, file)
@@ -177,7 +167,7 @@ end
 ---@param file string for messages
 ---@return dnn.proto.Node
 function syntax.parse(source, file)
-  source = as_plain_text(source)
+  source = delimited.plain(source)
   if source:find "[\0-\8]" then errors.raise("%s is binary, and a text file belongs here", file) end
   refuse_conflicts(source, file)
   local root = { name = "the file", file = file, line = 1 }

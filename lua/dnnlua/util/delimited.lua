@@ -59,17 +59,22 @@ function delimited.trim(text)
   return first and text:match(".*%S", first) or ""
 end
 
+---Undoes what editors do to text: byte-order marks, UTF-16 and other line ends.
+---@param bytes string
+---@return string
+function delimited.plain(bytes)
+  local function as_feeds(returns, feed) return feed == "" and ("\n"):rep(#returns) or feed end
+  local unit = BYTE_ORDERS[bytes:sub(1, 2)]
+  local text = (unit and from_utf16(bytes, unit) or bytes):gsub("\u{feff}", ""):gsub("\26$", "")
+  return (text:gsub("(\r+)(\n?)", as_feeds))
+end
+
 ---Every line, without its end.
 ---@param bytes string
 ---@return string[]
 function delimited.lines(bytes)
-  local unit, lines = BYTE_ORDERS[bytes:sub(1, 2)], {}
-  local text = (unit and from_utf16(bytes, unit) or bytes):gsub("\u{feff}", ""):gsub("\26$", "")
-  text = text:gsub(
-    "(\r+)(\n?)",
-    function(run, feed) return feed == "" and ("\n"):rep(#run) or feed end
-  )
-  for line in (text .. "\n"):gmatch "([^\n]*)\n" do
+  local lines = {}
+  for line in (delimited.plain(bytes) .. "\n"):gmatch "([^\n]*)\n" do
     lines[#lines + 1] = line
   end
   return lines
@@ -89,11 +94,11 @@ function delimited.read(path)
 end
 
 ---The lines that are not blank, trimmed, as a file of class names has them.
----@param bytes string
+---@param path string
 ---@return string[]
-function delimited.names(bytes)
+function delimited.names(path)
   local names = {}
-  for _, line in ipairs(delimited.lines(bytes)) do
+  for _, line in ipairs(delimited.lines(files.head(path))) do
     if line:find "%S" then names[#names + 1] = delimited.trim(delimited.to_utf8(line)) end
   end
   return names
