@@ -7,6 +7,7 @@ local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local flags = require "dnnlua.cli.flags"
 local messages = require "dnnlua.data.caffe_messages"
+local options = require "dnnlua.util.options"
 local reader_for = require "dnnlua.data.readers"
 local report = require "dnnlua.data.report"
 
@@ -14,22 +15,9 @@ local SHEET_STEPS = "random_resized_crop { size = 96 }, flip()"
 local OPEN_OPTIONS =
   { "size", "short_side", "channels", "root", "path_column", "label_column", "skip_bad" }
 
----@param least integer
----@param most integer
----@return fun(text: string): integer?, string?
-local function whole(least, most)
-  return function(text)
-    local number = text:find "^%d+$" and math.tointeger(tonumber(text))
-    if number and number >= least and number <= most then return number end
-    return nil, ('"%s" is not a whole number from %d to %d'):format(text, least, most)
-  end
-end
-
-local side = whole(1, 1 << 15)
-
 ---@param text string
 ---@return string|integer
-local function column(text) return side(text) or text end
+local function column(text) return flags.side(text) or text end
 
 ---@param command any
 ---@param name string of its argument
@@ -39,7 +27,7 @@ local function add_source(command, name)
     :target "source"
   command:mutex(
     command:option("--size", "stretch images to SIDE or WIDTHxHEIGHT"):convert(flags.size),
-    command:option("--short-side", "scale images to this, keeping their aspect"):convert(side)
+    command:option("--short-side", "scale images to this, keeping their aspect"):convert(flags.side)
   )
   command:option("--channels", "1 for grey, 3 for colour"):convert { ["1"] = 1, ["3"] = 3 }
   command:option("--classes", "a file with a class's name on each line")
@@ -59,9 +47,9 @@ local function parse_arguments()
   create
     :option("--encode", "how to store images", "raw")
     :choices { "raw", "jpeg", "png", "original" }
-  create:option("--quality", "of JPEGs (default: 95)"):convert(whole(1, 100))
+  create:option("--quality", "of JPEGs (default: 95)"):convert(flags.between(1, 100))
   create:flag("--no-shuffle", "keep the source's order")
-  create:option("--seed", "of the order (default: 0)"):convert(whole(0, math.maxinteger))
+  create:option("--seed", "of the order (default: 0)"):convert(flags.whole)
   create:flag("--skip-bad", "leave out and count what cannot be read")
 
   local mean = parser:command("mean", "Print each channel's mean and deviation.")
@@ -73,7 +61,7 @@ local function parse_arguments()
   add_source(info, "path")
   info:option("--sheet", "save a PNG of 64 augmented samples")
   info:option("--augment", "the sheet's steps (default: " .. SHEET_STEPS .. ")")
-  info:option("--seed", "of the sheet (default: 0)"):convert(whole(0, math.maxinteger))
+  info:option("--seed", "of the sheet (default: 0)"):convert(flags.whole)
   for _, command in ipairs { create, mean, info } do
     command.error = parser.error
   end
@@ -162,11 +150,7 @@ end
 ---@return function
 local function find_step(_, name)
   if dnn.data.augment[name] then return dnn.data.augment[name] end
-  local names = {}
-  for known in pairs(dnn.data.augment) do
-    names[#names + 1] = known
-  end
-  local nearest = errors.nearest(name, files.sort(names))
+  local nearest = errors.nearest(name, options.sorted_keys(dnn.data.augment))
   error(('there is no step "%s"; did you mean "%s"?'):format(name, nearest), 2)
 end
 

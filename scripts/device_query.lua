@@ -6,6 +6,7 @@ local core = require "dnnlua.core"
 local devices = require "dnnlua.device"
 local dnn = require "dnnlua"
 local files = require "dnnlua.util.files"
+local launch = require "dnnlua.cli.launch"
 local lfs = require "lfs"
 local log = require "dnnlua.formats.caffe.log"
 
@@ -130,7 +131,7 @@ command.run(flags, function()
   local problem = report_cards()
   report_caches()
   io.stdout:flush()
-  for _, id in ipairs(command.gpus(flags)) do
+  for _, id in ipairs(launch.cards(flags.gpu or {})) do
     log_card(devices.get("cuda:" .. id))
   end
   if devices.is_chosen() then

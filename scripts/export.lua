@@ -49,7 +49,7 @@ local function main()
   dnn.use "cpu" -- only constants are computed
   local net = flags.load_model(given)
   local settings = { batch_size = given.batch, opset = given.opset, softmax = given.softmax }
-  settings.classes = given.classes and flags.read_classes(given.classes)
+  settings.classes = flags.read_classes(given.classes)
   if given.mean or given.std then net.preprocessing = preprocessing.for_model(net, given) end
   if given.size then
     if net.input_shapes or #net.input_shape ~= 3 then

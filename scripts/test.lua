@@ -4,12 +4,13 @@ local command = require "dnnlua.cli.caffe"
 local digits = require "dnnlua.formats.caffe.digits"
 local health = require "dnnlua.formats.caffe.health"
 local log = require "dnnlua.formats.caffe.log"
+local values = require "dnnlua.cli.flags"
 local weights = require "dnnlua.formats.caffe.weights"
 
 local parser = command.parser("test", "Scores a model as `caffe test` does.")
 parser:option("--model", "a net's prototxt, or a DIGITS job folder"):count(1)
-parser:option("--weights", "its caffemodel (default for a job: the last)"):convert(command.split)
-parser:option("--iterations", "the batches to run", "50"):convert(command.whole_number(1))
+parser:option("--weights", "its caffemodel (default for a job: the last)"):convert(values.words)
+parser:option("--iterations", "the batches to run", "50"):convert(values.count)
 local flags = command.parse(parser)
 if not (flags.weights or digits.is_job(flags.model)) then
   parser:error "missing option '--weights'"

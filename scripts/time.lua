@@ -1,12 +1,10 @@
 -- Times a model's whole training step.
 local dnn = require "dnnlua"
-local Pass = require "dnnlua.formats.caffe.pass"
 local caffe_model = require "dnnlua.formats.caffe.model"
 local command = require "dnnlua.cli.caffe"
 local darknet = require "dnnlua.formats.darknet.model"
 local files = require "dnnlua.util.files"
 local flags = require "dnnlua.cli.flags"
-local health = require "dnnlua.formats.caffe.health"
 local json = require "dkjson"
 local model_file = require "dnnlua.formats.model"
 local show = require "dnnlua.cli.profile"
@@ -18,15 +16,6 @@ local WARM_UP_STEPS, CAFFE_PASSES = 2, 50
 local BOXES = 16 -- in each of a detector's images
 local GROUPS, GROUP_STEPS = 7, 10
 local GROUP_SECONDS = { least = 0.02, most = 2 } -- long enough to time, short enough to wait for
-
----@param text string
----@return number? bytes
----@return string? problem
-local function gibibytes(text)
-  local number = tonumber(text)
-  if number and number > 0 then return number * 2 ^ 30 end
-  return nil, ('"%s" is not a number of GiB above 0'):format(text)
-end
 
 ---@param name string
 ---@return boolean
@@ -40,7 +29,6 @@ end
 
 ---@return table
 local function parse_arguments()
-  local count = command.whole_number(1)
   local parser = command.parser(
     "time",
     "With --batch, times forward, backward and update on random data. "
@@ -49,19 +37,19 @@ local function parse_arguments()
   parser
     :option("--model", "a name, a run's folder, a model file, a prototxt, a cfg or a DIGITS job")
     :count(1)
-  parser:option("--batch", "the images in a step"):convert(count)
-  parser:option("--classes", "the model's outputs (default: its own)"):convert(count)
+  parser:option("--batch", "the images in a step"):convert(flags.count)
+  parser:option("--classes", "the model's outputs (default: its own)"):convert(flags.count)
   parser:flag("--forward-only --forward_only", "time inference, in eval mode")
   parser:flag("--recompute", "save memory by computing activations twice")
   parser:flag("--deterministic", "use only kernels that give the same bits in every run")
   parser
     :option("--memory-limit --memory_limit", "the most memory to use, in GiB")
-    :convert(gibibytes)
+    :convert(flags.positive)
   parser:option("--trace", "write the kernels' times to this file, for Perfetto")
   parser:flag("--json", "print one line of JSON")
   parser
     :option("--iterations", "the steps to time (default: enough; without --batch, 50)")
-    :convert(count)
+    :convert(flags.count)
   parser
     :option("--phase", "without --batch: the net's (default: TRAIN)")
     :choices { "TRAIN", "TEST" }
@@ -93,9 +81,7 @@ end
 local function time_as_caffe(request)
   local definition, dialect = command.definition(request, request.phase or "TRAIN")
   command.use_device(request)
-  local pass = Pass.new(definition, { dialect = dialect })
-  health.summarize(pass, dialect)
-  time_passes(pass, request.iterations or CAFFE_PASSES)
+  time_passes(definition, dialect, request.iterations or CAFFE_PASSES)
 end
 
 ---@param request table
@@ -118,7 +104,7 @@ local function compile_step(net, request)
   local settings = {
     deterministic = request.deterministic,
     recompute = request.recompute,
-    memory_limit = request.memory_limit,
+    memory_limit = request.memory_limit and request.memory_limit * 2 ^ 30,
   }
   if request.forward_only then
     net:eval():freeze()

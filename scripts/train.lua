@@ -5,16 +5,17 @@ local digits = require "dnnlua.formats.caffe.digits"
 local read_plan = require "dnnlua.formats.caffe.plan"
 local singa = require "dnnlua.formats.singa"
 local syntax = require "dnnlua.formats.protobuf.syntax"
+local values = require "dnnlua.cli.flags"
 
 local EFFECTS = { "stop", "snapshot", "none" }
 
 local parser = command.parser("train", "Trains as `caffe train` does.")
 parser:option("--solver", "a solver.prototxt, a DIGITS job folder or a SINGA .conf"):count(1)
 parser:mutex(
-  parser:option("--weights", "caffemodels to start from, joined by commas"):convert(command.split),
+  parser:option("--weights", "caffemodels to start from, joined by commas"):convert(values.words),
   parser:option("--snapshot", "a solverstate to resume from")
 )
-parser:option("--reinitialize", "layers that do not take --weights"):convert(command.split)
+parser:option("--reinitialize", "layers that do not take --weights"):convert(values.words)
 parser:option("--data", "the data set of a SINGA job")
 parser:option("--sigint_effect", "what Ctrl-C does", "stop"):choices(EFFECTS)
 parser:option("--sighup_effect", "what a hangup does", "snapshot"):choices(EFFECTS)

@@ -5,9 +5,11 @@ local definition = require "dnnlua.formats.caffe.definition"
 local delimited = require "dnnlua.util.delimited"
 local devices = require "dnnlua.device"
 local digits = require "dnnlua.formats.caffe.digits"
+local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local launch = require "dnnlua.cli.launch"
 local log = require "dnnlua.formats.caffe.log"
+local options = require "dnnlua.cli.options"
 local ranks = require "dnnlua.ranks"
 
 local command = {}
@@ -19,27 +21,6 @@ local IDLE_SWITCHES = {
 }
 local IDLE_VALUES = { "minloglevel", "stderrthreshold", "logbufsecs", "ap_version" }
 
-command.split = common.words
-
----@param least integer
----@return fun(text: string): integer?, string?
-function command.whole_number(least)
-  local bound = least > math.mininteger and (" of %d or more"):format(least) or ""
-  return function(text)
-    local number = math.tointeger(tonumber(text))
-    if number and number >= least then return number end
-    return nil, ('"%s" is not a whole number%s'):format(text, bound)
-  end
-end
-
----@param text string
----@return string[]? ids
----@return string? problem
-local function gpu_ids(text)
-  if text == "all" or text:gsub("%d+,?", "") == "" then return command.split(text) end
-  return nil, ('--gpu needs "all" or the numbers of cards, not "%s"'):format(text)
-end
-
 ---A parser with the flags that choose a device and a net.
 ---@param name string
 ---@param description string
@@ -47,7 +28,7 @@ end
 ---@return any parser
 function command.parser(name, description, has_no_net)
   local parser = arguments.parser(name, description)
-  parser:option("--gpu --gpus"):convert(gpu_ids):hidden(true)
+  parser:option("--gpu --gpus"):convert(options.gpu_ids):hidden(true)
   if not has_no_net then common.add_prototxt(parser) end
   parser:option("--log_dir", "a folder for a copy of the log")
   for _, flag in ipairs(IDLE_VALUES) do
@@ -98,17 +79,6 @@ function command.parse(parser)
   return flags
 end
 
----@param flags table
----@return string[] ids of the GPUs that Caffe's spellings of --gpu ask for
-function command.gpus(flags)
-  if not flags.gpu or flags.gpu[1] ~= "all" then return flags.gpu or {} end
-  local ids = {}
-  for i = 1, math.max(#devices.gpus(), 1) do
-    ids[i] = tostring(i - 1)
-  end
-  return ids
-end
-
 ---Settles the device, before anything is made on it. A flag beats the solver.
 ---@param flags table
 ---@param solver? dnn.proto.Message
@@ -150,22 +120,15 @@ local function open_log(folder)
   return file or error("cannot write the log: " .. why, 0)
 end
 
----Calls `main`. An error is about the user's files, so the script's own line is left out of it.
----@param main fun()
----@return string? problem
-function command.attempt(main)
-  local describe = os.getenv "DNNLUA_TRACEBACK" == "1" and debug.traceback or tostring
-  local ok, problem = xpcall(main, describe)
-  return not ok and tostring(problem):gsub(" %([^()]*scripts/[%w_]+%.lua:%d+%)$", "") or nil
-end
-
 ---Runs a command with Caffe's log. An error becomes a fatal line, which DIGITS shows.
 ---@param flags table
 ---@param main fun()
 function command.run(flags, main)
   log.use_glog(flags.log_dir and ranks.rank == 0 and open_log(flags.log_dir) or nil)
-  local problem = command.attempt(main)
-  if not problem then return end
+  local describe = os.getenv "DNNLUA_TRACEBACK" == "1" and debug.traceback or tostring
+  local is_done, problem = xpcall(main, describe)
+  if is_done then return end
+  problem = errors.without_place(problem, "scripts/") -- it is about the user's files
   log.write("F", ranks.speak_up() .. problem)
   os.exit(problem:find "^interrupted!" and 130 or 1, true)
 end

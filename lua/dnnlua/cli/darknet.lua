@@ -7,6 +7,7 @@ local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
 local launch = require "dnnlua.cli.launch"
 local model = require "dnnlua.formats.darknet.model"
+local options = require "dnnlua.cli.options"
 local values = require "dnnlua.cli.flags"
 
 local command = {}
@@ -18,14 +19,6 @@ local IDLE_OPTIONS =
 ---@param format string
 ---@param ... any
 function command.say(format, ...) print(format:format(...)) end
-
----@param text string
----@return string[]? ids
----@return string? problem
-local function gpu_ids(text)
-  if text:find "^%d" and text:gsub("%d+,?", "") == "" then return values.words(text) end
-  return nil, ('"%s" is not a list of cards\' numbers'):format(text)
-end
 
 ---@param name string
 ---@param description string
@@ -39,7 +32,7 @@ function command.parser(name, description, actions)
   parser:argument("weights", "to use, or to train on from"):args "?"
   parser:argument("image", "default: a path on each line of the standard input"):args "?"
   parser:flag("--clear", "train: count the iterations from 0")
-  parser:option("-i --gpus", "the GPU, or for training several"):convert(gpu_ids)
+  parser:option("-i --gpus", "the GPU, or for training several"):convert(options.gpu_ids)
   parser:flag("--nogpu"):hidden(true)
   for option, count in pairs(IDLE_OPTIONS) do
     parser:option("--" .. option):args(count):hidden(true)

@@ -7,8 +7,6 @@ local flags = {}
 
 ---@alias dnn.cli.Converter fun(text: string): any, string?
 
-local LARGEST_SIDE = 1 << 15
-
 ---@param wanted string
 ---@param accept fun(number: number): number|false|nil
 ---@return dnn.cli.Converter
@@ -31,13 +29,25 @@ flags.amount = number("a number of 0 or more", function(n) return n >= 0 and n e
 flags.positive = number("a number above 0", function(n) return n > 0 and n end)
 flags.fraction = number("a number from 0 to 1", function(n) return n >= 0 and n <= 1 and n end)
 
+---@param least integer
+---@param most integer
+---@return dnn.cli.Converter
+function flags.between(least, most)
+  return number(
+    ("a whole number from %d to %d"):format(least, most),
+    function(n) return n >= least and n <= most and math.tointeger(n) end
+  )
+end
+
+flags.side = flags.between(1, 1 << 15)
+
 ---@param text string SIDE or WIDTHxHEIGHT
 ---@return integer[]? size { height, width }
 ---@return string? problem
 function flags.size(text)
   local across, down = text:match "^(.*)x(.*)$"
-  local width, height = flags.count(across or text), flags.count(down or text)
-  if width and height and math.max(width, height) <= LARGEST_SIDE then return { height, width } end
+  local width, height = flags.side(across or text), flags.side(down or text)
+  if width and height then return { height, width } end
   return nil, ('"%s" is not a size such as 256 or 320x240'):format(text)
 end
 

@@ -44,7 +44,7 @@ local function use_several_gpus(request, ids)
     error("the prompt and standard input take one GPU; give --gpu one number", 0)
   end
   local trains = not request.command or TRAINS[request.command] or request.arguments[1] == "train"
-  require("dnnlua.cli.launch").use_gpus(require("dnnlua.cli.flags").words(ids), not trains)
+  require("dnnlua.cli.launch").use_gpus(assert(options.gpu_ids(ids)), not trains)
 end
 
 ---@param request dnn.cli.Request

@@ -4,6 +4,7 @@ local devices = require "dnnlua.device"
 local files = require "dnnlua.util.files"
 local lfs = require "lfs"
 local ranks = require "dnnlua.ranks"
+local shell = require "dnnlua.util.shell"
 local signals = require "dnnlua.solver.signals"
 local tell = require "dnnlua.util.tell"
 
@@ -25,10 +26,7 @@ local function own_command()
   for word in files.head("/proc/self/cmdline"):gsub("^[^\0]*\0", ""):gmatch "([^\0]*)\0" do
     table.insert(words, word)
   end
-  for i, word in ipairs(words) do
-    words[i] = "'" .. word:gsub("'", [['\'']]) .. "'"
-  end
-  return "exec " .. table.concat(words, " ")
+  return shell.line("exec" .. (" %s"):rep(#words), table.unpack(words))
 end
 
 ---@param parent integer
@@ -76,16 +74,22 @@ function launch.ranks(count)
   os.exit(status, true)
 end
 
+---@param ids string[] cards' numbers, or just "all"
+---@return string[] numbers without a card, "all" is card 0, so that opening it says what is wrong
+function launch.cards(ids)
+  if ids[1] ~= "all" then return ids end
+  local numbers = {}
+  for i = 1, math.max(#devices.gpus(), 1) do
+    numbers[i] = tostring(i - 1)
+  end
+  return numbers
+end
+
 ---Gives each of the cards a rank, and this rank its card.
 ---@param ids string[] their numbers, or just "all"
 ---@param takes_one? boolean use only the first
 function launch.use_gpus(ids, takes_one)
-  if ids[1] == "all" then
-    ids = {}
-    for id = 0, math.max(#devices.gpus(), 1) - 1 do
-      ids[id + 1] = tostring(id)
-    end
-  end
+  ids = launch.cards(ids)
   if takes_one then ids = { ids[1] } end
   if #ids > 1 and not ranks.is_joined then
     for _, id in ipairs(ids) do

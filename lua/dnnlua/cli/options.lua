@@ -36,6 +36,22 @@ Device options, before a script's name or anywhere with a command:
 
 options.PRECISIONS = { "fp32", "tf32", "bf16", "fp16" }
 
+---Reads the value of --gpu, or of Caffe's and Darknet's spellings of it.
+---@param text string
+---@return string[]? ids the cards' numbers, or just "all"
+---@return string? problem
+function options.gpu_ids(text)
+  if text == "all" then return { text } end
+  if (text .. ","):gsub("%d%d?%d?,", "") ~= "" then
+    return nil, ('--gpu needs a card\'s number, a list such as 0,1 or "all", not "%s"'):format(text)
+  end
+  local ids = {}
+  for id in text:gmatch "%d+" do
+    ids[#ids + 1] = tostring(tonumber(id))
+  end
+  return ids
+end
+
 local function refuse(format, ...) error(format:format(...), 0) end
 
 local function choose_device(request, device)
@@ -61,11 +77,9 @@ local OPTIONS = {
   ["--gpu"] = {
     value = "a card's number",
     anywhere = true,
-    apply = function(request, ids)
-      if ids ~= "all" and (ids .. ","):gsub("%d%d?%d?,", "") ~= "" then
-        refuse('--gpu needs a card\'s number, a list such as 0,1 or "all", not "%s"', ids)
-      end
-      choose_device(request, "cuda:" .. ids:gsub("%d+", tonumber))
+    apply = function(request, text)
+      local ids, problem = options.gpu_ids(text)
+      choose_device(request, "cuda:" .. table.concat(ids or refuse("%s", problem), ","))
     end,
   },
   ["--precision"] = {

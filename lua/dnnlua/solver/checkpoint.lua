@@ -59,7 +59,7 @@ function checkpoint.read(path)
   local ok, tensors, metadata = pcall(load, path)
   if not ok then
     if not tostring(tensors):find(path, 1, true) then error(tensors, 0) end
-    return nil, (tostring(tensors):gsub(" %([^()]*:%d+%)$", ""))
+    return nil, errors.without_place(tensors)
   end
   local training = json.decode_figures(metadata.training or "") or {}
   refuse_later(path, training.version, VERSION)

@@ -31,8 +31,11 @@ end
 
 ---A message without the line that `raise` has added to it.
 ---@param problem any
+---@param folder? string only if the line's file is in a folder of this name, such as "scripts/"
 ---@return string
-function errors.without_place(problem) return (tostring(problem):gsub(" %([^()]*%.lua:%d+%)$", "")) end
+function errors.without_place(problem, folder)
+  return (tostring(problem):gsub(" %([^()]*" .. (folder or "") .. "[^()/]*%.lua:%d+%)$", ""))
+end
 
 ---@param format string
 ---@param ... any

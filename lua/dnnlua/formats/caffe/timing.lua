@@ -1,7 +1,9 @@
 -- `caffe time`: the forward and backward passes of a net, without an update.
+local Pass = require "dnnlua.formats.caffe.pass"
 local compile = require "dnnlua.compile"
 local core = require "dnnlua.core"
 local devices = require "dnnlua.device"
+local health = require "dnnlua.formats.caffe.health"
 local log = require "dnnlua.formats.caffe.log"
 local no_grad = require("dnnlua.ops.autograd").no_grad
 
@@ -20,9 +22,12 @@ local function time(action, iterations)
   return (core.clock() - start) * 1e3 / iterations
 end
 
----@param pass dnn.caffe.Pass
+---@param definition dnn.caffe.Definition
+---@param dialect dnn.caffe.Dialect
 ---@param iterations integer
-return function(pass, iterations)
+return function(definition, dialect, iterations)
+  local pass = Pass.new(definition, { dialect = dialect })
+  health.summarize(pass, dialect)
   local net, raw, settings = pass.net, pass:next_batch(), { precision = pass.precision }
   local function outputs(batch) return { net(table.unpack(pass:prepare(batch))) } end
   local forward = compile(outputs, settings)
