@@ -82,10 +82,16 @@ describe("dnn.detection", function()
     local row = drawn[40]
     assert.same({ 1, 1 }, { row[16]:item(), row[18]:item() })
     assert.is_true(row[17]:item() > 128 and row[49]:item() > 128)
-    -- The caption starts with an E.
+    -- The caption starts with an e.
     expect.holds(
-      { { 1, 1, 1 }, { 1, 0, 0 }, { 1, 1, 0 }, { 1, 0, 0 }, { 1, 1, 1 } },
-      drawn[{ { 19, 23 }, { 18, 20 } }]:eq(0)
+      {
+        { 0, 1, 1, 1, 0 },
+        { 1, 0, 0, 0, 1 },
+        { 1, 1, 1, 1, 1 },
+        { 1, 0, 0, 0, 0 },
+        { 0, 1, 1, 1, 1 },
+      },
+      drawn[{ { 18, 22 }, { 18, 22 } }]:eq(0)
     )
   end)
 

@@ -1,5 +1,5 @@
 -- Reads a text or CSV file that has an image's path and its label on each line.
-local accents = require "dnnlua.data.accents"
+local accents = require "dnnlua.util.accents"
 local core = require "dnnlua.core"
 local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"

@@ -1,7 +1,7 @@
 -- Draws detections into an image.
 local create = require "dnnlua.tensor.create"
 local errors = require "dnnlua.util.errors"
-local font = require "dnnlua.detection.font"
+local font = require "dnnlua.view.font"
 local options = require "dnnlua.util.options"
 local shapes = require "dnnlua.compile.shape"
 
@@ -9,8 +9,8 @@ local NAME = "dnn.detection.draw"
 
 local BLACK = { 0, 0, 0 }
 
--- An image's longer side, for each pixel of a line's width and of a dot's.
-local PIXELS_PER_DOT = 320
+-- An image's longer side, for each pixel of a line's width and of a letter's strokes.
+local PIXELS_PER_LINE, PIXELS_PER_DOT = 320, 600
 
 ---@class dnn.Canvas
 ---@field rows string[] of the red plane, then the green and the blue
@@ -56,26 +56,35 @@ local function pixels_of(centre, size, side)
   return first, pixel(centre + size / 2) - first + 1
 end
 
+---Writes above a corner, or as near to that as the image allows.
+---@param canvas dnn.Canvas
+---@param text string
+---@param colour integer[] of the background
+---@param left integer
+---@param bottom integer
+local function draw_caption(canvas, text, colour, left, bottom)
+  local dot = math.max(canvas.height, canvas.width) // PIXELS_PER_DOT + 1
+  local width, height = (font.length(text) * font.WIDTH + 1) * dot, (font.HEIGHT + 1) * dot
+  local top = math.max(bottom - height, 0)
+  left = math.max(math.min(left, canvas.width - width), 0)
+  fill(canvas, colour, left, top, width, height)
+  local function ink(x, y) fill(canvas, BLACK, left + (x + 1) * dot, top + (y + 1) * dot, dot, dot) end
+  font.draw(text, ink)
+end
+
 ---@param canvas dnn.Canvas
 ---@param box dnn.Detection
 local function draw_box(canvas, box)
-  local dot = math.max(canvas.height, canvas.width) // PIXELS_PER_DOT + 1
+  local line = math.max(canvas.height, canvas.width) // PIXELS_PER_LINE + 1
   local colour = colour_of(box.class)
   local left, width = pixels_of(box.x, box.w, canvas.width)
   local top, height = pixels_of(box.y, box.h, canvas.height)
-  fill(canvas, colour, left, top, width, dot)
-  fill(canvas, colour, left, top + height - dot, width, dot)
-  fill(canvas, colour, left, top, dot, height)
-  fill(canvas, colour, left + width - dot, top, dot, height)
-
+  fill(canvas, colour, left, top, width, line)
+  fill(canvas, colour, left, top + height - line, width, line)
+  fill(canvas, colour, left, top, line, height)
+  fill(canvas, colour, left + width - line, top, line, height)
   local score = box.score and (" %.0f%%"):format(100 * box.score) or ""
-  local dots, length = font.render((box.name or box.class) .. score)
-  width, height = (length + 2) * dot, (font.HEIGHT + 2) * dot
-  left, top = math.max(math.min(left, canvas.width - width), 0), math.max(top - height, 0)
-  fill(canvas, colour, left, top, width, height)
-  for _, place in ipairs(dots) do
-    fill(canvas, BLACK, left + (place[1] + 1) * dot, top + (place[2] + 1) * dot, dot, dot)
-  end
+  draw_caption(canvas, (box.name or box.class) .. score, colour, left, top)
 end
 
 ---@param pixels dnn.Tensor u8 [1 or 3, H, W]

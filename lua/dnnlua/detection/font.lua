@@ -1,5 +1,5 @@
 -- Capitals and digits of 3 by 5 dots, to caption boxes with. Each octal digit is a row.
-local accents = require "dnnlua.data.accents"
+local accents = require "dnnlua.util.accents"
 
 local font = { WIDTH = 3, HEIGHT = 5 }
 

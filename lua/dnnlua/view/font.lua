@@ -1,4 +1,6 @@
 -- Letters for labels in pictures.
+local accents = require "dnnlua.util.accents"
+
 local font = {}
 
 font.WIDTH, font.HEIGHT = 6, 9 -- of a letter, with the gap after it
@@ -70,7 +72,10 @@ end
 
 ---@param text string
 ---@return string ascii with "?" for each other character
-local function printable(text) return (text:gsub("[^ -~][\128-\191]*", "?")) end
+local function printable(text)
+  local without_accents = accents.part(text):gsub("[\xcc\xcd][\x80-\xbf]", "")
+  return (without_accents:gsub("[^ -~][\128-\191]*", "?"))
+end
 
 ---@param text string
 ---@return integer letters
