@@ -6,7 +6,7 @@ local command = require "dnnlua.cli.darknet"
 local dnn = require "dnnlua"
 local defer = require "dnnlua.util.defer"
 local files = require "dnnlua.util.files"
-local json = require "dkjson"
+local json = require "dnnlua.util.json"
 local values = require "dnnlua.cli.flags"
 
 local PICTURE, ANCHORS = "predictions.jpg", "anchors.txt"

@@ -9,6 +9,9 @@ local files = require "dnnlua.util.files"
 local launch = require "dnnlua.cli.launch"
 local lfs = require "lfs"
 local log = require "dnnlua.formats.caffe.log"
+local machine = require "dnnlua.report.machine"
+
+local cuda, dotted = machine.cuda_version, machine.library_version
 
 local NO_DRIVER = "no NVIDIA driver is installed"
 local PCI, NVIDIA, DISPLAY_CLASS = "/sys/bus/pci/devices/", "0x10de", "0x03"
@@ -22,14 +25,6 @@ local flags = command.parse(
 )
 
 local function row(label, format, ...) print(("%-11s %s"):format(label, format:format(...))) end
-
----@param number integer such as 12090
-local function cuda(number) return ("%d.%d"):format(number // 1000, number % 1000 // 10) end
-
----@param number integer such as 91002
-local function dotted(number)
-  return ("%d.%d.%d"):format(number // 10000, number % 10000 // 100, number % 100)
-end
 
 local function report_host()
   local found = core.versions()

@@ -9,6 +9,7 @@ local flags = require "dnnlua.cli.flags"
 local folders = require "dnnlua.data.folders"
 local heat_map = require "dnnlua.models.heat_map"
 local json = require "dnnlua.util.json"
+local ranking = require "dnnlua.util.ranking"
 local report = require("dnnlua.cli.errors").print
 local yolo = require "dnnlua.detection.yolo"
 local zoo = require "dnnlua.models.zoo"
@@ -67,32 +68,21 @@ local function find_images(places)
   return paths
 end
 
----@param number number
----@return number
-local function rounded(number) return tonumber(("%.6g"):format(number)) or number end
-
 ---@param probabilities number[]
 ---@param classes string[]
 ---@param count integer
 ---@param threshold? number of the second of two classes, above which that one comes first
 ---@return { class: string, probability: number }[]
 local function likeliest(probabilities, classes, count, threshold)
-  local labels, top = {}, {}
-  for label, probability in ipairs(probabilities) do
+  for _, probability in ipairs(probabilities) do
     if probability ~= probability then
       errors.raise "the model gives NaN; its weights are damaged"
     end
-    labels[label] = label
   end
-  table.sort(
-    labels,
-    function(a, b)
-      return probabilities[a] > probabilities[b] or probabilities[a] == probabilities[b] and a < b
-    end
-  )
+  local labels, top = ranking(probabilities), {}
   if threshold then labels = probabilities[2] > threshold and { 2, 1 } or { 1, 2 } end
   for i = 1, math.min(count, #labels) do
-    top[i] = { class = classes[labels[i]], probability = rounded(probabilities[labels[i]]) }
+    top[i] = { class = classes[labels[i]], probability = json.rounded(probabilities[labels[i]]) }
   end
   return top
 end

@@ -5,7 +5,7 @@ local command = require "dnnlua.cli.caffe"
 local darknet = require "dnnlua.formats.darknet.model"
 local files = require "dnnlua.util.files"
 local flags = require "dnnlua.cli.flags"
-local json = require "dkjson"
+local json = require "dnnlua.util.json"
 local model_file = require "dnnlua.formats.model"
 local show = require "dnnlua.cli.profile"
 local time_passes = require "dnnlua.formats.caffe.timing"
@@ -194,7 +194,7 @@ end
 local profile = (request.trace or not request.json) and step:profile() or {}
 if request.trace then show.trace(request.trace, net, profile) end
 if request.json then
-  print(json.encode(values, { keyorder = names }))
+  print(json.encode(values))
 else
   print(show.layers(net, profile) .. "\n")
   for _, name in ipairs(names) do

@@ -83,16 +83,13 @@ describe("dnn.detection", function()
     assert.same({ 1, 1 }, { row[16]:item(), row[18]:item() })
     assert.is_true(row[17]:item() > 128 and row[49]:item() > 128)
     -- The caption starts with an e.
-    expect.holds(
-      {
-        { 0, 1, 1, 1, 0 },
-        { 1, 0, 0, 0, 1 },
-        { 1, 1, 1, 1, 1 },
-        { 1, 0, 0, 0, 0 },
-        { 0, 1, 1, 1, 1 },
-      },
-      drawn[{ { 18, 22 }, { 18, 22 } }]:eq(0)
-    )
+    expect.holds({
+      { 0, 1, 1, 1, 0 },
+      { 1, 0, 0, 0, 1 },
+      { 1, 1, 1, 1, 1 },
+      { 1, 0, 0, 0, 0 },
+      { 0, 1, 1, 1, 1 },
+    }, drawn[{ { 18, 22 }, { 18, 22 } }]:eq(0))
   end)
 
   everywhere("trains a net of the user's own, which still detects after it was stored", function()

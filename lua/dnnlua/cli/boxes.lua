@@ -39,10 +39,6 @@ local function picture_paths(paths, out)
   return pictures
 end
 
----@param number number
----@return number
-local function rounded(number) return tonumber(("%.6g"):format(number)) or number end
-
 ---@param model dnn.Model
 ---@param path string
 ---@param picture string
@@ -56,11 +52,11 @@ local function show_boxes(model, path, picture, request)
     local left, top = (box.x - box.w / 2) * width, (box.y - box.h / 2) * height
     entries[i] = {
       class = box.name,
-      probability = rounded(box.score),
-      left = rounded(left),
-      top = rounded(top),
-      width = rounded(box.w * width),
-      height = rounded(box.h * height),
+      probability = json.rounded(box.score),
+      left = json.rounded(left),
+      top = json.rounded(top),
+      width = json.rounded(box.w * width),
+      height = json.rounded(box.h * height),
     }
     words[i] = ("\n  %s %.3f: %.0fx%.0f at %.0f,%.0f"):format(
       box.name,

@@ -1,6 +1,6 @@
 -- Shows a compiled function's profile: as a table of layers, or as a trace for Perfetto.
-local errors = require "dnnlua.util.errors"
-local json = require "dkjson"
+local files = require "dnnlua.util.files"
+local json = require "dnnlua.util.json"
 
 local show = {}
 
@@ -62,15 +62,7 @@ function show.trace(path, net, profile)
     }
     now = now + nanoseconds
   end
-  local order = { "name", "cat", "ph", "ts", "dur", "pid", "tid" }
-  local file, problem = io.open(path, "w")
-  ---@type boolean?
-  local ok = file ~= nil
-  if file then
-    file:write(json.encode({ traceEvents = events }, { keyorder = order }) --[[@as string]], "\n")
-    ok, problem = file:close()
-  end
-  if not ok then errors.raise("cannot write the trace to %s: %s", path, problem) end
+  files.write(path, json.encode { traceEvents = events } .. "\n")
 end
 
 return show

@@ -1,5 +1,4 @@
 -- One trace of a compiled function, built into a program, and the work of running it.
-local Value = require "dnnlua.compile.views"
 local build = require "dnnlua.compile.build"
 local bytes = require "dnnlua.util.bytes"
 local checks = require "dnnlua.tensor.checks"
@@ -53,8 +52,7 @@ function Variant:stand_in(arguments)
       return state.wrap(trace.feed(device, number_dtype, provide), device)
     end
     local like = state.of_traced(argument)
-    local tensor =
-      state.wrap(Value.new { kind = "input", shape = like.shape, dtype = like.dtype }, device)
+    local tensor = state.input(like.shape, like.dtype, device)
     cells[position] = state.of(tensor).cell
     return tensor
   end)

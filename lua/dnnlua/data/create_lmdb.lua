@@ -4,7 +4,7 @@ local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local host = require "dnnlua.tensor.host"
-local json = require "dkjson"
+local json = require "dnnlua.util.json"
 local lmdb = require "dnnlua.data.lmdb"
 local messages = require "dnnlua.data.caffe_messages"
 local options = require "dnnlua.util.options"
@@ -65,9 +65,7 @@ local function write_notes(set, folder)
   local stream, notes = set.source.stream, { classes = set.classes, channels = set.source.shape[1] }
   notes.version = lmdb.NOTES_VERSION
   if not stream or stream.knows_colours then notes.raw_order = "bgr" end
-  local text =
-    json.encode(notes, { indent = true, keyorder = { "channels", "raw_order", "classes" } })
-  files.write(folder .. "/" .. lmdb.NOTES, text .. "\n")
+  files.write(folder .. "/" .. lmdb.NOTES, json.encode(notes, true) .. "\n")
 end
 
 ---@param set dnn.Dataset

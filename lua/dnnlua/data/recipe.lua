@@ -119,6 +119,14 @@ function Recipe.new(list, source, classes)
   return self
 end
 
+---A step for one of core/data/recipe.h's moves that dnn.data.augment does not offer.
+---@param name string for messages
+---@param move dnn.Move with all its fields
+---@return dnn.AugmentStep
+function Recipe.step(name, move)
+  return setmetatable({ name = name, move = move }, { __name = "dnn.AugmentStep" })
+end
+
 ---A function from a batch's runs to its raw form, for images that lie back to back on the device.
 ---@param sizes dnn.Tensor i32 [N, 2]
 ---@param pass dnn.Pass

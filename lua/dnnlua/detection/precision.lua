@@ -1,4 +1,6 @@
 -- Mean average precision, by the rules of Pascal VOC and Darknet.
+local ranking = require "dnnlua.util.ranking"
+
 local precision = {}
 
 ---@class dnn.Box In shares of the image.
@@ -81,15 +83,8 @@ end
 ---@param ious number[] 0 for a false positive
 ---@return number[]
 local function envelope(scores, ious)
-  local order, precisions = {}, {}
-  for i = 1, #scores do
-    order[i] = i
-  end
-  table.sort(
-    order,
-    function(a, b) return scores[a] > scores[b] or scores[a] == scores[b] and a < b end
-  )
-  for rank, i in ipairs(order) do
+  local precisions = {}
+  for rank, i in ipairs(ranking(scores)) do
     if ious[i] > 0 then precisions[#precisions + 1] = (#precisions + 1) / rank end
   end
   for i = #precisions - 1, 1, -1 do

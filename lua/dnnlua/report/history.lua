@@ -1,4 +1,5 @@
 -- What a page shows of a run's entries. Its size has a bound, however long the run.
+local json = require "dnnlua.util.json"
 
 ---Means of `width` entries each. When there are too many, neighbours merge and `width` doubles.
 ---@class dnn.Curve
@@ -96,7 +97,7 @@ function History:points()
     for i, sum in ipairs(curve.values) do
       local count = i == #curve.values and curve.in_last or curve.width
       local mean = sum / count
-      steps[i], values[i] = curve.steps[i] // count, tonumber(("%.5g"):format(mean)) or mean
+      steps[i], values[i] = curve.steps[i] // count, json.rounded(mean, 5)
     end
     all[name] = { steps = steps, values = values }
   end

@@ -14,17 +14,25 @@ local function look_up(path, pattern)
   return file and (file:read(1 << 16) or ""):match(pattern)
 end
 
+---@param number integer such as 12040
+---@return string version such as "12.4"
+function machine.cuda_version(number) return ("%d.%d"):format(number // 1000, number % 1000 // 10) end
+
+---@param number integer cuDNN's or cuBLAS's, such as 90501
+---@return string version such as "9.5.1"
+function machine.library_version(number)
+  return ("%d.%d.%d"):format(number // 10000, number // 100 % 100, number % 100)
+end
+
 ---@return table<string, string>
 local function cuda_versions()
   local found = core.cuda_versions()
   if not found then return {} end
-  local function cuda(number) return ("%d.%d"):format(number // 1000, number % 1000 // 10) end
-  local cudnn = ("%d.%d.%d"):format(
-    found.cudnn // 10000,
-    found.cudnn // 100 % 100,
-    found.cudnn % 100
-  )
-  return { CUDA = cuda(found.toolkit), driver_CUDA = cuda(found.driver), cuDNN = cudnn }
+  return {
+    CUDA = machine.cuda_version(found.toolkit),
+    driver_CUDA = machine.cuda_version(found.driver),
+    cuDNN = machine.library_version(found.cudnn),
+  }
 end
 
 ---@param device dnn.Device

@@ -26,7 +26,7 @@ local VERSION = 1
 ---@field steps integer the length that the run had
 ---@field recipe table
 ---@field score? dnn.Mark the latest; in best.safetensors, its own
----@field progress? dnn.Progress in a checkpoint
+---@field progress? dnn.RunProgress in a checkpoint
 ---@field result? dnn.Result in model.safetensors
 
 ---@class dnn.Checkpoint

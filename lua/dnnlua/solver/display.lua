@@ -1,4 +1,5 @@
 -- What a run prints, on standard error: a progress bar on a terminal, and plain lines elsewhere.
+local Progress = require "dnnlua.util.progress"
 local bytes = require "dnnlua.util.bytes"
 local commas = require "dnnlua.util.commas"
 local core = require "dnnlua.core"
@@ -15,7 +16,7 @@ local tell = require "dnnlua.util.tell"
 local Display = {}
 Display.__index = Display
 
-local ERASE_LINE = "\r\27[K"
+local ERASE_LINE = Progress.ERASE_LINE
 local BAR_CELLS = { least = 8, most = 30 }
 local FIGURE_CELLS = 66 -- what the figures beside it usually fit in
 
@@ -23,8 +24,7 @@ local FIGURE_CELLS = 66 -- what the figures beside it usually fit in
 ---@param quiet? boolean
 ---@return dnn.Display
 function Display.new(solver, quiet)
-  local is_terminal = core.terminal_width(io.stderr) ~= nil and os.getenv "TERM" ~= "dumb"
-  local self = { solver = solver, quiet = quiet, has_bar = is_terminal and not quiet }
+  local self = { solver = solver, quiet = quiet, has_bar = Progress.can_redraw() and not quiet }
   return setmetatable(self, Display)
 end
 

@@ -8,7 +8,7 @@ local state = require "dnnlua.tensor.state"
 
 local snapshot = {}
 
----@class dnn.Progress
+---@class dnn.RunProgress
 ---@field status dnn.OptimizerStatus
 ---@field delays table<string, integer> Adam's updates before a parameter's first, where not 0
 ---@field changed table<string, string|boolean> the knobs that callbacks have turned
@@ -114,7 +114,7 @@ end
 ---@param solver dnn.Solver
 ---@param first_knobs table<string, string|boolean> as they were before the run
 ---@return dnn.Tensors
----@return dnn.Progress
+---@return dnn.RunProgress
 function snapshot.take(solver, first_knobs)
   local tensors, epoch = snapshot.weights(solver.net), solver.meter:read "epoch"
   local progress = {
@@ -146,7 +146,7 @@ end
 function snapshot.restore(solver, saved)
   local tensors = saved.tensors
   local progress = options.check(saved.path, "its progress", saved.training.progress, "table")
-  ---@cast progress dnn.Progress
+  ---@cast progress dnn.RunProgress
   snapshot.set_weights(solver.net, tensors)
   solver.optimizer:resume(saved.training.step, progress.status)
   local parameters, names = named_parameters(solver)

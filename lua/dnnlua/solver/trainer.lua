@@ -71,17 +71,6 @@ function Trainer:compile_whole()
   self.train = function(raw) self.heavy(raw) end
 end
 
----@param batch table as from table.pack
----@return dnn.Tensor[]
-local function tensors_of(batch)
-  local tensors = {}
-  map_nested(
-    batch,
-    function(item) tensors[#tensors + 1] = state.is_tensor(item) and item or nil end
-  )
-  return tensors
-end
-
 ---The prepared batch stays in one place, so that dead copies of it do not pile up.
 ---@param raw any
 ---@package
@@ -90,8 +79,8 @@ function Trainer:compile_parts(raw)
   local batch =
     table.pack(self:compile(function(given) return settings.train:prepare(given) end)(raw))
   local prepare = self:compile(function(given)
-    local fresh = tensors_of(table.pack(settings.train:prepare(given)))
-    for i, tensor in ipairs(tensors_of(batch)) do
+    local fresh = state.tensors_in(table.pack(settings.train:prepare(given)))
+    for i, tensor in ipairs(state.tensors_in(batch)) do
       tensor:copy_(fresh[i])
     end
   end)

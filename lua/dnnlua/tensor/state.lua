@@ -6,6 +6,7 @@ local Value = require "dnnlua.compile.views"
 local build = require "dnnlua.compile.build"
 local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
+local map_nested = require "dnnlua.compile.nested"
 local shapes = require "dnnlua.compile.shape"
 local trace = require "dnnlua.compile.trace"
 
@@ -131,6 +132,24 @@ function state.wrap(value, device)
   local own = { device = device, dtype = value.dtype, shape = value.shape, cell = cell }
   debug.setuservalue(tensor, own, 1)
   return tensor
+end
+
+---A tensor without data, which stands for an input while a function is traced.
+---@param shape dnn.Shape
+---@param dtype dnn.Dtype
+---@param device dnn.Device
+---@return dnn.Tensor
+function state.input(shape, dtype, device)
+  return state.wrap(Value.new { kind = "input", shape = shape, dtype = dtype }, device)
+end
+
+---The tensors in a list and in the plain tables that it holds, in a fixed order.
+---@param list table as from table.pack
+---@return dnn.Tensor[]
+function state.tensors_in(list)
+  local tensors = {}
+  map_nested(list, function(item) tensors[#tensors + 1] = state.is_tensor(item) and item or nil end)
+  return tensors
 end
 
 ---A tensor that shares memory with `tensor`.

@@ -16,6 +16,14 @@ function json.digits(number)
   return long:find "[.e]" and long or long .. ".0"
 end
 
+---A number without the digits that mean nothing, such as those that f32 does not have.
+---@param number number
+---@param digits? integer 6 by default
+---@return number
+function json.rounded(number, digits)
+  return tonumber(("%." .. (digits or 6) .. "g"):format(number)) or number
+end
+
 -- dkjson would round to 14 digits.
 local EXACT = { __tojson = function(boxed) return json.digits(boxed[1]) end }
 

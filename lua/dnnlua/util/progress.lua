@@ -12,15 +12,21 @@ local core = require "dnnlua.core"
 local Progress = {}
 Progress.__index = Progress
 
-local ERASE_LINE = "\r\27[K"
+Progress.ERASE_LINE = "\r\27[K"
+
 local BAR_CELLS, BAR_SECONDS, LINE_SECONDS = 24, 0.1, 10
+
+---Whether standard error is a terminal on which a line can be drawn again.
+---@return boolean
+function Progress.can_redraw()
+  return core.terminal_width(io.stderr) ~= nil and os.getenv "TERM" ~= "dumb"
+end
 
 ---@param title string
 ---@param total integer
 ---@return dnn.Progress
 function Progress.new(title, total)
-  local has_bar, now =
-    core.terminal_width(io.stderr) ~= nil and os.getenv "TERM" ~= "dumb", core.clock()
+  local has_bar, now = Progress.can_redraw(), core.clock()
   local due = has_bar and now or now + LINE_SECONDS
   return setmetatable(
     { title = title, total = total, has_bar = has_bar, started = now, due = due },
@@ -34,30 +40,19 @@ function Progress:show(done)
   if now < self.due then return end
   self.due = now + (self.has_bar and BAR_SECONDS or LINE_SECONDS)
   local left = math.ceil((now - self.started) * (total - done) / done)
-  local figures = ("%s of %s, %d:%02d left"):format(
-    commas(done),
-    commas(total),
-    left // 60,
-    left % 60
-  )
+  local time = ("%d:%02d"):format(left // 60, left % 60)
+  local figures = ("%s of %s, %s left"):format(commas(done), commas(total), time)
   if self.has_bar then
     local filled = BAR_CELLS * done // total
-    io.stderr:write(
-      ERASE_LINE,
-      self.title,
-      " [",
-      ("#"):rep(filled),
-      ("."):rep(BAR_CELLS - filled),
-      "] ",
-      figures
-    )
+    local bar = ("#"):rep(filled) .. ("."):rep(BAR_CELLS - filled)
+    io.stderr:write(Progress.ERASE_LINE, self.title, " [", bar, "] ", figures)
   else
     io.stderr:write(self.title, " ", figures, "\n")
   end
 end
 
 function Progress:__close()
-  if self.has_bar then io.stderr:write(ERASE_LINE) end
+  if self.has_bar then io.stderr:write(Progress.ERASE_LINE) end
 end
 
 return Progress

@@ -1,6 +1,5 @@
 -- Wires a definition's layers together, and makes a module for each as its bottoms' shapes become
 -- known. Blobs are never overwritten here: a layer that works in place makes a new one.
-local Value = require "dnnlua.compile.views"
 local autograd = require "dnnlua.ops.autograd"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
@@ -54,7 +53,7 @@ local function top_shapes(step, module)
   local _ <close> = scope(trace, "active", trace.new(device, "fp32"))
   local _ <close> = scope(autograd, "enabled", false)
   for i, blob in ipairs(step.bottoms) do
-    bottoms[i] = state.wrap(Value.new { kind = "input", shape = blob.shape, dtype = "f32" }, device)
+    bottoms[i] = state.input(blob.shape, "f32", device)
   end
   for i, top in ipairs { step.call(module, table.unpack(bottoms)) } do
     shapes[i] = top.shape

@@ -1,4 +1,5 @@
 -- A data layer's transform_param, as the loader's augmentation and normalisation.
+local Recipe = require "dnnlua.data.recipe"
 local augment = require "dnnlua.data.augment"
 local blobs = require "dnnlua.formats.caffe.blobs"
 local log = require "dnnlua.formats.caffe.log"
@@ -76,7 +77,7 @@ local function move(kind, range, ratio, size)
   fields.low, fields.high = table.unpack(range or { 1, 1 })
   fields.narrowest, fields.widest = table.unpack(ratio or { 1, 1 })
   fields.height, fields.width = table.unpack(size or { 0, 0 })
-  return setmetatable({ name = "a random resize", move = fields }, { __name = "dnn.AugmentStep" })
+  return Recipe.step("a random resize", fields)
 end
 
 ---NVCaffe's random resize, which it applies in both phases.

@@ -1,4 +1,5 @@
 -- A .data file, and the data sets that it names.
+local Recipe = require "dnnlua.data.recipe"
 local augment = require "dnnlua.data.augment"
 local box_sets = require "dnnlua.data.box_sets"
 local classes_of = require "dnnlua.formats.darknet.class_paths"
@@ -166,7 +167,7 @@ local function classifier_moves(settings)
   distortion.narrowest, distortion.widest = table.unpack(either_way(settings.aspect))
   local moves = {
     augment.resize { short_side = { math.min(low, high), math.max(low, high) } },
-    setmetatable({ name = "aspect", move = distortion }, { __name = "dnn.AugmentStep" }),
+    Recipe.step("aspect", distortion),
     augment.random_crop { size = side },
     augment.resize { size = { settings.height, settings.width } },
   }

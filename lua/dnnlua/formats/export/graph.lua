@@ -1,6 +1,5 @@
 -- A net at inference, as a list of nodes with fixed shapes for another runtime. What depends on no
 -- input is computed here, and ops that only differ in spelling become one.
-local Value = require "dnnlua.compile.views"
 local autograd = require "dnnlua.ops.autograd"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
@@ -99,7 +98,7 @@ local function dry_result(op, arguments)
   local _ <close> = scope(trace, "active", trace.new(cpu, "fp32"))
   local operands = map_nested(arguments, function(item)
     if not Graph.is_node(item) then return item end
-    return state.wrap(Value.new { kind = "input", shape = item.shape, dtype = item.dtype }, cpu)
+    return state.input(item.shape, item.dtype, cpu)
   end)
   return public.ops[op](table.unpack(operands, 1, operands.n))
 end
@@ -158,7 +157,7 @@ function Graph:follow(call, paths)
     known[own] = known[own] or own.device == cpu and item or state.transfer(item, cpu)
     return known[own]
   end
-  for _, input in ipairs(record.tensors_in(call.arguments)) do
+  for _, input in ipairs(state.tensors_in(call.arguments)) do
     known[state.of(input)] = self:add("input", input)
   end
   for _, step in ipairs(call.steps) do
@@ -171,7 +170,7 @@ function Graph:follow(call, paths)
     if result.strides then sliced[result.cell] = true end
   end
   self.layer, self.origin = "", "a result"
-  return map_nested(table.pack(table.unpack(record.tensors_in(call.results))), meaning)
+  return map_nested(table.pack(table.unpack(state.tensors_in(call.results))), meaning)
 end
 
 ---The default device must be the CPU.

@@ -13,8 +13,8 @@ local seal = require "dnnlua.formats.seal"
 
 local model = {}
 
----The key of the description in a file's metadata.
-model.KEY = "dnnlua"
+-- The key of the description in a file's metadata.
+local KEY = "dnnlua"
 
 ---@class dnn.SaveOptions Each is the net's own by default.
 ---@field input_shapes? dnn.Shape[] one for each input, without the batch
@@ -60,7 +60,7 @@ function model.save(net, path, settings)
     errors.raise("dnn.models.save: %s must end in .safetensors", path)
   end
   local description, tensors = model.describe(net, settings)
-  safetensors.save(path, tensors, { metadata = { [model.KEY] = json.encode(description) } })
+  safetensors.save(path, tensors, { metadata = { [KEY] = json.encode(description) } })
 end
 
 ---The model file that a path stands for: itself, or a run's result, best test or last checkpoint.
@@ -74,7 +74,7 @@ function model.find(path)
   end
   for _, file in ipairs(candidates) do
     if files.kind(file) == "file" and file:lower():find "%.safetensors$" then
-      return safetensors.metadata(file)[model.KEY] and file or nil
+      return safetensors.metadata(file)[KEY] and file or nil
     end
   end
 end
@@ -85,7 +85,7 @@ function model.load(path)
   local _ <close> = phase("reading " .. path)
   seal.check(path)
   local tensors, metadata = safetensors.load(path, function(tensor) return tensor end)
-  local text = metadata[model.KEY]
+  local text = metadata[KEY]
   local description = type(text) == "string" and json.decode(text)
   if not description then errors.raise("%s: its description of the net is damaged", path) end
   local is_built, net = pcall(build, description, tensors)

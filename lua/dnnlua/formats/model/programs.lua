@@ -5,7 +5,6 @@ local data = require "dnnlua.formats.model.data"
 local inputs = require "dnnlua.formats.model.inputs"
 local json = require "dnnlua.util.json"
 local options = require "dnnlua.util.options"
-local record = require "dnnlua.formats.model.record"
 local sizes = require "dnnlua.formats.model.sizes"
 local state = require "dnnlua.tensor.state"
 
@@ -69,7 +68,7 @@ local function encode(sample, around)
     if state.is_tensor(item) then return around.refer(item, layer) end
     return type(item) == "userdata" and { ["$device"] = true } or nil
   end
-  learn(record.tensors_in(call.arguments))
+  learn(state.tensors_in(call.arguments))
   for i, step in ipairs(call.steps) do
     layer = step.layer
     local with, like = data.encode_all(step.arguments, tag_of), numbers[step.dtype_of]

@@ -1,6 +1,5 @@
 -- Finds out what a net computes, by running it on tensors without data while watching the public
 -- ops and its modules. Nothing is computed, no random number is drawn, and the net stays as it was.
-local Value = require "dnnlua.compile.views"
 local autograd = require "dnnlua.ops.autograd"
 local core = require "dnnlua.core"
 local data = require "dnnlua.formats.model.data"
@@ -55,14 +54,6 @@ local active = {}
 local DEEPEST = 100
 
 local SIZE_READERS = { shape = true, size = true, numel = true }
-
----@param list table as from table.pack
----@return dnn.Tensor[] tensors those in tables too, in a fixed order
-function record.tensors_in(list)
-  local tensors = {}
-  map_nested(list, function(item) tensors[#tensors + 1] = state.is_tensor(item) and item or nil end)
-  return tensors
-end
 
 ---@param list table
 ---@return table copy since the caller may go on to change its tables
@@ -119,7 +110,7 @@ function Recorder:run(module, forward, ...)
   local step = { module = module, arguments = copied(table.pack(...)) }
   local call = { module = module, training = mode, arguments = copied(arguments), steps = {} }
   local results = self:enter(call, forward, arguments)
-  step.gives = record.tensors_in(results)
+  step.gives = state.tensors_in(results)
   if mode ~= self.training then step.training = mode end
   if self.call then self:add(step) end
   return table.unpack(results, 1, results.n)
@@ -199,7 +190,7 @@ function Recorder:trace(net, input_shapes)
     rawset(module, "forward", function(_, ...) return self:run(module, forward, ...) end)
   end
   for i, shape in ipairs(input_shapes) do
-    tensors[i] = state.wrap(Value.new { kind = "input", shape = shape, dtype = "f32" }, device)
+    tensors[i] = state.input(shape, "f32", device)
   end
   net(table.unpack(tensors))
 end
@@ -234,7 +225,7 @@ end
 ---@param given dnn.NetInputs
 ---@return dnn.Tensor[] results without data
 function record.results(net, given)
-  return record.tensors_in(record.inference(net, given, function() end).results)
+  return state.tensors_in(record.inference(net, given, function() end).results)
 end
 
 return record

@@ -174,7 +174,7 @@ local function run_step(step, readers)
   if step.op then return { public.ops[step.op](data.decode_all(step.with, readers)) } end
   local layer = data.decode(step.call, readers)
   local _ <close> = step.training ~= nil and scope(layer, "training", step.training) or nil
-  local tensors = record.tensors_in(table.pack(layer(data.decode_all(step.with, readers))))
+  local tensors = state.tensors_in(table.pack(layer(data.decode_all(step.with, readers))))
   if #tensors ~= (step.gives or 1) then
     errors.reject(
       "a layer",
@@ -194,7 +194,7 @@ end
 ---@return any ...
 function replay.run(programs, module, net, ...)
   local arguments = table.pack(...)
-  local program, values = choose(module, programs, arguments), record.tensors_in(arguments)
+  local program, values = choose(module, programs, arguments), state.tensors_in(arguments)
   local readers = with_members(module, net, {
     ["$value"] = function(number) return values[number] end,
     ["$dtype"] = function(number) return values[number].dtype end,
