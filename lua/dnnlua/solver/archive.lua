@@ -297,7 +297,8 @@ function Archive:tend(is_due)
   self.is_due = self.is_due or is_due or core.clock() >= self.due_at
   local may_wait = self.is_due and not devices.is_gpu(self.solver.device)
   self:collect_or_warn(may_wait and math.huge or 0)
-  if self.is_due and not self.writing and divergence.check(self.solver) then self:write() end
+  if not self.is_due or self.writing then return end
+  if divergence.check(self.solver, self.solver.optimizer:status()) then self:write() end
 end
 
 ---Writes a checkpoint and waits for it.

@@ -103,12 +103,12 @@ function divergence.raise(solver, sign)
   errors.raise(text .. "%s", sign, solver.archive and "; " .. solver.archive:whereabouts() or "")
 end
 
----Waits for the device.
 ---@param solver dnn.Solver
+---@param status dnn.OptimizerStatus
 ---@param last_loss? number the mean of the last steps, if the run ends here
 ---@return boolean went_ahead whether the last update did
-function divergence.check(solver, last_loss)
-  local skips, step = solver.optimizer:status().skipped_in_a_row, solver.step
+function divergence.check(solver, status, last_loss)
+  local skips, step = status.skipped_in_a_row, solver.step
   local ends_badly = last_loss ~= nil and last_loss - last_loss ~= 0
   if skips > MOST_SKIPS or ends_badly and skips >= math.min(MOST_LAST_SKIPS, step) then
     local place = solver.raw and origin(solver.settings, solver.raw)

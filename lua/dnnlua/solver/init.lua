@@ -153,29 +153,31 @@ end
 ---Waits for the device.
 ---@param name dnn.WindowName
 ---@return dnn.TrainRecord
+---@return dnn.OptimizerStatus
 ---@package
 function Solver:record(name)
-  local window = self.meter:read(name)
+  local window, status = self.meter:read(name), self.optimizer:status()
   local timed = window.batches - (window.earlier_batches or 0)
-  divergence.check(self, self:is_over() and window.loss or nil)
+  divergence.check(self, status, self:is_over() and window.loss or nil)
   return {
     step = self.step,
     epoch = self.epoch,
     loss = window.loss / window.batches,
     lr = self.optimizer:setting("lr", self.step - 1),
-    loss_scale = self.optimizer:has_loss_scale() and self.optimizer:status().loss_scale or nil,
+    loss_scale = self.optimizer:has_loss_scale() and status.loss_scale or nil,
     images_per_second = timed * self.settings.batch_size / window.seconds,
     data_wait = window.waited / window.seconds,
-  }
+  },
+    status
 end
 
 ---@package
 function Solver:log()
   if self.logged_step == self.step then return end
   self.logged_step = self.step
-  local record = self:record "log"
+  local record, status = self:record "log"
   self:announce("log", record)
-  self.health:check_skips(record, self.optimizer:status().skipped)
+  self.health:check_skips(record, status.skipped)
   self.health:check_training(record, self.meter:read "log", self.trainer.classes, self:is_over())
   self.meter:empty "log"
   self.due.log = core.clock() + LOG_SECONDS
@@ -193,7 +195,7 @@ end
 
 ---@package
 function Solver:draw()
-  self.display:draw(self:record "bar")
+  self.display:draw((self:record "bar"))
   self.meter:empty "bar"
   self.due.bar = core.clock() + BAR_SECONDS
 end
@@ -232,7 +234,7 @@ function Solver:after_update()
   if every and step % every == 0 or not every and self.news.logs then self:log() end
   if self.display.has_bar and core.clock() >= self.due.bar then self:draw() end
   if step % (settings.test_every or self.epoch_steps) == 0 then self:test() end
-  if step % self.epoch_steps == 0 then self:announce("epoch", self:record "epoch") end
+  if step % self.epoch_steps == 0 then self:announce("epoch", (self:record "epoch")) end
   self:take_news()
   if self:is_over() then return end
   if self.archive then
