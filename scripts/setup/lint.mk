@@ -3,7 +3,7 @@
 TOOLS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/dnnlua/lint
 export PATH := $(PATH):$(TOOLS)/conda/bin:$(TOOLS)/python/bin
 
-CONDA_TOOLS := stylua=2.5.2 lua-language-server=3.17.1
+CONDA_TOOLS := stylua=2.5.2 lua-language-server=3.17.1 oxlint=1.2.0
 PYTHON_TOOLS := ruff==0.17.8 mypy==2.5.0
 
 # $(call files,FOLDERS,PATTERN)
@@ -13,7 +13,7 @@ LUA := $(call files,lua scripts examples tests,*.lua)
 PYTHON := $(call files,scripts examples tests,*.py)
 PYTHON_SOURCE := $(filter-out tests/%,$(PYTHON))
 
-CHECKS := clang-format clang-tidy stylua luacheck lua-language-server api-reference \
+CHECKS := clang-format clang-tidy stylua luacheck lua-language-server api-reference oxlint \
 	$(if $(PYTHON),ruff) $(if $(PYTHON_SOURCE),mypy)
 
 .PHONY: lint format tools conda-tools python-tools $(CHECKS)
@@ -44,6 +44,12 @@ lua-language-server:
 
 api-reference:
 	@$(BUILD)/bin/dnnlua scripts/setup/api.lua check doc/api.md
+
+# A report's scripts share one scope, so they are checked as one file.
+oxlint:
+	@mkdir -p $(BUILD)/lint
+	@cat lua/dnnlua/report/page/*.js >$(BUILD)/lint/page.js
+	@report=$$(oxlint --no-ignore $(BUILD)/lint/page.js) || { echo "$$report"; exit 1; }
 
 ruff:
 	@ruff check --quiet --no-cache $(PYTHON)
