@@ -1,5 +1,5 @@
 -- dnn.data: the ways to get a data set.
-local delimited = require "dnnlua.data.delimited"
+local delimited = require "dnnlua.util.delimited"
 local files = require "dnnlua.util.files"
 local options = require "dnnlua.util.options"
 local phase = require "dnnlua.ranks.phase"
@@ -30,7 +30,7 @@ function data.open(path, settings)
   path = files.trim(options.check("dnn.data.open", "the path", path, "string"))
   local _ <close> = phase("opening " .. path)
   if type(settings) == "table" and type(settings.classes) == "string" then
-    settings = options.merge(settings, { classes = delimited.names(files.head(settings.classes)) })
+    settings = options.merge(settings, { classes = delimited.names(settings.classes) })
   end
   return reader_for(path).open(path, settings)
 end
