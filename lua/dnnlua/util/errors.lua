@@ -34,7 +34,8 @@ end
 ---@param folder? string only if the line's file is in a folder of this name, such as "scripts/"
 ---@return string
 function errors.without_place(problem, folder)
-  return (tostring(problem):gsub(" %([^()]*" .. (folder or "") .. "[^()/]*%.lua:%d+%)$", ""))
+  local file = folder and folder .. "[^()/]*" or ""
+  return (tostring(problem):gsub(" %([^()]*" .. file .. "%.lua:%d+%)$", ""))
 end
 
 ---@param format string

@@ -12,6 +12,7 @@ local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local lfs = require "lfs"
 local options = require "dnnlua.util.options"
+local tell = require "dnnlua.util.tell"
 local transfer = require "dnnlua.models.hub.transfer"
 
 local hub = {}
@@ -164,7 +165,7 @@ function hub.fetch(repository, name)
   end
   if not is_readable(cached) then report_missing(repository, name, why, is_refused) end
   if is_damaged(cached) then
-    io.stderr:write("dnnlua: ", cached, " has the wrong checksum, and the hub cannot be asked\n")
+    tell("%s has the wrong checksum, and the hub cannot be asked", cached)
   end
   return cached
 end
