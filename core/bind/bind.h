@@ -40,6 +40,10 @@ int bind_bounded_field(lua_State *L, int table, const char *name, int least, int
 bool bind_flag_field(lua_State *L, int table, const char *name);
 int bind_choice_field(lua_State *L, int table, const char *name, const char *const choices[]);
 
+// Set a field of the table on top of the stack.
+void bind_set_number(lua_State *L, const char *name, double value);
+void bind_set_integer(lua_State *L, const char *name, lua_Integer value);
+
 // Reads a list of integers and returns its length.
 int bind_integers(lua_State *L, int list, int64_t *values, int capacity);
 void bind_push_integers(lua_State *L, const int64_t *values, int count);

@@ -4,18 +4,12 @@
 
 enum { BOX_COLUMNS = 4 };
 
-static void set_number(lua_State *L, const char *name, float number) {
-    lua_pushnumber(L, number);
-    lua_setfield(L, -2, name);
-}
-
 static void push_detection(lua_State *L, const float *row, int column) {
     static const char *const NAMES[BOX_COLUMNS] = {"x", "y", "w", "h"};
     lua_createtable(L, 0, BOX_COLUMNS + 3);
-    for (int i = 0; i < BOX_COLUMNS; i++) set_number(L, NAMES[i], row[i]);
-    set_number(L, "score", row[column]);
-    lua_pushinteger(L, column - BOX_COLUMNS + 1);
-    lua_setfield(L, -2, "class");
+    for (int i = 0; i < BOX_COLUMNS; i++) bind_set_number(L, NAMES[i], row[i]);
+    bind_set_number(L, "score", row[column]);
+    bind_set_integer(L, "class", column - BOX_COLUMNS + 1);
 }
 
 static int suppress(lua_State *L) {

@@ -74,19 +74,15 @@ static int dock_seconds(lua_State *L) {
     return 1;
 }
 
-static void set_size(lua_State *L, const char *name, size_t bytes) {
-    lua_pushinteger(L, (lua_Integer)bytes);
-    lua_setfield(L, -2, name);
-}
-
 static int device_memory(lua_State *L) {
     dnn_device *device = bind_device(L, 1);
     lua_newtable(L);
-    set_size(L, "used", device->pool.used);
-    set_size(L, "cached", device->pool.cached);
-    set_size(L, "peak", device->pool.peak);
-    set_size(L, "workspace", device->workspace ? device->workspace->bytes : 0);
-    set_size(L, "free", device->backend->free_bytes(device));
+    bind_set_integer(L, "used", (lua_Integer)device->pool.used);
+    bind_set_integer(L, "cached", (lua_Integer)device->pool.cached);
+    bind_set_integer(L, "peak", (lua_Integer)device->pool.peak);
+    bind_set_integer(L, "workspace",
+                     (lua_Integer)(device->workspace ? device->workspace->bytes : 0));
+    bind_set_integer(L, "free", (lua_Integer)device->backend->free_bytes(device));
     return 1;
 }
 
@@ -109,5 +105,4 @@ void bind_open_device(lua_State *L) {
     };
     bind_class(L, DEVICE, methods);
     luaL_setfuncs(L, functions, 0);
-    bind_open_versions(L);
 }

@@ -70,6 +70,16 @@ int bind_choice_field(lua_State *L, int table, const char *name, const char *con
     return choice;
 }
 
+void bind_set_number(lua_State *L, const char *name, double value) {
+    lua_pushnumber(L, value);
+    lua_setfield(L, -2, name);
+}
+
+void bind_set_integer(lua_State *L, const char *name, lua_Integer value) {
+    lua_pushinteger(L, value);
+    lua_setfield(L, -2, name);
+}
+
 int bind_integers(lua_State *L, int list, int64_t *values, int capacity) {
     list = lua_absindex(L, list);
     luaL_checktype(L, list, LUA_TTABLE);
@@ -96,6 +106,7 @@ void bind_push_integers(lua_State *L, const int64_t *values, int count) {
 int luaopen_dnnlua_core(lua_State *L) {
     lua_newtable(L);
     bind_open_device(L);
+    bind_open_versions(L);
     bind_open_tensor(L);
     bind_open_program(L);
     bind_open_optimizer(L);

@@ -68,11 +68,6 @@ static int set_status(lua_State *L) {
     return 0;
 }
 
-static void set_integer(lua_State *L, const char *name, int value) {
-    lua_pushinteger(L, value);
-    lua_setfield(L, -2, name);
-}
-
 static int get_status(lua_State *L) {
     const dnn_tensor *block = open_optimizer(L)->control;
     dnn_device *device = block->storage->device;
@@ -80,14 +75,12 @@ static int get_status(lua_State *L) {
     bind_check(L,
                device->backend->download(device, &control, dnn_tensor_data(block), sizeof control));
     lua_newtable(L);
-    lua_pushnumber(L, control.loss_scale);
-    lua_setfield(L, -2, "loss_scale");
-    lua_pushnumber(L, control.gradient_norm);
-    lua_setfield(L, -2, "gradient_norm");
-    set_integer(L, "steps", control.steps);
-    set_integer(L, "skipped", control.skipped);
-    set_integer(L, "skipped_in_a_row", control.skipped_in_a_row);
-    set_integer(L, "since_rescale", control.since_rescale);
+    bind_set_number(L, "loss_scale", control.loss_scale);
+    bind_set_number(L, "gradient_norm", control.gradient_norm);
+    bind_set_integer(L, "steps", control.steps);
+    bind_set_integer(L, "skipped", control.skipped);
+    bind_set_integer(L, "skipped_in_a_row", control.skipped_in_a_row);
+    bind_set_integer(L, "since_rescale", control.since_rescale);
     return 1;
 }
 

@@ -34,13 +34,12 @@ static int cuda_versions(lua_State *L) {
     dnn_gpu_versions found;
     if (dnn_gpu_read_versions(&found) != DNN_OK) return bind_failure(L);
     lua_newtable(L);
-#define SET(field) (lua_pushinteger(L, found.field), lua_setfield(L, -2, #field))
-    SET(driver);
-    SET(toolkit);
-    SET(nvrtc);
-    SET(cublas);
-    SET(cudnn);
-    SET(cudnn_toolkit);
+    bind_set_integer(L, "driver", found.driver);
+    bind_set_integer(L, "toolkit", found.toolkit);
+    bind_set_integer(L, "nvrtc", found.nvrtc);
+    bind_set_integer(L, "cublas", found.cublas);
+    bind_set_integer(L, "cudnn", found.cudnn);
+    bind_set_integer(L, "cudnn_toolkit", found.cudnn_toolkit);
     return 1;
 }
 
