@@ -1,7 +1,6 @@
--- What all optimizers share: the loss scale, accumulation, and the call of the update primitive.
-local Value = require "dnnlua.compile.views"
+-- What all optimizers share: the loss scale, accumulation, and the parameters' running sums.
+local Update = require "dnnlua.optim.update"
 local autograd = require "dnnlua.ops.autograd"
-local build = require "dnnlua.compile.build"
 local core = require "dnnlua.core"
 local create = require "dnnlua.tensor.create"
 local errors = require "dnnlua.util.errors"
@@ -204,23 +203,6 @@ function Optimizer:resume(iteration, status)
   if self.engine then self.engine:set_status(self:resumed_status()) end
 end
 
----@class dnn.Update The update primitive's call, as it is put together.
----@field operands (dnn.Value|false)[]
----@field multipliers { rate: number, decay: number, delay: integer }[]
----@field results dnn.ResultSpec[]
----@field cells dnn.Cell[] one for each result
-
----@param update dnn.Update
----@param tensor? dnn.Tensor an operand that the primitive changes
-local function add_changed(update, tensor)
-  local value = tensor and state.value(tensor) or false
-  table.insert(update.operands, value)
-  if value then
-    table.insert(update.results, { shape = value.shape, dtype = value.dtype, base = value })
-    table.insert(update.cells, value.cell)
-  end
-end
-
 ---The parameters that an update changes, and their gradients, scaled and summed over the ranks.
 ---@return dnn.Tensor[] parameters
 ---@return dnn.Value[] gradients
@@ -245,50 +227,27 @@ function Optimizer:gradients()
   return parameters, sum.gradients(gradients, self.given.exchange_dtype, self.control.device)
 end
 
----@param update dnn.Update
----@param parameter dnn.Tensor
----@param gradient dnn.Value
----@package
-function Optimizer:add_slot(update, parameter, gradient)
-  local own = state.of(parameter)
-  local moments = self:moments_of(own)
-  add_changed(update, parameter)
-  table.insert(update.operands, gradient:original(true):dense())
-  add_changed(update, moments[1])
-  add_changed(update, moments[2])
-  add_changed(update, trace.depend(function() return own.cell.half end))
-  table.insert(
-    update.multipliers,
-    { rate = parameter.lr_mult, decay = parameter.decay_mult, delay = self.delays[own] }
-  )
-end
-
 ---@param ahead integer how many calls of `step` come before this one in the same run
 ---@package
 function Optimizer:update(ahead)
   local device = self:parameters()[1].device
   self:start(device, trace.active ~= nil and trace.active.precision == "fp16")
-  local update = { operands = {}, multipliers = {}, results = {}, cells = {} }
-  add_changed(update, self.control)
-  for _, name in ipairs { "lr", "momentum", "weight_decay" } do
-    local function provide()
+  local update = Update.new(
+    self.control,
+    function(name)
       return self:setting(name, self.iteration + (self.parts + ahead) // self.accumulate)
     end
-    table.insert(update.operands, trace.feed(device, "f32", provide))
-  end
+  )
   local parameters, gradients = self:gradients()
-  for i, parameter in ipairs(parameters) do
-    self:add_slot(update, parameter, gradients[i])
-  end
-  if #update.multipliers == 0 then
+  if #parameters == 0 then
     errors.raise("%s has no gradients to step with; call optimizer:backward(loss) first", self.name)
   end
-  local step = { kind = "update", optimizer = self.engine, multipliers = update.multipliers }
-  local results = Value.call(step, update.operands, update.results)
-  if not trace.active then build.now(device, results) end
-  for i, cell in ipairs(update.cells) do
-    state.advance(cell, results[i])
+  for i, parameter in ipairs(parameters) do
+    local own = state.of(parameter)
+    local moments = self:moments_of(own) -- this also settles its delay
+    update:add_slot(parameter, gradients[i], moments, self.delays[own])
   end
+  update:run(self.engine)
   self:zero_grad()
 end
 

@@ -18,9 +18,9 @@ local precision = require "dnnlua.precision"
 local random = require "dnnlua.ops.random"
 local ranks = require "dnnlua.ranks"
 local read_settings = require "dnnlua.solver.settings"
+local resume = require "dnnlua.solver.resume"
 local scope = require "dnnlua.util.scope"
 local signals = require "dnnlua.solver.signals"
-local snapshot = require "dnnlua.solver.snapshot"
 local team = require "dnnlua.solver.team"
 
 ---@class dnn.TrainRecord Means over a stretch of training.
@@ -101,8 +101,8 @@ function Solver:measure_run()
   self:go_to(done)
 end
 
+---Internal.
 ---@param step integer
----@package
 function Solver:go_to(step)
   self.step, self.logged_step = step, step
   self.epoch = math.min(step // self.epoch_steps + 1, self.epochs)
@@ -159,7 +159,7 @@ function Solver:record(name)
   local window, status = self.meter:read(name), self.optimizer:status()
   local timed = window.batches - (window.earlier_batches or 0)
   divergence.check(self, status, self:is_over() and window.loss or nil)
-  return {
+  local record = {
     step = self.step,
     epoch = self.epoch,
     loss = window.loss / window.batches,
@@ -167,8 +167,8 @@ function Solver:record(name)
     loss_scale = self.optimizer:has_loss_scale() and status.loss_scale or nil,
     images_per_second = timed * self.settings.batch_size / window.seconds,
     data_wait = window.waited / window.seconds,
-  },
-    status
+  }
+  return record, status
 end
 
 ---@package
@@ -302,18 +302,6 @@ function Solver:train_epoch()
   errors.raise("the training set ended after %d batches, fewer than its length promises", batch)
 end
 
----@param earlier dnn.Earlier
----@package
-function Solver:resume(earlier)
-  local latest, best = earlier.latest, earlier.best
-  self.judge.best = best and { score = best.training.score, weights = best.tensors }
-  if not latest or latest.training.step < self.step then return end
-  self.display:resumed(latest)
-  snapshot.restore(self, latest)
-  self.judge.latest = latest.training.score
-  self:go_to(latest.training.step)
-end
-
 ---What would fail at the first test fails here, before any time is spent.
 ---@package
 function Solver:begin()
@@ -353,23 +341,6 @@ function Solver:finish(started)
   return result
 end
 
----Leaves the net and the optimizer as the run did, since the script may go on with them.
----@param finished dnn.Checkpoint
----@param last? dnn.Checkpoint
----@return dnn.Result
----@package
-function Solver:recall(finished, last)
-  local result = finished.training.result --[[@as dnn.Result]]
-  if last then
-    snapshot.restore(self, last)
-    self:go_to(last.training.step)
-  end
-  self.was_stopped = result.steps < self.steps
-  snapshot.set_weights(self.net, finished.tensors)
-  self.display:already_finished(result, finished.path)
-  return result
-end
-
 ---Gives back what a run holds, however it ends.
 ---@package
 function Solver:__close()
@@ -387,8 +358,11 @@ function Solver:set_up()
   self.shadows = Shadows.new(self.settings)
   self.judge = Judge.new(self.settings, self.shadows)
   local earlier = team.share(self.archive and self.archive:survey(self.was_stopped) or {})
-  if earlier.finished then return self:recall(earlier.finished, earlier.latest) end
-  self:resume(earlier)
+  local result = resume(self, earlier)
+  if result then
+    self.was_stopped = result.steps < self.steps
+    return result
+  end
   self.trainer = Trainer.new(self.settings, self.meter.loss, self.shadows)
 end
 
