@@ -5,6 +5,7 @@ local export = require "dnnlua.formats.export"
 local files = require "dnnlua.util.files"
 local flags = require "dnnlua.cli.flags"
 local model_file = require "dnnlua.formats.model"
+local precision = require "dnnlua.precision"
 local preprocessing = require "dnnlua.data.preprocessing"
 local tell = require "dnnlua.util.tell"
 local zoo = require "dnnlua.models.zoo"
@@ -47,6 +48,9 @@ end
 local function main()
   refuse_to_overwrite_model()
   dnn.use "cpu" -- only constants are computed
+  if precision.is_forced() then
+    io.stderr:write "dnnlua: the file is in f32 whatever --precision says; its runtime chooses that\n"
+  end
   local net = flags.load_model(given)
   local settings = { batch_size = given.batch, opset = given.opset, softmax = given.softmax }
   settings.classes = flags.read_classes(given.classes)

@@ -53,7 +53,7 @@ local function parse_arguments()
   parser
     :option("--phase", "without --batch: the net's (default: TRAIN)")
     :choices { "TRAIN", "TEST" }
-  parser:option("--weights"):hidden(true) -- Caffe takes it; no weights change a time
+  parser:option("--weights", "with --batch: those of the model; like Caffe, it reads none without")
   local request = command.parse(parser)
   if not (zoo.has(request.model) or files.kind(request.model) or request.model:find "[./]") then
     parser:error("--model must be a file, or one of '" .. table.concat(zoo.list(), "', '") .. "'")
@@ -69,8 +69,9 @@ local function parse_arguments()
     or not request.is_caffe
   if needs_batch and not request.batch then parser:error "missing option '--batch'" end
   if request.batch then
-    flags.refuse(parser, request, "phase", "does not go with --batch; see --forward-only")
+    flags.refuse(parser, request, "phase log_dir", "does not go with --batch")
   end
+  if request.forward_only then flags.refuse(parser, request, "recompute", "is for backward") end
   if not request.is_caffe then
     flags.refuse(parser, request, "stage level dialect", "is only for a prototxt")
   end
@@ -89,10 +90,11 @@ end
 local function load_classifier(request)
   if request.gpu then command.use_device(request) end
   if not request.is_caffe then
-    return dnn.models.load(request.model, { classes = request.classes }):train() --[[@as dnn.Model]]
+    local net = dnn.models.load(request.model, request.weights, { classes = request.classes })
+    return net:train() --[[@as dnn.Model]]
   end
   local settings = { dialect = request.dialect, stages = request.stage, level = request.level }
-  local net = caffe_model.load(request.model, nil, settings)
+  local net = caffe_model.load(request.model, request.weights, settings)
   return net:replace_head(request.classes or net.class_count or 1)
 end
 

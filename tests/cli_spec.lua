@@ -23,6 +23,12 @@ describe("the dnnlua program", function()
     assert.same({ status = status, out = "", err = err }, dnnlua(words))
   end
 
+  it("names the flag that a wrong one may have meant", function()
+    local message =
+      "unknown option '--batch_size' (did you mean --batch?); see dnnlua predict --help"
+    assert_fails(2, message, { "predict", "--batch_size", "2" })
+  end)
+
   describe("runs", function()
     it("a script, with arg and ... as lua gives them", function()
       box:write("a.lua", "#!/usr/bin/env dnnlua\nprint(arg[-1], arg[0], arg[1], #arg, ...)")
@@ -145,7 +151,8 @@ describe("the dnnlua program", function()
       { { "--cpu=1" }, "--cpu takes no value" },
       { { "--cpu", "--gpu=0" }, "give only one --gpu or --cpu" },
       { { "--precision=fp8" }, '--precision needs fp32, tf32, bf16 or fp16, not "fp8"' },
-      { { "tiem" }, '"tiem" is neither a command nor a script' },
+      { { "tiem" }, '"tiem" is neither a command nor a script (did you mean time?)' },
+      { { "version" }, '"version" is neither a command nor a script' },
     } do
       it("wrong usage: " .. table.concat(case[1], " "), function()
         local words, problem = table.unpack(case)

@@ -152,6 +152,8 @@ function flags.explaining(action, ...)
   result =
     result:gsub('^dnn%.models%.load has no option "(%l-)s?";.*', "--%1 is only for a prototxt")
   local function flag(name) return "--" .. name:gsub("_", "-") end
+  local unfit = result:match '^dnn%.data%.open has no option "([%l_]+)"'
+  if unfit then result = flag(unfit) .. " is not for this kind of data set" end
   error(errors.without_place(result):gsub("{ ([%l_]+) = [.%l]+ }", flag), 0)
 end
 

@@ -1,5 +1,6 @@
 -- Reads the command line. argparse cannot, because it would not stop at the script's name.
 local commands = require "dnnlua.cli.commands"
+local likely = require("dnnlua.util.errors").likely
 
 local options = {}
 
@@ -145,6 +146,17 @@ local function names_script(word)
   return word == "-" or word:find "[./]" or (file and file:read(0))
 end
 
+---@param word string that is no command
+---@return string
+local function advice_on(word)
+  local names = {}
+  for i, command in ipairs(commands.list()) do
+    names[i] = command.name
+  end
+  local meant = likely(word, names)
+  return meant and (" (did you mean %s?)"):format(meant) or ""
+end
+
 ---@return dnn.cli.Request
 local function read(argv)
   local request, at = { code = {}, arguments = {} }, 1
@@ -162,7 +174,7 @@ local function read(argv)
   elseif names_script(name) then
     request.script, request.arguments = name, table.move(argv, at + 1, #argv, 1, {})
   else
-    refuse('"%s" is neither a command nor a script', name)
+    refuse('"%s" is neither a command nor a script%s', name, advice_on(name))
   end
   return request
 end

@@ -29,8 +29,9 @@ local data = {
 function data.open(path, settings)
   path = files.trim(options.check("dnn.data.open", "the path", path, "string"))
   local _ <close> = phase("opening " .. path)
-  if type(settings) == "table" and type(settings.classes) == "string" then
-    settings = options.merge(settings, { classes = delimited.names(settings.classes) })
+  local classes = type(settings) == "table" and settings.classes
+  if type(classes) == "string" then
+    settings = options.merge(settings or {}, { classes = delimited.names(classes) })
   end
   return reader_for(path).open(path, settings)
 end

@@ -45,7 +45,7 @@ function metatable:__tostring() return ("Solver at step %d of %d"):format(self.s
 ---@return dnn.Solver
 return function(given)
   local solver, face = new_solver(given), setmetatable({}, metatable)
-  local callbacks = solver.settings.callbacks
+  local callbacks = solver.settings.callbacks --[[@as table<string, function>]]
   for event, callback in pairs(callbacks) do
     callbacks[event] = function(_, ...) return callback(face, ...) end
   end

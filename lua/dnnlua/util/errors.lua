@@ -113,4 +113,15 @@ function errors.nearest(name, candidates)
   return best
 end
 
+---The nearest candidate, if it is near enough to have been meant.
+---@param name string
+---@param candidates string[]
+---@return string?
+function errors.likely(name, candidates)
+  local nearest = errors.nearest(name, candidates)
+  if not nearest then return nil end
+  local is_related = name:find(nearest, 1, true) or nearest:find(name, 1, true)
+  return (is_related or errors.distance(name, nearest) <= #name // 2) and nearest or nil
+end
+
 return errors

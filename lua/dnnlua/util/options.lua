@@ -104,14 +104,8 @@ end
 ---@param names string[]
 ---@return string
 local function suggest(key, names)
-  local nearest = type(key) == "string" and errors.nearest(key, names)
-  local is_near = nearest
-    and (
-      key:find(nearest, 1, true)
-      or nearest:find(key, 1, true)
-      or errors.distance(key, nearest) <= #key // 2
-    )
-  if is_near then return ('did you mean "%s"?'):format(nearest) end
+  local meant = type(key) == "string" and errors.likely(key, names)
+  if meant then return ('did you mean "%s"?'):format(meant) end
   return names[1] and "its options are " .. table.concat(names, ", ") or "it has none"
 end
 

@@ -17,11 +17,10 @@ function digits.file(folder, ...)
     local path = folder:gsub("/+$", "") .. "/" .. name
     if files.kind(path) then return path end
   end
-  errors.raise(
-    "%s has no %s, so it is not a DIGITS model job",
-    folder,
-    table.concat({ ... }, " or ")
-  )
+  local message = files.kind(folder .. "/run.json")
+      and "%s is a run's folder without %s; once it has a checkpoint, it serves predict, export and dnn.evaluate"
+    or "%s has no %s, so it is neither a run's folder nor a DIGITS model job"
+  errors.raise(message, folder, table.concat({ ... }, " or "))
   return folder
 end
 
