@@ -55,13 +55,24 @@ static const dnn_primitive *by_dtype(const dnn_op *op, const dnn_primitive *f32,
     return dtype == DNN_F32 ? f32 : dtype == DNN_F64 ? f64 : NULL;
 }
 
+// For the gradient of a strided 1x1 filter with fewer channels than a vector holds, oneDNN writes
+// past its scratchpad: https://github.com/uxlfoundation/oneDNN/issues/6035.
+static const dnn_primitive *conv_f32(const dnn_op *op) {
+    enum { WIDEST_VECTOR = 16 };
+    const dnn_window *window = &op->window;
+    bool is_unsafe = op->kind == DNN_CONV_FILTER && window->size[0] == 1 && window->size[1] == 1 &&
+                     (window->stride[0] > 1 || window->stride[1] > 1) &&
+                     dnn_conv_operands(op).w->shape[1] < WIDEST_VECTOR;
+    return is_unsafe ? &dnn_cpu_conv_f32 : &CONV_F32;
+}
+
 static const dnn_primitive *choose(const dnn_device *device, const dnn_op *op) {
     switch (op->kind) {
     case DNN_SWEEP: return op->sweep->wide ? &dnn_cpu_sweep_f64 : &dnn_cpu_sweep_f32;
     case DNN_MATMUL: return by_dtype(op, &MATMUL_F32, &dnn_cpu_matmul_f64);
     case DNN_CONV:
     case DNN_CONV_DATA:
-    case DNN_CONV_FILTER: return by_dtype(op, &CONV_F32, &dnn_cpu_conv_f64);
+    case DNN_CONV_FILTER: return by_dtype(op, conv_f32(op), &dnn_cpu_conv_f64);
     case DNN_LRN:
     case DNN_LRN_GRAD: return by_dtype(op, &dnn_cpu_lrn_f32, &dnn_cpu_lrn_f64);
     case DNN_GATHER: return &dnn_cpu_gather;
