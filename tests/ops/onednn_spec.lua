@@ -14,8 +14,14 @@ describe("a convolution on the CPU", function()
   it("has the gradient of a strided 1x1 filter with few channels", function()
     local box = Sandbox.new()
     finally(function() box:remove() end)
-    local outcome =
-      box:run { "DNNL_MAX_CPU_ISA=AVX2", "OMP_NUM_THREADS=1", shell.dnnlua, "--cpu", "-e", STRIDED_POINTS }
+    local outcome = box:run {
+      "DNNL_MAX_CPU_ISA=AVX2",
+      "OMP_NUM_THREADS=1",
+      shell.dnnlua,
+      "--cpu",
+      "-e",
+      STRIDED_POINTS,
+    }
     assert.equal(0, outcome.status, outcome.err)
     assert.is_true(tonumber(outcome.out) < 1e-4)
   end)
