@@ -4,6 +4,7 @@
 #include "base/numbers.h"
 #include "bind/bind.h"
 #include "program/check.h"
+#include "tensor/sweep.h"
 
 static const char PROGRAM[] = "dnn.Program";
 
@@ -66,6 +67,7 @@ static void read_operands(lua_State *L, int list, const dnn_device *device, dnn_
 static void read_op(lua_State *L, int step, const dnn_device *device, dnn_op *op) {
     op->kind = bind_choice_field(L, step, "kind", KINDS);
     op->tf32 = bind_flag_field(L, step, "tf32");
+    op->has_relu = bind_flag_field(L, step, "has_relu");
     lua_getfield(L, step, "operands");
     read_operands(L, step + 1, device, op);
     if (lua_getfield(L, step, "window") == LUA_TTABLE) read_window(L, step + 2, &op->window);
@@ -74,6 +76,19 @@ static void read_op(lua_State *L, int step, const dnn_device *device, dnn_op *op
     if (op->kind == DNN_SWEEP) bind_read_sweep(L, step, op);
     if (op->kind == DNN_UPDATE) bind_read_update(L, step, op);
     bind_check(L, dnn_op_check(op, device->is_host));
+}
+
+static void read_step(lua_State *L, int table, const dnn_device *device, dnn_step *step) {
+    read_op(L, table, device, &step->op);
+    if (bind_flag_field(L, table, "aside_until"))
+        step->aside_until = bind_int_field(L, table, "aside_until");
+    if (!dnn_has_epilogue(&step->op)) return;
+    lua_getfield(L, table, "epilogue");
+    step->epilogue = bind_allocate(L, 1, sizeof *step->epilogue);
+    dnn_op *sweep = &step->epilogue->op;
+    read_op(L, lua_gettop(L), device, sweep);
+    if (sweep->kind != DNN_SWEEP || sweep->sweep->fold_count > 0)
+        luaL_error(L, "an epilogue must be a sweep without folds");
 }
 
 static int new_program(lua_State *L) {
@@ -91,9 +106,7 @@ static int new_program(lua_State *L) {
     program->count = count;
     for (int i = 0; i < count; i++) {
         lua_rawgeti(L, 2, i + 1);
-        read_op(L, top + 1, device, &program->steps[i].op);
-        if (bind_flag_field(L, top + 1, "aside_until"))
-            program->steps[i].aside_until = bind_int_field(L, top + 1, "aside_until");
+        read_step(L, top + 1, device, &program->steps[i]);
         program->steps[i].op.tune = tune;
         program->steps[i].op.deterministic = deterministic;
         program->steps[i].op.most_workspace = workspace;

@@ -3,8 +3,10 @@
 
 typedef cudnnBackendDescriptor_t descriptor;
 
-enum { MOST_CONFIGS = 40, MOST_DESCRIPTORS = 8 + 2 * (1 + 2 * MOST_CONFIGS) };
-static const int64_t TENSOR_IDS[] = {'x', 'w', 'y'};
+enum { MOST_CONFIGS = 40, MOST_DESCRIPTORS = 32 + 3 * (1 + 2 * MOST_CONFIGS) };
+
+// The ids of a graph's tensors. Those from CONVOLVED on are virtual: they lie between operations.
+enum { X = 1, W, Y, BIAS, RESIDUAL, CONVOLVED, WITH_RESIDUAL, WITH_BIAS };
 
 typedef struct {
     gpu_candidates candidates;
@@ -69,12 +71,14 @@ static dnn_status make_tensor(descriptor_set *scaffold, const dnn_tensor *tensor
                               descriptor *out) {
     const int64_t *shape = tensor->shape, alignment = 16;
     const int64_t strides[] = {shape[1] * shape[2] * shape[3], 1, shape[1] * shape[3], shape[1]};
-    const cudnnDataType_t type = tensor->dtype == DNN_F32   ? CUDNN_DATA_FLOAT
-                                 : tensor->dtype == DNN_F16 ? CUDNN_DATA_HALF
-                                                            : CUDNN_DATA_BFLOAT16;
+    const bool is_virtual = id >= CONVOLVED;
+    const cudnnDataType_t type = tensor->dtype == DNN_F32 || is_virtual ? CUDNN_DATA_FLOAT
+                                 : tensor->dtype == DNN_F16             ? CUDNN_DATA_HALF
+                                                                        : CUDNN_DATA_BFLOAT16;
     return MAKE(scaffold, TENSOR, out, VALUES(TENSOR_DATA_TYPE, DATA_TYPE, 1, &type),
                 VALUES(TENSOR_DIMENSIONS, INT64, 4, shape),
                 VALUES(TENSOR_STRIDES, INT64, 4, strides), VALUES(TENSOR_UNIQUE_ID, INT64, 1, &id),
+                VALUES(TENSOR_IS_VIRTUAL, BOOLEAN, 1, &is_virtual),
                 VALUES(TENSOR_BYTE_ALIGNMENT, INT64, 1, &alignment));
 }
 
@@ -109,12 +113,12 @@ static const form FORMS[] = {
     [DNN_CONV_FILTER] = FORM(BACKWARD_FILTER, BWD_FILTER, X, DW, DY),
 };
 
-static dnn_status make_operation(descriptor_set *scaffold, const dnn_op *op, descriptor *out) {
+static dnn_status make_convolution(descriptor_set *scaffold, const dnn_op *op, descriptor y,
+                                   descriptor *out) {
     dnn_conv_roles tensors = dnn_conv_operands(op);
-    descriptor x, w, y, window;
-    DNN_TRY(make_tensor(scaffold, tensors.x, TENSOR_IDS[0], &x));
-    DNN_TRY(make_tensor(scaffold, tensors.w, TENSOR_IDS[1], &w));
-    DNN_TRY(make_tensor(scaffold, tensors.y, TENSOR_IDS[2], &y));
+    descriptor x, w, window;
+    DNN_TRY(make_tensor(scaffold, tensors.x, X, &x));
+    DNN_TRY(make_tensor(scaffold, tensors.w, W, &w));
     DNN_TRY(make_window(scaffold, &op->window, &window));
     const form *names = &FORMS[op->kind];
     const float one = 1, zero = 0;
@@ -126,6 +130,45 @@ static dnn_status make_operation(descriptor_set *scaffold, const dnn_op *op, des
                               {names->alpha, CUDNN_TYPE_FLOAT, 1, &one},
                               {names->beta, CUDNN_TYPE_FLOAT, 1, &zero},
                               {0}});
+}
+
+// y = x + weight * b, or y = relu(x) without a b.
+static dnn_status make_pointwise(descriptor_set *scaffold, descriptor x, descriptor b, float weight,
+                                 descriptor y, descriptor *out) {
+    const cudnnPointwiseMode_t mode = b ? CUDNN_POINTWISE_ADD : CUDNN_POINTWISE_RELU_FWD;
+    descriptor function;
+    DNN_TRY(MAKE(scaffold, POINTWISE, &function, VALUES(POINTWISE_MODE, POINTWISE_MODE, 1, &mode),
+                 VALUES(POINTWISE_MATH_PREC, DATA_TYPE, 1, &(cudnnDataType_t){CUDNN_DATA_FLOAT}),
+                 VALUES(POINTWISE_NAN_PROPAGATION, NAN_PROPOGATION, 1,
+                        &(cudnnNanPropagation_t){CUDNN_PROPAGATE_NAN})));
+    return MAKE(scaffold, OPERATION_POINTWISE, out,
+                PART(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, &function),
+                PART(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, &x),
+                PART(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, &y),
+                VALUES(OPERATION_POINTWISE_BDESC, BACKEND_DESCRIPTOR, b != NULL, &b), // or the end
+                VALUES(OPERATION_POINTWISE_ALPHA2, FLOAT, 1, &weight));
+}
+
+typedef struct {
+    descriptor operations[4];
+    int count;
+} operation_list;
+
+// The precompiled engines know just this series, so a residual that is absent gets a weight of 0.
+static dnn_status make_operations(descriptor_set *scaffold, const dnn_op *op, bool absorbs,
+                                  operation_list *out) {
+    const dnn_tensor *y = dnn_conv_operands(op).y;
+    descriptor t[WITH_BIAS + 1], *next = out->operations;
+    out->count = absorbs ? 3 + op->has_relu : 1;
+    for (int id = Y; id <= (absorbs ? WITH_BIAS : Y); id++)
+        DNN_TRY(make_tensor(scaffold, id == BIAS ? &op->operands[3] : y, id, &t[id]));
+    DNN_TRY(make_convolution(scaffold, op, t[absorbs ? CONVOLVED : Y], next++));
+    if (!absorbs) return DNN_OK;
+    float weight = op->operands[4].storage ? 1 : 0;
+    descriptor biased = t[op->has_relu ? WITH_BIAS : Y];
+    DNN_TRY(make_pointwise(scaffold, t[CONVOLVED], t[RESIDUAL], weight, t[WITH_RESIDUAL], next++));
+    DNN_TRY(make_pointwise(scaffold, t[WITH_RESIDUAL], t[BIAS], 1, biased, next++));
+    return op->has_relu ? make_pointwise(scaffold, biased, NULL, 0, t[Y], next) : DNN_OK;
 }
 
 // An engine's notes, as a set of bits.
@@ -204,14 +247,17 @@ static dnn_status add_candidates(gpu_device *gpu, const dnn_op *op, descriptor_s
 }
 
 static dnn_status execute(gpu_device *gpu, const dnn_op *op, descriptor_set *scaffold,
-                          descriptor plan, void *workspace) {
+                          descriptor plan, bool has_absorbed, void *workspace) {
+    static const int64_t ids[] = {X, W, Y, BIAS, RESIDUAL};
+    int count = has_absorbed ? RESIDUAL : Y;
     dnn_conv_roles tensors = dnn_conv_operands(op);
-    void *data[] = {dnn_tensor_data(tensors.x), dnn_tensor_data(tensors.w),
-                    dnn_tensor_data(tensors.y)};
+    dnn_epilogue epilogue = dnn_epilogue_operands(op);
+    void *y = dnn_tensor_data(tensors.y);
+    void *data[] = {dnn_tensor_data(tensors.x), dnn_tensor_data(tensors.w), y, epilogue.bias,
+                    epilogue.residual ? epilogue.residual : y};
     descriptor pack;
-    DNN_TRY(MAKE(scaffold, VARIANT_PACK, &pack,
-                 VALUES(VARIANT_PACK_UNIQUE_IDS, INT64, 3, TENSOR_IDS),
-                 VALUES(VARIANT_PACK_DATA_POINTERS, VOID_PTR, 3, data),
+    DNN_TRY(MAKE(scaffold, VARIANT_PACK, &pack, VALUES(VARIANT_PACK_UNIQUE_IDS, INT64, count, ids),
+                 VALUES(VARIANT_PACK_DATA_POINTERS, VOID_PTR, count, data),
                  VALUES(VARIANT_PACK_WORKSPACE, VOID_PTR, 1, &workspace)));
     CUDNN(cudnnSetStream(gpu->cudnn, gpu->stream));
     CUDNN(cudnnBackendExecute(gpu->cudnn, plan, pack));
@@ -221,25 +267,36 @@ static dnn_status execute(gpu_device *gpu, const dnn_op *op, descriptor_set *sca
 static dnn_status run(gpu_device *gpu, const dnn_op *op, const gpu_candidates *candidates,
                       int index, void *workspace) {
     descriptor_set scaffold = {0};
-    dnn_status status =
-        execute(gpu, op, &scaffold, ((const conv_plan *)candidates)->plans[index], workspace);
+    dnn_status status = execute(gpu, op, &scaffold, ((const conv_plan *)candidates)->plans[index],
+                                candidates->have_absorbed, workspace);
     dismantle(&scaffold);
     return status;
 }
 
-static dnn_status find_candidates(gpu_device *gpu, const dnn_op *op, descriptor_set *scaffold,
-                                  conv_plan *plan) {
-    descriptor operation, graph;
-    DNN_TRY(make_operation(scaffold, op, &operation));
+// An epilogue is not worth a kernel of last resort.
+static dnn_status search(gpu_device *gpu, const dnn_op *op, descriptor_set *scaffold, bool absorbs,
+                         conv_plan *plan) {
+    operation_list list;
+    descriptor graph;
+    DNN_TRY(make_operations(scaffold, op, absorbs, &list));
     if (gpu->dry) return DNN_OK;
     if (!gpu->cudnn) CUDNN(cudnnCreate(&gpu->cudnn));
     DNN_TRY(MAKE(scaffold, OPERATIONGRAPH, &graph,
                  VALUES(OPERATIONGRAPH_HANDLE, HANDLE, 1, &gpu->cudnn),
-                 PART(CUDNN_ATTR_OPERATIONGRAPH_OPS, &operation)));
-    add_candidates(gpu, op, scaffold, graph, CUDNN_HEUR_MODE_A, plan); // the fallback may yet work
-    if (plan->candidates.count == 0)
-        DNN_TRY(add_candidates(gpu, op, scaffold, graph, CUDNN_HEUR_MODE_FALLBACK, plan));
-    if (plan->candidates.count > 0) return DNN_OK;
+                 VALUES(OPERATIONGRAPH_OPS, BACKEND_DESCRIPTOR, list.count, list.operations)));
+    add_candidates(gpu, op, scaffold, graph, CUDNN_HEUR_MODE_A, plan); // another way may yet work
+    if (plan->candidates.count > 0 || absorbs) return DNN_OK;
+    return add_candidates(gpu, op, scaffold, graph, CUDNN_HEUR_MODE_FALLBACK, plan);
+}
+
+static dnn_status find_candidates(gpu_device *gpu, const dnn_op *op, descriptor_set *scaffold,
+                                  conv_plan *plan) {
+    gpu_candidates *candidates = &plan->candidates;
+    dnn_status status = dnn_has_epilogue(op) ? search(gpu, op, scaffold, true, plan) : DNN_OK;
+    if (gpu->dry) DNN_TRY(status); // on a card, the epilogue's sweep can stand in
+    candidates->have_absorbed = candidates->count > 0;
+    if (!candidates->have_absorbed) DNN_TRY(search(gpu, op, scaffold, false, plan));
+    if (candidates->count > 0 || gpu->dry) return DNN_OK;
     return dnn_fail("cuDNN has no kernel for this convolution in %s; try another precision",
                     dnn_dtype_names[op->operands[0].dtype]);
 }

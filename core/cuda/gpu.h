@@ -118,6 +118,7 @@ typedef struct gpu_candidates {
     dnn_status (*run)(gpu_device *gpu, const dnn_op *op, const struct gpu_candidates *self,
                       int index, void *workspace);
     int chosen;
+    bool have_absorbed; // they do the op's epilogue too
 } gpu_candidates;
 
 // Chooses the fastest by timing them, or as an earlier process did for the same `key`.

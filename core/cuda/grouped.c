@@ -65,6 +65,8 @@ static dnn_status prepare(dnn_device *device, dnn_step *step) {
     if (op->kind == DNN_CONV_FILTER)
         step->workspace = (size_t)(plan->shares * dnn_tensor_count(t.w)) * sizeof(float);
 
+    step->has_absorbed = dnn_has_epilogue(op) && op->has_relu && !op->operands[4].storage;
+
     const char *form = op->kind == DNN_CONV        ? "conv"
                        : op->kind == DNN_CONV_DATA ? "conv_data"
                                                    : "conv_filter";
@@ -76,6 +78,7 @@ static dnn_status prepare(dnn_device *device, dnn_step *step) {
                  (int)x[1], (int)t.w->shape[1], op->window.stride[0], (int)tile[0], (int)tile[1]);
     dnn_text_add(&source, "constexpr int X_H = %d, X_W = %d, Y_H = %d, Y_W = %d;\n", (int)x[2],
                  (int)x[3], (int)y[2], (int)y[3]);
+    dnn_text_add(&source, "constexpr bool HAS_EPILOGUE = %d;\n", step->has_absorbed);
     return gpu_request(gpu, &source, "grouped.cu", &plan->module);
 }
 
@@ -83,9 +86,13 @@ static dnn_status run(dnn_device *device, const dnn_step *step, void *workspace)
     gpu_device *gpu = gpu_enter(device);
     const grouped_plan *plan = step->plan;
     dnn_conv_roles t = dnn_conv_operands(&step->op);
-    gpu_grouped_arguments arguments = {dnn_tensor_data(t.x), dnn_tensor_data(t.w),
-                                       dnn_tensor_data(t.y), workspace,
-                                       plan->tiles,          plan->shares};
+    gpu_grouped_arguments arguments = {dnn_tensor_data(t.x),
+                                       dnn_tensor_data(t.w),
+                                       dnn_tensor_data(t.y),
+                                       dnn_epilogue_operands(&step->op).bias,
+                                       workspace,
+                                       plan->tiles,
+                                       plan->shares};
     gpu_grid grid = {plan->slabs * plan->shares, {GPU_SLAB_THREADS, 1, 1}};
     DNN_TRY(gpu_launch(gpu, plan->module, "grouped", grid, &arguments));
     if (step->op.kind != DNN_CONV_FILTER) return DNN_OK;

@@ -50,6 +50,20 @@ static dnn_status describe_product(const dnn_op *op, matmul_plan *plan) {
     return DNN_OK;
 }
 
+// In the transposed result, the channels are the rows, which is where cuBLASLt adds a bias.
+static dnn_status describe_epilogue(const dnn_op *op, cublasLtMatmulDesc_t product) {
+    dnn_epilogue epilogue = dnn_epilogue_operands(op);
+    SET(MatmulDesc, product, MATMUL_DESC_EPILOGUE, uint32_t,
+        epilogue.mask  ? CUBLASLT_EPILOGUE_RELU_AUX_BIAS
+        : op->has_relu ? CUBLASLT_EPILOGUE_RELU_BIAS
+                       : CUBLASLT_EPILOGUE_BIAS);
+    SET(MatmulDesc, product, MATMUL_DESC_BIAS_POINTER, void *, epilogue.bias);
+    if (!epilogue.mask) return DNN_OK;
+    SET(MatmulDesc, product, MATMUL_DESC_EPILOGUE_AUX_POINTER, void *, epilogue.mask);
+    SET(MatmulDesc, product, MATMUL_DESC_EPILOGUE_AUX_LD, int64_t, op->operands[2].shape[2]);
+    return DNN_OK;
+}
+
 // The largest power of two, up to 256, that divides the address of every row.
 static uint32_t alignment(const dnn_tensor *tensor) {
     int64_t strides = dnn_leading_stride(tensor) | (tensor->shape[0] > 1 ? tensor->stride[0] : 0);
@@ -74,22 +88,24 @@ static dnn_status describe_preference(const dnn_op *op, cublasLtMatmulPreference
 static dnn_status run(gpu_device *gpu, const dnn_op *op, const gpu_candidates *candidates,
                       int index, void *workspace) {
     matmul_plan *plan = (matmul_plan *)candidates;
-    const float one = 1, zero = 0;
+    void *residual = candidates->have_absorbed ? dnn_epilogue_operands(op).residual : NULL;
+    const float one = 1, beta = residual ? 1 : 0;
     void *a = dnn_tensor_data(&op->operands[0]), *b = dnn_tensor_data(&op->operands[1]);
     void *c = dnn_tensor_data(&op->operands[2]);
+    if (candidates->have_absorbed) DNN_TRY(describe_epilogue(op, &plan->product));
     CUBLAS(cublasLtMatmul(gpu->cublas, &plan->product, &one, b, &plan->layouts[1], a,
-                          &plan->layouts[0], &zero, c, &plan->layouts[2], c, &plan->layouts[2],
-                          &plan->results[index].algo, workspace, candidates->workspace[index],
-                          gpu->stream));
+                          &plan->layouts[0], &beta, residual ? residual : c, &plan->layouts[2], c,
+                          &plan->layouts[2], &plan->results[index].algo, workspace,
+                          candidates->workspace[index], gpu->stream));
     return DNN_OK;
 }
 
-static dnn_status make_plan(gpu_device *gpu, const dnn_op *op, const char *key,
-                            gpu_candidates *candidates) {
-    matmul_plan *plan = (matmul_plan *)candidates;
+static dnn_status find_candidates(gpu_device *gpu, const dnn_op *op, bool absorbs,
+                                  matmul_plan *plan) {
+    gpu_candidates *candidates = &plan->candidates;
     cublasLtMatmulPreferenceOpaque_t wishes;
-    candidates->run = run;
     DNN_TRY(describe_product(op, plan));
+    if (absorbs) DNN_TRY(describe_epilogue(op, &plan->product));
     DNN_TRY(describe_preference(op, &wishes));
     if (gpu->dry) return DNN_OK;
     if (!gpu->cublas) CUBLAS(cublasLtCreate(&gpu->cublas));
@@ -103,6 +119,16 @@ static dnn_status make_plan(gpu_device *gpu, const dnn_op *op, const char *key,
     if (candidates->count == 0) return dnn_fail("cuBLASLt has no kernel for this matrix product");
     for (int i = 0; i < candidates->count; i++)
         candidates->workspace[i] = plan->results[i].workspaceSize;
+    return DNN_OK;
+}
+
+static dnn_status make_plan(gpu_device *gpu, const dnn_op *op, const char *key,
+                            gpu_candidates *candidates) {
+    matmul_plan *plan = (matmul_plan *)candidates;
+    candidates->run = run;
+    candidates->have_absorbed =
+        dnn_has_epilogue(op) && find_candidates(gpu, op, true, plan) == DNN_OK;
+    if (!candidates->have_absorbed) DNN_TRY(find_candidates(gpu, op, false, plan));
     return gpu_tune(gpu, op, key, candidates);
 }
 

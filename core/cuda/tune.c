@@ -13,6 +13,7 @@ static void describe_op(const dnn_op *op, dnn_text *key) {
     dnn_text_add(key, "op %d tf32 %d tune %d groups %d", op->kind, op->tf32, op->tune,
                  window->groups);
     dnn_text_add(key, " workspace %zu deterministic %d", op->most_workspace, op->deterministic);
+    if (op->has_relu) dnn_text_add(key, " relu");
     for (int i = 0; i < 2; i++)
         dnn_text_add(key, " window %d %d %d %d", window->stride[i], window->dilation[i],
                      window->pad_before[i], window->pad_after[i]);
@@ -45,6 +46,7 @@ dnn_status gpu_prepare_chosen(dnn_device *device, dnn_step *step, size_t bytes,
     }
     const gpu_candidates *plan = step->plan = memo->value;
     step->workspace = plan->workspace[plan->chosen];
+    step->has_absorbed = plan->have_absorbed;
     return DNN_OK;
 }
 

@@ -16,13 +16,16 @@ static const dnn_primitive *choose(const dnn_device *device, const dnn_op *op) {
     return device->is_linked ? &device->backend->link->all_reduce : &dnn_all_reduce_on_host;
 }
 
+static bool needs_epilogue(const dnn_step *step) { return step->epilogue && !step->has_absorbed; }
+
 static dnn_status prepare_step(dnn_device *device, dnn_step *step) {
     drop_plan(step);
     step->primitive = choose(device, &step->op);
     if (!step->primitive)
         return dnn_fail("%s cannot compute this op in %s", device->name,
                         dnn_dtype_names[step->op.operands[0].dtype]);
-    return step->primitive->prepare ? step->primitive->prepare(device, step) : DNN_OK;
+    if (step->primitive->prepare) DNN_TRY(step->primitive->prepare(device, step));
+    return needs_epilogue(step) ? prepare_step(device, step->epilogue) : DNN_OK;
 }
 
 static dnn_status reserve_workspace(const dnn_program *program) {
@@ -44,8 +47,9 @@ dnn_status dnn_program_prepare(dnn_program *program) {
 
 static dnn_status run_step(const dnn_program *program, const dnn_step *step) {
     char *workspace = program->device->workspace->data;
-    return step->primitive->run(program->device, step,
-                                step->aside_until ? workspace + program->workspace : workspace);
+    DNN_TRY(step->primitive->run(program->device, step,
+                                 step->aside_until ? workspace + program->workspace : workspace));
+    return needs_epilogue(step) ? run_step(program, step->epilogue) : DNN_OK;
 }
 
 // These three are the ways to run all steps.
@@ -135,16 +139,20 @@ dnn_status dnn_program_profile(dnn_program *program, double *seconds) {
     return DNN_OK;
 }
 
+static void release_step(dnn_step *step) {
+    dnn_op *op = &step->op;
+    drop_plan(step);
+    for (int i = 0; i < op->count; i++) dnn_tensor_release(&op->operands[i]);
+    free(op->operands);
+    free(op->sweep);
+    free(op->update);
+    if (step->epilogue) release_step(step->epilogue);
+    free(step->epilogue);
+}
+
 void dnn_program_release(dnn_program *program) {
     drop_recording(program->device, &program->recording);
-    for (int i = 0; i < program->count; i++) {
-        dnn_op *op = &program->steps[i].op;
-        drop_plan(&program->steps[i]);
-        for (int k = 0; k < op->count; k++) dnn_tensor_release(&op->operands[k]);
-        free(op->operands);
-        free(op->sweep);
-        free(op->update);
-    }
+    for (int i = 0; i < program->count; i++) release_step(&program->steps[i]);
     free(program->steps);
     *program = (dnn_program){0};
 }

@@ -19,8 +19,10 @@ struct dnn_step {
     dnn_op op;
     const dnn_primitive *primitive;
     void *plan;
-    int aside_until;  // if not 0, it may run beside the steps before that one, counted from 1
-    size_t workspace; // the scratch bytes that `run` needs
+    int aside_until;    // if not 0, it may run beside the steps before that one, counted from 1
+    size_t workspace;   // the scratch bytes that `run` needs
+    dnn_step *epilogue; // the op's epilogue, if it has one, as a sweep to run next
+    bool has_absorbed;  // `prepare` sets it if `run` does the epilogue too
 };
 
 // Uploads that overlap the device's other work.

@@ -50,6 +50,7 @@ typedef struct {
     bool tf32;             // f32 products may round their inputs to 10 bits
     bool tune;             // the op will run many times, so timing the alternatives pays
     bool deterministic;    // a way whose sums vary between runs is not even a last resort
+    bool has_relu;         // at the end of its epilogue
     size_t most_workspace; // that a library may use, if it has a way with so little
     dnn_window window;
     dnn_lrn lrn;
@@ -68,6 +69,23 @@ static inline dnn_conv_roles dnn_conv_operands(const dnn_op *op) {
     if (op->kind == DNN_CONV_DATA) return (dnn_conv_roles){&t[2], &t[1], &t[0]};
     if (op->kind == DNN_CONV_FILTER) return (dnn_conv_roles){&t[0], &t[2], &t[1]};
     return (dnn_conv_roles){&t[0], &t[1], &t[2]};
+}
+
+// A matmul or a forward convolution may have three more operands after its result y, for the
+// epilogue y = y + bias + residual, and then ReLU. The bias has one number for each channel. All
+// are dense and of y's dtype, but for the mask, whose bits say where ReLU's input was positive.
+typedef struct {
+    void *bias, *residual, *mask; // the last two may be NULL
+} dnn_epilogue;
+
+static inline bool dnn_has_epilogue(const dnn_op *op) {
+    return (op->kind == DNN_MATMUL || op->kind == DNN_CONV) && op->count == 6;
+}
+
+static inline dnn_epilogue dnn_epilogue_operands(const dnn_op *op) {
+    const dnn_tensor *t = op->operands;
+    if (!dnn_has_epilogue(op)) return (dnn_epilogue){0};
+    return (dnn_epilogue){dnn_tensor_data(&t[3]), dnn_tensor_data(&t[4]), dnn_tensor_data(&t[5])};
 }
 
 // A pool's tensors by role. `x` and `y` are the gradients in a backward op. The vectors have an f32

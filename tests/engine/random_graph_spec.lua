@@ -1,4 +1,5 @@
 -- Random programs, run at once and compiled. They are in f64, so that only a real fault shows.
+local absorb = require "dnnlua.compile.absorb"
 local build = require "dnnlua.compile.build"
 local dnn = require "dnnlua"
 local expect = require "tests.support.expect"
@@ -23,6 +24,8 @@ local function chooser(seed)
 end
 
 local function full(x) return x:expand(4, 4, 4, 4) end
+
+local function corner(x) return full(x):slice(3, 1, 1):slice(4, 1, 1) end
 
 -- One entry or all four of a dimension, so that the slice broadcasts with everything else.
 local function some_slice(pick, x)
@@ -54,6 +57,7 @@ local OPS = {
   function(_, a, b)
     return dnn.ops.conv2d(full(a), full(b):tanh(), nil, { pad = 1, stride = 4 }) / 9
   end,
+  function(_, a, b) return dnn.ops.conv2d(full(a), corner(b):tanh()) * 0.5 + corner(b)[1] end,
   function(_, a) return dnn.ops.batch_norm(full(a), nil, nil, { eps = 0.1 }) end,
   function(_, a) return dnn.ops.avg_pool2d(full(a), 3, { pad = 1, stride = 1 }) end,
   function(_, a) return dnn.ops.dropout(a, 0.25) end,
@@ -158,6 +162,8 @@ end
 
 local function check(make)
   local _ <close> = scope(build, "poisons", true)
+  local _ <close> = scope(absorb, "LEAST_COUNT", 1)
+  local _ <close> = scope(absorb.DTYPES, "f64", true)
   for seed = 1, PROGRAMS do
     local compiled = observe(make, seed, dnn.compile)
     for i, wanted in ipairs(observe(make, seed, function(step) return step end)) do

@@ -30,6 +30,7 @@ enum {
 
 typedef struct {
     void *x, *w, *y; // or their gradients
+    void *bias;
     float *partials;
     long long tiles, shares; // the tiles of each slab are shared out among that many blocks
 } gpu_grouped_arguments;

@@ -6,7 +6,8 @@
 // at a time on the tensor cores. Blocks stay for many tiles, so filters stay in registers.
 //
 // grouped.c defines T, the channels C, the groups' WIDTH, the STRIDE, the sizes of x and y, the
-// tile's size in pixels of y, and which of the three to compute. The pad is 1.
+// tile's size in pixels of y, which of the three to compute, and whether a bias and ReLU
+// follow. The pad is 1.
 #include "cuda/kernels/arguments.h"
 #include "cuda/kernels/pack.cuh"
 
@@ -135,6 +136,9 @@ inline int corner(int first, int columns, int step) {
 inline void conv(const gpu_grouped_arguments &arguments) {
     __shared__ Window<X_H, X_W, X_ROWS, X_COLUMNS> x;
     const Filters<false> filters((const T *)arguments.w);
+    Pack<T, 4> bias = {};
+    if (HAS_EPILOGUE && warp_start() < C)
+        bias = Pack<T, 4>::load((const T *)arguments.bias + warp_start() + lane() % 4 * 4);
     EACH_TILE (index, arguments.tiles) {
         const Tile tile(index);
         x.start_copy((const T *)arguments.x, tile.image, tile.top * STRIDE - 1,
@@ -145,6 +149,10 @@ inline void conv(const gpu_grouped_arguments &arguments) {
             float sums[2][4] = {};
             UNROLLED (int tap = 0; tap < TAPS; tap++)
                 filters.apply(tap, x.fragments<false>(start + tap / 3 * X_COLUMNS + tap % 3), sums);
+            UNROLLED (int i = 0; i < 8 * HAS_EPILOGUE; i++) {
+                const float sum = sums[i / 4][i % 4] + bias[i / 4 * 2 + i % 2];
+                sums[i / 4][i % 4] = sum < 0 ? 0 : sum;
+            }
             store<Y_H, Y_W, 1>((T *)arguments.y, tile.image, tile.top, tile.left, first, sums);
         }
         __syncthreads();

@@ -1,4 +1,5 @@
 -- Runs the passes, from a graph of values to a program: for one run at once, or for many.
+local absorb = require "dnnlua.compile.absorb"
 local budget = require "dnnlua.compile.budget"
 local core = require "dnnlua.core"
 local devices = require "dnnlua.device"
@@ -134,7 +135,9 @@ local arenas = setmetatable({}, { __mode = "v" })
 ---@return dnn.Build?
 ---@return dnn.MemoryPlan
 function build.reusable(device, outputs, effects, wishes)
-  local graph = prune(table.move(effects, 1, #effects, #outputs + 1, { table.unpack(outputs) }))
+  local roots = table.move(effects, 1, #effects, #outputs + 1, { table.unpack(outputs) })
+  local graph = prune(roots)
+  if absorb.all(graph, roots, devices.is_gpu(device)) then graph = prune(roots) end
   local stored = materialise(graph, outputs, devices.is_gpu(device))
   local arena = arenas[device] or core.empty(device, "u8", { 1 })
   local kernels, blocks, memory = budget.fit(

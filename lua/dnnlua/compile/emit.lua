@@ -122,6 +122,7 @@ return function(kernels, stored, locator)
     local locate = locator(i)
     if kernel.call then
       steps[i], ended_at_end = call_step(kernel.call, locate), true
+      steps[i].epilogue = kernel.call.epilogue and sweep_step(kernel.call.epilogue, stored, locate)
     else
       steps[i] = sweep_step(kernel, stored, locate)
       -- Each large sweep starts where the last kernel ended, since that part is still in cache.

@@ -63,6 +63,9 @@ local function repeat_of(value, writer, stored)
   local kernel = { results = { value }, repeats = { [value] = true } }
   if value.kind == "result" and not value.base and #writer.results == 1 then
     kernel.call, kernel.reads = writer.call, writer.reads
+  elseif value.kind == "result" and writer.call.epilogue and not value.is_mask then
+    kernel.call, kernel.reads, kernel.results = writer.call, writer.reads, writer.results
+    kernel.repeats[writer.results[2]] = true
   elseif value.kind == "map" then
     local expression = expressions.of(value, stored)
     kernel.shape, kernel.wide, kernel.reads = value.shape, writer.wide, {}

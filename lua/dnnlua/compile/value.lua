@@ -21,13 +21,13 @@ local shapes = require "dnnlua.compile.shape"
 ---| "result"   # of the call that is its input; in the memory of `base`, if it has one
 
 ---@class dnn.Value
----@field id integer the order of creation, which is an order of evaluation
+---@field id number the order of creation, which is an order of evaluation
 ---@field kind dnn.ValueKind
 ---@field shape dnn.Shape
 ---@field dtype dnn.Dtype
 ---@field inputs dnn.Value[]
 ---@field device? dnn.Device
----@field stage integer values of one stage and shape can be computed in one sweep
+---@field stage number values of one stage and shape can be computed in one sweep
 ---@field fn? string
 ---@field number? number
 ---@field is_mask? boolean it is 0 or 1
@@ -45,6 +45,7 @@ local shapes = require "dnnlua.compile.shape"
 ---@field step? table a call's attributes
 ---@field operands? (dnn.Value|false)[] a call's, results included
 ---@field results? dnn.Value[]
+---@field epilogue? dnn.Kernel a sweep over a call's result that counts as part of the call
 ---@field seen_as? dnn.Shape the row-major shape under which a call writes this result
 ---@field site dnn.Site
 ---@field origin? table how an op made it, for later ops that can then take a shortcut
@@ -61,7 +62,7 @@ Value.__index = Value
 ---@alias dnn.Operand dnn.Value|number
 
 local NONE, SCALAR = {}, {}
-local last_id = 0
+local last_id, id_step = 0, 1 ---@type number, number
 
 ---@type table<string, integer>
 local FLOAT_WIDTH = { f16 = 2, bf16 = 2, f32 = 4, f64 = 8 }
@@ -76,7 +77,7 @@ Value.current_site = {}
 ---@param value table
 ---@return dnn.Value
 function Value.new(value)
-  last_id = last_id + 1
+  last_id = last_id + id_step
   value.id, value.inputs, value.stage = last_id, value.inputs or NONE, 0
   value.site = Value.current_site
   for _, input in ipairs(value.inputs) do
@@ -88,6 +89,19 @@ function Value.new(value)
     if not of_memory then value.stage = last_id end
   end
   return setmetatable(value, Value)
+end
+
+---Until the result is closed, new values come just before `later` in the order of evaluation.
+---@param later dnn.Value
+---@param site dnn.Site
+---@return table
+function Value.inserting_before(later, site)
+  local usual_id, usual_site = last_id, Value.current_site
+  last_id, id_step, Value.current_site = later.id - 1, 2 ^ -10, site
+  local function restore()
+    last_id, id_step, Value.current_site = usual_id, 1, usual_site
+  end
+  return setmetatable({}, { __close = restore })
 end
 
 ---@param operand dnn.Operand
