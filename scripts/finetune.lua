@@ -36,7 +36,7 @@ local OPTIONS = {
   head_lr_mult = { "amount", 5 },
   layer_decay = { "fraction", 1 },
   weight_decay = { "amount", 0.05 },
-  freeze = { "table" },
+  freeze = { "string|table" },
   head_only = { "boolean", false },
   freeze_batch_norm = { "boolean", false },
   flip = { "boolean", true },
@@ -122,7 +122,7 @@ local function open_data(how, settings)
     { skip_bad = settings.skip_bad, classes = settings.classes }
   )
   if #train.classes < 2 then
-    error(settings.data .. " has one class, and a classifier needs two", 0)
+    errors.raise("%s has one class, and a classifier needs two", settings.data)
   end
   if val and settings.val_share then
     say(settings, "%s has a val set of its own, so no share is held out", settings.data)
@@ -149,7 +149,7 @@ local function set_input(model, val)
   local fits, problem = errors.try(outputs.are_probabilities, model) -- which tries the shapes
   if fits then return end
   local message = "the model is made for %dx%d, and does not take %dx%d; leave out --size: %s"
-  error(message:format(own[3], own[2], val.shape[3], val.shape[2], problem), 0)
+  errors.raise(message, own[3], own[2], val.shape[3], val.shape[2], errors.without_place(problem))
 end
 
 ---@param model dnn.Model
@@ -186,7 +186,8 @@ local function default_rate(model)
   end
   table.sort(sizes)
   local rate = tonumber(("%.1e"):format(RELATIVE_RATE * sizes[#sizes // 2 + 1])) or 0
-  return rate > 0 and rate or error("most of the model's weights are 0; give it --weights", 0)
+  if rate <= 0 then errors.raise "most of the model's weights are 0; give it --weights" end
+  return rate
 end
 
 ---At their usual pace, batch norm's statistics would still be the old images' when a short epoch
@@ -206,7 +207,7 @@ end
 local function finetune(given)
   local settings = options.read("finetune", given, OPTIONS)
   if files.are_same(settings.data, settings.out) then
-    error("--out is the data's folder; give the run one of its own", 0)
+    errors.raise "--out is the data's folder; give the run one of its own"
   end
   if type(settings.classes) == "string" then
     settings.classes = flags.read_classes(settings.classes)
@@ -214,7 +215,7 @@ local function finetune(given)
   dnn.seed(settings.seed)
   local reader, model = reader_for(settings.data), load_model(settings)
   if yolo.is_detector(model) then
-    error("the model is a detector; `dnnlua detector train` fine-tunes those", 0)
+    errors.raise "the model is a detector; `dnnlua detector train` fine-tunes those"
   end
   local origin = type(settings.model) == "string" and describe_origin(model, settings.model) or nil
   -- Image files are read with any model's channels, but IDX and CIFAR files have their own.

@@ -1,4 +1,11 @@
 -- The recipe of `dnnlua finetune` as a function. It lives with the scripts, which users copy.
-local path = require("dnnlua.util.places").scripts .. "finetune.lua"
+local files = require "dnnlua.util.files"
+local places = require "dnnlua.util.places"
 
-return assert(loadfile(path))("dnnlua.finetune", path)
+-- Under the name that it has when installed, errors pass it over and blame its caller's line.
+local name = places.library .. "scripts/finetune.lua"
+
+return assert(load(files.head(places.scripts .. "finetune.lua"), "@" .. name))(
+  "dnnlua.finetune",
+  name
+)

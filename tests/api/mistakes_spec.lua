@@ -31,6 +31,17 @@ describe("a call as in another engine", function()
     assert.same({ 2, 3 }, dnn.compile(function(x) return x.shape end)(dnn.ones(shape)))
   end)
 
+  it("cannot change what an optimizer was made with", function()
+    local optimizer = dnn.optim.SGD(nn.Linear(1, 1), { lr = 1 })
+    optimizer.accumulate = 4
+    fails("cannot change accumulate", optimizer.step, optimizer)
+  end)
+
+  it("is blamed, and not the recipe that it calls", function()
+    local _, problem = pcall(require "dnnlua.finetune", { batch = 2 })
+    assert.matches('did you mean "batch_size"%? %(tests/api/mistakes_spec.lua:%d+%)$', problem)
+  end)
+
   it("gets the device that it names", function()
     assert.equal("cpu", dnn.device("cpu"):name())
     fails("GPU 99", dnn.device, "cuda:99")

@@ -1,4 +1,4 @@
--- What to write in place of a name that dnnlua does not have, such as one of Torch's.
+-- Adds to Lua's own errors what to write instead, as in place of one of Torch's names.
 local errors = require "dnnlua.util.errors"
 
 local SHORTEST_PART = 4
@@ -11,6 +11,7 @@ for ours, theirs in pairs {
   ["it as dnn.nn"] = "global nn",
   ["it as dnn.optim"] = "global optim",
   ["dnn.tensor and dnn.zeros"] = "field Tensor FloatTensor CudaTensor",
+  ['it as require "dnnlua.finetune"'] = "field finetune",
   ["dnn.ops"] = "field functional",
   ["dnn.nn.Conv2d"] = "field SpatialConvolution",
   ["dnn.nn.MaxPool2d"] = "field SpatialMaxPooling",
@@ -56,8 +57,13 @@ local function likeliest(missing, wants_method)
 end
 
 ---@param message string
----@return string message with advice, if it is about such a name
+---@return string message with advice, if there is any
 return function(message)
+  if
+    message:find "number expected, got dnn%.Tensor" or message:find "concatenate a dnn%.Tensor"
+  then
+    return message .. "; x:item() gives a tensor's number"
+  end
   local kind, name = message:match "attempt to %l+ a nil value %((%l+) '([%w_]+)'%)$"
   local is_member = kind == "field" or kind == "method"
   local ours = kind and FOREIGN[kind .. " " .. name]

@@ -33,6 +33,13 @@ end
 ---@return string
 function shapes.format(shape) return "[" .. table.concat(shape, ", ") .. "]" end
 
+local PRINTABLE = { __tostring = shapes.format, __metatable = false }
+
+---A copy for users. It prints as its sizes, and is a plain list to all who ask for its metatable.
+---@param shape dnn.Shape
+---@return dnn.Shape
+function shapes.printable(shape) return setmetatable(shapes.copy(shape), PRINTABLE) end
+
 ---@param shape integer[]
 ---@return integer[]
 function shapes.copy(shape) return { table.unpack(shape) } end

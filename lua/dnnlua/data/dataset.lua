@@ -104,7 +104,7 @@ function Dataset.new(source, classes, members)
     source = source,
     classes = classes,
     members = members,
-    shape = shapes.copy(shape),
+    shape = shapes.printable(shape),
     skipped = {},
     recipe = Recipe.new({}, source, classes),
     normalization = Normalization.new(shape, shape, levels),
@@ -233,7 +233,7 @@ end
 ---@return dnn.Dataset self
 function Dataset:augment(steps)
   self.recipe = Recipe.new(steps, self.source, self.classes)
-  self.shape = shapes.copy(self.recipe.shape)
+  self.shape = shapes.printable(self.recipe.shape)
   return self
 end
 

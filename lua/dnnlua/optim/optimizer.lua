@@ -255,6 +255,9 @@ end
 ---do, with the mean of the gradients. An update with a gradient that is not finite is skipped.
 ---@return boolean is_update whether this call was one of them
 function Optimizer:step()
+  if self.accumulate ~= self.given.accumulate then
+    errors.raise("%s cannot change accumulate; give it as an option", self.name)
+  end
   local notes = trace.active and trace.active.notes or {}
   local ahead = notes[self] or 0
   notes[self] = ahead + 1

@@ -44,10 +44,10 @@ local precision = require "dnnlua.precision"
 ---@field quiet? boolean print no progress
 
 local OPTIONS = {
-  net = { "table", required = true },
-  train = { "table", required = true },
-  test = { "table" },
-  optimizer = { "table", required = true },
+  net = { "any", required = true },
+  train = { "any", required = true },
+  test = { "any" },
+  optimizer = { "any", required = true },
   batch_size = { "count", required = true },
   test_batch_size = { "count" },
   epochs = { "count" },
@@ -86,7 +86,8 @@ local function check_kinds(settings)
     errors.raise "Solver: optimizer must come from dnn.optim, such as dnn.optim.SGD(net, options)"
   end
   for _, name in ipairs { "train", "test" } do
-    if settings[name] and not settings[name].feed then
+    local set = settings[name]
+    if set ~= nil and not (type(set) == "table" and set.feed) then
       errors.raise("Solver: %s must be a data set, such as dnn.data.open(path)", name)
     end
   end

@@ -55,20 +55,13 @@ for _, ops in ipairs { pointwise, reduce, rearrange, pick, slice, write, derived
   end
 end
 
--- A shape prints as its sizes, and is a plain list to all who ask for its metatable.
-local PRINTABLE = { __tostring = shapes.format, __metatable = false }
-
----@param own dnn.TensorState
----@return dnn.Shape
-local function shape_of(own) return setmetatable(shapes.copy(own.shape), PRINTABLE) end
-
 ---The size of one dimension, or without `dim` the shape.
 ---@param dim integer
 ---@return integer
 ---@overload fun(self: dnn.Tensor): dnn.Shape
 function Tensor:size(dim)
-  local own = state.of(self)
-  return dim and own.shape[arguments.dim("size", dim, #own.shape)] or shape_of(own)
+  local shape = state.of(self).shape
+  return dim and shape[arguments.dim("size", dim, #shape)] or shapes.printable(shape)
 end
 
 ---The number of dimensions.
@@ -110,7 +103,7 @@ end
 
 ---@type table<string, fun(own: dnn.TensorState): any>
 local FIELDS = {
-  shape = shape_of,
+  shape = function(own) return shapes.printable(own.shape) end,
   dtype = function(own) return own.dtype end,
   device = function(own) return own.device end,
   requires_grad = function(own)
