@@ -111,6 +111,8 @@ static History *load_history(const char *path) {
 
 static int new_editor(lua_State *L) {
     const luaL_Stream *screen = luaL_checkudata(L, 1, LUA_FILEHANDLE);
+    luaL_argcheck(L, screen->closef && (screen->f == stdout || screen->f == stderr), 1,
+                  "must be io.stdout or io.stderr, which stay open");
     const char *path = luaL_optstring(L, 2, NULL);
     editor *self = bind_new(L, EDITOR, sizeof *self);
     // In the C locale libedit would drop every character beyond ASCII.
@@ -127,8 +129,21 @@ static int new_editor(lua_State *L) {
     return 1;
 }
 
-static int read_line(lua_State *L) {
+// A completer must leave the editor alone.
+static editor *idle_editor(lua_State *L) {
     editor *self = luaL_checkudata(L, SELF, EDITOR);
+    luaL_argcheck(L, !self->reader, SELF, "the editor is reading");
+    return self;
+}
+
+static editor *open_editor(lua_State *L) {
+    editor *self = idle_editor(L);
+    luaL_argcheck(L, self->line, SELF, "the editor is closed");
+    return self;
+}
+
+static int read_line(lua_State *L) {
+    editor *self = open_editor(L);
     luaL_checkstring(L, PROMPT);
     luaL_checktype(L, COMPLETER, LUA_TFUNCTION);
     int length;
@@ -145,7 +160,7 @@ static int read_line(lua_State *L) {
 
 // The file is read anew each time, so that prompts which are open together keep each other's.
 static int remember(lua_State *L) {
-    const editor *self = luaL_checkudata(L, 1, EDITOR);
+    const editor *self = open_editor(L);
     const char *entry = luaL_checkstring(L, 2), *path = luaL_optstring(L, 3, NULL);
     HistEvent event;
     history(self->history, &event, H_ENTER, entry);
@@ -158,7 +173,7 @@ static int remember(lua_State *L) {
 }
 
 static int close_editor(lua_State *L) {
-    editor *self = luaL_checkudata(L, 1, EDITOR);
+    editor *self = idle_editor(L);
     if (self->line) el_end(self->line);
     if (self->history) history_end(self->history);
     *self = (editor){0};

@@ -27,10 +27,17 @@ static int spawn(lua_State *L) {
     return 1;
 }
 
+// Lower numbers would mean init, or groups of processes.
+static pid_t check_process(lua_State *L, int index) {
+    lua_Integer process = luaL_checkinteger(L, index);
+    luaL_argcheck(L, process > 1 && process <= INT_MAX, index, "must be one process");
+    return (pid_t)process;
+}
+
 // Gives the status as a shell does, or nothing if the child is still there.
 static int child_status(lua_State *L) {
     int status;
-    pid_t ended = waitpid((pid_t)luaL_checkinteger(L, 1), &status, WNOHANG);
+    pid_t ended = waitpid(check_process(L, 1), &status, WNOHANG);
     if (ended < 0) luaL_error(L, "there is no such child: %s", strerror(errno));
     if (ended == 0) return 0;
     lua_pushinteger(L, WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status));
@@ -38,9 +45,9 @@ static int child_status(lua_State *L) {
 }
 
 static int send_signal(lua_State *L) {
-    lua_Integer process = luaL_checkinteger(L, 1), number = luaL_checkinteger(L, 2);
-    luaL_argcheck(L, process > 1 && process <= INT_MAX, 1, "must be one process");
-    kill((pid_t)process, (int)number);
+    lua_Integer number = luaL_checkinteger(L, 2);
+    luaL_argcheck(L, number >= 0 && number < NSIG, 2, "there is no such signal");
+    kill(check_process(L, 1), (int)number);
     return 0;
 }
 

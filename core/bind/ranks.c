@@ -9,6 +9,7 @@ static dnn_ranks ranks;
 
 static int start_ranks(lua_State *L) {
     double timeout = luaL_checknumber(L, 1);
+    luaL_argcheck(L, timeout >= 0, 1, "must be 0 or more");
     if (!dnn_world && dnn_ranks_start(timeout, &ranks) != DNN_OK) return bind_failure(L);
     lua_pushinteger(L, ranks.rank);
     lua_pushinteger(L, ranks.count);

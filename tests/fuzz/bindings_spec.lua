@@ -2,6 +2,7 @@
 local Sandbox = require "tests.runner.sandbox"
 local lfs = require "lfs"
 local limited = require "tests.fuzz.limited"
+local mpi = require "tests.support.mpi"
 
 describe("the C module survives", function()
   local box
@@ -22,6 +23,16 @@ describe("the C module survives", function()
     "wrong arguments and closed objects",
     function() assert.is_true(finished(limited(box, 60, "tests/fuzz/arguments.lua")) > 10000) end
   )
+
+  it(
+    "wrong arguments about processes, the terminal and ranks",
+    function() assert.is_true(finished(limited(box, 60, "tests/fuzz/outside.lua")) > 300) end
+  )
+
+  it("the same in a job", function()
+    if not mpi.is_there(box) then return pending "no Open MPI" end
+    assert.is_true(finished(mpi.run(box, 1, "--cpu", "tests/fuzz/outside.lua", "ranks")) > 100)
+  end)
 
   it(
     "random calls of the public functions",

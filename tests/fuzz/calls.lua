@@ -8,7 +8,7 @@ local calls = {}
 
 local CLOSERS = { close = true, __close = true }
 
--- These take no arguments, or deal with a terminal or with other processes.
+-- These take no arguments, or are left to outside.lua.
 local EXEMPT = [[cache_folder clock cuda_versions list_gpus placeholder thread_count time_of_day
   versions editor dnn.core.Editor.read dnn.core.Editor.remember
   spawn child_status send_signal sleep start_ranks gather invite join]]

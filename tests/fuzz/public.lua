@@ -29,10 +29,11 @@ local function functions()
   for name in ("tensor from_bytes zeros ones full range rand randn cat stack where"):gmatch "%S+" do
     makers[name] = dnn[name]
   end
-  local groups = { makers, dnn.ops, dnn.nn, dnn.schedule, data.augment, getmetatable(tensor()) }
+  local methods = options.merge(require "dnnlua.tensor", getmetatable(tensor()))
+  local groups = { makers, dnn.ops, dnn.nn, dnn.schedule, data.augment, methods }
   for _, group in ipairs(groups) do
     for _, name in ipairs(options.sorted_keys(group)) do
-      local takes_tensor = group == dnn.ops or group == groups[#groups]
+      local takes_tensor = group == dnn.ops or group == methods
       if type(group[name]) == "function" then
         found[#found + 1] = { name = name, fn = group[name], takes_tensor = takes_tensor }
       end
