@@ -46,7 +46,7 @@ local function fuzz(reader, seeds)
     assert(attempt(reader, seed))
   end
   local seen, faults, runs, refused, deadline = {}, 0, 0, 0, os.clock() + request.seconds
-  while runs < request.runs and os.clock() < deadline do
+  while runs < request.runs / (reader.is_slow and 5 or 1) and os.clock() < deadline do
     math.randomseed(request.seed, runs)
     local ok, message = attempt(reader, mutate(seeds[runs % #seeds + 1], reader.is_text))
     local is_too_large = reader.is_net and not ok and tostring(message):find "^cpu is out of memory"

@@ -11,8 +11,10 @@ describe("mutated files", function()
     box:run { "ln", "-s", lfs.currentdir() .. "/tests", "tests" }
     local result = limited(box, 60, "tests/fuzz/mutation.lua", "work", "--runs", 60)
     assert.equal(0, result.status, result.out .. result.err)
-    local _, refusing = result.out:gsub("60 inputs, [1-9]%d* refused", "")
-    assert.equal(#require "tests.fuzz.readers", refusing)
+    for _, reader in ipairs(require "tests.fuzz.readers") do
+      local line = "\n" .. reader.name:gsub("%-", "%%-") .. ": %d+ inputs, (%d+) refused"
+      assert.is_true(("\n" .. result.out):match(line) + 0 > 0 or reader.is_calm, reader.name)
+    end
   end)
 
   it("would show a reader that fails in another way", function()

@@ -4,6 +4,8 @@
 --   file     what the input is called; a refusal must name it, or `blames` if that is given
 --   is_text  mutate it by numbers and tokens rather than by bytes
 --   is_net   a sound one may need more memory than there is
+--   is_slow  it trains, so it gets a fifth of the inputs
+--   is_calm  it passes over all damage, and may refuse nothing
 --   seeds    returns sound contents, and writes the files that they need in the current folder
 --   encode   optional: makes the file of mutated contents, so that its lengths are right
 --   read     takes the file's name, and uses the file as a user would
@@ -16,10 +18,12 @@ local files = require "dnnlua.util.files"
 local fixtures = require "tests.data.fixtures"
 local read_plan = require "dnnlua.formats.caffe.plan"
 local records = require "tests.data.records"
+local runs = require "tests.fuzz.runs"
 local samples = require "tests.fuzz.samples"
 local shapes = require "dnnlua.compile.shape"
 local singa = require "dnnlua.formats.singa"
 local syntax = require "dnnlua.formats.protobuf.syntax"
+local timm = require "dnnlua.models.timm"
 local weights = require "dnnlua.formats.caffe.weights"
 
 local readers = {}
@@ -106,6 +110,28 @@ add {
     write("a.png", fixtures.plain_png(2, 2, 9))
     write("b c.png", fixtures.plain_png(2, 2, 99))
     return samples.LISTS
+  end,
+  read = drain,
+}
+
+add {
+  name = "lmdb-notes",
+  file = "dnnlua.json",
+  blames = "lmdb-notes", -- the folder, since the fault may be a record's
+  is_text = true,
+  seeds = function()
+    write("data.mdb", database { records.datum({ 3, 1, 1 }, "abc", 1) })
+    return { '{ "classes": ["a", "b"], "channels": 3, "raw_order": "bgr" }' }
+  end,
+  read = function() drain "../lmdb-notes" end,
+}
+
+add {
+  name = "cifar",
+  file = "test_batch.bin",
+  seeds = function()
+    write("batches.meta.txt", "a\nb\n")
+    return { ("\1" .. ("\0"):rep(3072)):rep(2) }
   end,
   read = drain,
 }
@@ -205,13 +231,15 @@ add {
 add {
   name = "solverstate",
   file = "input.solverstate",
+  is_slow = true,
   seeds = function()
     caffe.write_images("images", 6)
     write("solver.prototxt", (samples.SOLVER:gsub("5, 5", "1, 1"):gsub("size: 5", "size: 1")))
+    write("longer.prototxt", (files.head("solver.prototxt"):gsub("max_iter: 2", "max_iter: 3")))
     open_job("solver.prototxt"):run()
     return { files.head "snapshot_iter_2.solverstate" }
   end,
-  read = function(path) open_job("solver.prototxt", path) end,
+  read = function(path) open_job("longer.prototxt", path):run() end,
 }
 
 add {
@@ -291,5 +319,48 @@ local function model_file()
 end
 
 add_header("model", model_file, dnn.models.load)
+
+add {
+  name = "timm-config",
+  file = "config.json",
+  is_text = true,
+  seeds = function() return { samples.TIMM } end,
+  read = function(path) timm.preprocessing(timm.read_config(path)) end,
+}
+
+local CHECKPOINT = ("checkpoints/step-%08d.safetensors"):format(runs.STEPS)
+
+-- Each is one of the files of a run, which is then run again, made longer and reported.
+for _, part in ipairs {
+  { "checkpoint", CHECKPOINT, is_binary = true },
+  { "checkpoint-header", CHECKPOINT, is_header = true },
+  { "result-header", "model.safetensors", is_header = true, is_calm = true },
+  { "best-header", "best.safetensors", is_header = true, is_calm = true },
+  { "run", "run.json" },
+  { "metrics", "metrics.jsonl", is_calm = true },
+  { "details", "details.json", is_calm = true },
+} do
+  local reader = {
+    name = part[1],
+    file = "input",
+    blames = runs.FOLDER,
+    is_text = not part.is_binary,
+    is_slow = true,
+    is_calm = part.is_calm,
+  }
+  function reader.seeds()
+    if not part.is_header then return { runs.file(part[2]) } end
+    local header, encode = safetensors_parts(runs.file(part[2]))
+    function reader.encode(mutated) return runs.resealed(encode(mutated)) end
+    return { header }
+  end
+  function reader.read(path)
+    runs.restore(part[2], files.head(path))
+    runs.report()
+    runs.train(runs.STEPS)
+    runs.train(runs.STEPS + 1)
+  end
+  add(reader)
+end
 
 return readers

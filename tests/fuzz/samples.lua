@@ -124,4 +124,10 @@ samples.LISTS = {
   "\xff\xfe" .. ("a.png\t0\nb c.png\t1\n"):gsub(".", "%0\0"),
 }
 
+samples.TIMM = [[
+{ "architecture": "resnet18", "num_classes": 2, "label_names": ["a", "b"], "global_pool": "avg",
+  "pretrained_cfg": { "input_size": [3, 64, 64], "crop_pct": 0.9, "crop_mode": "squash",
+    "mean": [0.4, 0.5, 0.6], "std": [0.1, 0.2, 0.3] } }
+]]
+
 return samples

@@ -22,6 +22,7 @@ local OPTIONS = options.merge(record_sets.OPTIONS, record_sets.LABEL_OPTIONS, {
 })
 
 local MAGIC, MAGIC_AT = ("=I4"):pack(0xbeefc0de), 17
+local MOST_CHANNELS = 1 << 24
 
 -- A process may lock a database only once, so the sets that read it share its records. If it has
 -- been written to since, it is opened again under the first lock, which guards newer pages too.
@@ -74,11 +75,11 @@ local function read_notes(database)
   ---@cast notes -nil
   refuse_later(path, notes.version, lmdb.NOTES_VERSION)
   local known = { classes = notes.classes, channels = notes.channels, raw_order = notes.raw_order }
-  return options.read(
-    path,
-    known,
-    { classes = { "table" }, channels = { "count" }, raw_order = OPTIONS.raw_order }
-  )
+  local spec = { classes = { "table" }, channels = { "count" }, raw_order = OPTIONS.raw_order }
+  known = options.read(path, known, spec)
+  if (known.channels or 1) > MOST_CHANNELS then errors.raise("%s has too many channels", path) end
+  known.classes = known.classes and labels.names(path, known.classes, 0)
+  return known
 end
 
 ---@param path string

@@ -51,9 +51,13 @@ local function check_config(path, config)
   for i = 1, 3 do
     config.input_size[i] = options.check(path, "each input_size", config.input_size[i], "count")
   end
-  for i = 1, #config.mean do
+  for i = 1, math.max(#config.mean, #config.std, 1) do
     options.check(path, "each mean", config.mean[i], "number")
     options.check(path, "each std", config.std[i], "positive")
+  end
+  local fits, why = errors.try(timm.preprocessing, config)
+  if not fits then
+    errors.raise("%s has an impossible input_size or crop_pct: %s", path, errors.without_place(why))
   end
   for _, name in ipairs(options.sorted_keys(config.model_args or {})) do
     if name ~= "num_classes" and name ~= "in_chans" then

@@ -258,12 +258,13 @@ end
 function journal.open(folder, solver, settings)
   local function former(name) return solver.step > 0 and records.read(folder, name) or nil end
   local test = (former(records.DETAILS) or {}).test
+  local is_past = type(test) == "table" and (tonumber(test.step) or math.huge) <= solver.step
   local self = setmetatable({
     folder = folder,
     solver = solver,
     run = describe_run(solver, settings, former(records.RUN)),
     history = History.new(),
-    details = { test = test and test.step <= solver.step and test or nil },
+    details = { test = is_past and test or nil },
     pace = { opened = core.clock(), spent = 0, refreshed = 0 },
   }, Journal)
   self:take_over()

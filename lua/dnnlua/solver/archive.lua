@@ -114,6 +114,7 @@ function Archive:read(path)
       AFRESH
     )
   end
+  snapshot.check_weights(self.solver.net, saved)
   return saved
 end
 
@@ -157,6 +158,9 @@ function Archive:survey(goes_on)
   end
   if fault then self.solver:warn("checkpoint", fault .. "; it will be written again") end
   local best, why = self:read(self:path(folder.BEST))
+  if best and not best.training.score then
+    best, why = nil, best.path .. " has no score"
+  end
   if why then self.solver:warn("checkpoint", why .. "; the next test takes its place") end
   self.on_disk =
     { checkpoint = latest and latest.training.step, best = best and best.training.step }

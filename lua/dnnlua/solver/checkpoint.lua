@@ -11,6 +11,7 @@ local seal = require "dnnlua.formats.seal"
 local checkpoint = {}
 
 local VERSION = 1
+local MOST_UPDATES = 1 << 30 -- that an optimizer can resume from
 
 ---@alias dnn.Tensors table<string, dnn.Tensor>
 
@@ -34,6 +35,63 @@ local VERSION = 1
 ---@field tensors dnn.Tensors on the CPU
 ---@field model? string the JSON of the model's description, if the net has one
 ---@field training dnn.Training
+
+---@param value any
+---@return boolean
+local function is_count(value)
+  return math.type(value) == "integer" and value >= 0 and value <= MOST_UPDATES
+end
+
+---@param value any
+---@return boolean
+local function is_figure(value) return type(value) == "number" end
+
+---@param value any
+---@param name any
+---@return boolean
+local function is_knob(value, name)
+  local key = tostring(name):match "[^:]*$"
+  if key == "requires_grad" or key == "training" then return type(value) == "boolean" end
+  return (tonumber(value) or -1) >= 0
+end
+
+-- What `training` holds. A name that ends in "?" may be missing, and "*" stands for every name.
+local FORM = {
+  step = is_count,
+  steps = is_figure,
+  recipe = {},
+  ["score?"] = { step = is_count, loss = is_figure, ["accuracy?"] = is_figure },
+  ["result?"] = { steps = is_count, loss = is_figure, ["accuracy?"] = is_figure },
+  ["progress?"] = {
+    status = {
+      loss_scale = is_figure,
+      steps = is_count,
+      skipped = is_count,
+      skipped_in_a_row = is_count,
+      since_rescale = is_count,
+    },
+    delays = { ["*"] = is_count },
+    changed = { ["*"] = is_knob },
+    epoch = { batches = is_count, loss = is_figure },
+  },
+}
+
+---@param value any
+---@param form table|fun(value: any, name: any): boolean
+---@param name? any
+---@return boolean
+local function fits(value, form, name)
+  if type(form) == "function" then return form(value, name) end
+  if type(value) ~= "table" then return false end
+  for key, item in pairs(form["*"] and value or {}) do
+    if not fits(item, form["*"], key) then return false end
+  end
+  for key, inner in pairs(form["*"] and {} or form) do
+    local item = value[key:match "[^?]*"]
+    if not (item == nil and key:find "?$" or fits(item, inner)) then return false end
+  end
+  return true
+end
 
 ---@param saved dnn.Checkpoint
 ---@return dnn.core.TensorFile
@@ -63,9 +121,7 @@ function checkpoint.read(path)
   end
   local training = json.decode_figures(metadata.training or "") or {}
   refuse_later(path, training.version, VERSION)
-  if math.type(training.step) ~= "integer" or type(training.recipe) ~= "table" then
-    return nil, path .. " has no record of its training"
-  end
+  if not fits(training, FORM) then return nil, path .. " has no sound record of its training" end
   return { path = path, tensors = tensors, model = metadata.dnnlua, training = training }
 end
 

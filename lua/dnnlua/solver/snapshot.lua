@@ -20,16 +20,32 @@ local AVERAGE, MOMENT = "training/average/%s", "training/moment%d/%s"
 ---@return dnn.Tensor
 local function copy_out(tensor) return state.transfer(tensor, devices.get "cpu") end
 
----@param tensors dnn.Tensors
+---@param saved dnn.Checkpoint
+---@param name string
+---@param like dnn.Tensor
+---@return dnn.Tensor
+local function find(saved, name, like)
+  local tensor = saved.tensors[name]
+  if not tensor or not shapes.equal(tensor.shape, like.shape) then
+    local message = '%s has no "%s" of shape %s; start afresh with restart = true'
+    errors.raise(message, saved.path, name, shapes.format(like.shape))
+  end
+  return tensor
+end
+
+---@param saved dnn.Checkpoint
 ---@param name string
 ---@param tensor dnn.Tensor
-local function copy_in(tensors, name, tensor)
-  local saved = tensors[name]
-  if not saved or not shapes.equal(saved.shape, tensor.shape) then
-    local message = 'the saved run has no "%s" of shape %s; start afresh with restart = true'
-    errors.raise(message, name, shapes.format(tensor.shape))
+local function copy_in(saved, name, tensor) tensor:copy_(find(saved, name, tensor)) end
+
+---Raises unless the file has all of the net's tensors.
+---@param net dnn.Module
+---@param saved dnn.Checkpoint
+function snapshot.check_weights(net, saved)
+  local tensors, paths = net:tensors()
+  for i, path in ipairs(paths) do
+    find(saved, path, tensors[i])
   end
-  tensor:copy_(saved)
 end
 
 ---@param net dnn.Module
@@ -47,7 +63,7 @@ end
 function snapshot.set_weights(net, weights)
   local tensors, paths = net:tensors()
   for i, path in ipairs(paths) do
-    copy_in(weights, path, tensors[i])
+    tensors[i]:copy_(weights[path])
   end
 end
 
@@ -151,16 +167,16 @@ function snapshot.restore(solver, saved)
   solver.optimizer:resume(saved.training.step, progress.status)
   local parameters, names = named_parameters(solver)
   for i, name in ipairs(names) do
-    if name:find "^training/" then copy_in(tensors, name, parameters[i]) end
+    if name:find "^training/" then copy_in(saved, name, parameters[i]) end
     if tensors[MOMENT:format(1, name)] then
       local moments = solver.optimizer:use_moments(parameters[i], progress.delays[name] or 0)
       for k, moment in ipairs(moments) do
-        copy_in(tensors, MOMENT:format(k, name), moment)
+        copy_in(saved, MOMENT:format(k, name), moment)
       end
     end
   end
   for path, average in pairs(solver.shadows.averages) do
-    copy_in(tensors, AVERAGE:format(path), average)
+    copy_in(saved, AVERAGE:format(path), average)
   end
   each_knob(solver, function(name, holder, key)
     local value = progress.changed[name]

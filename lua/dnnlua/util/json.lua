@@ -69,13 +69,25 @@ function json.encode(value, indent)
   return dkjson.encode(plain(value, {}), { indent = indent }) --[[@as string]]
 end
 
+---dkjson takes any value for a key.
+---@param value any
+---@return boolean
+local function has_plain_keys(value)
+  if type(value) ~= "table" then return true end
+  for key, item in pairs(value) do
+    local is_plain = type(key) == "string" or math.type(key) == "integer"
+    if not is_plain or not has_plain_keys(item) then return false end
+  end
+  return true
+end
+
 ---@param text string
 ---@param null? any what stands for null; nil by default
 ---@return table? value nil unless the text is one whole object or list
 function json.decode(text, null)
   local ok, value, after = pcall(dkjson.decode, text, 1, null, nil, nil) -- deep nesting can raise
   local is_whole = ok and type(value) == "table" and not text:find("%S", after)
-  return is_whole and value or nil
+  return is_whole and has_plain_keys(value) and value or nil
 end
 
 ---For text in which null stands for a NaN that `encode` was given.
