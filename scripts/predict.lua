@@ -161,10 +161,8 @@ local function predict(request, parser)
   request.classes = flags.read_classes(request.classes)
   local is_definition = request.model:find "%.prototxt$" or request.model:find "%.cfg$"
   if not request.weights and (zoo.has(request.model) or is_definition) then
-    errors.raise(
-      "%s has no weights; give --weights, or a name such as timm/resnet18.a1_in1k",
-      request.model
-    )
+    local message = "%s has no weights; give --weights, or a name such as timm/resnet18.a1_in1k"
+    errors.raise(message, request.model)
   end
   local model = flags.load_model(request)
   if yolo.is_detector(model) then

@@ -41,12 +41,8 @@ function image.save(path, pixels, settings)
   if not format then
     errors.raise("%s: %s must end in .png or .jpg", name, path)
   elseif pixels.dtype ~= "u8" or #shape ~= 3 or shape[1] ~= 1 and shape[1] ~= 3 then
-    errors.raise(
-      "%s expects u8 [1 or 3, H, W] and got %s %s",
-      name,
-      pixels.dtype,
-      shapes.format(shape)
-    )
+    local message = "%s expects u8 [1 or 3, H, W] and got %s %s"
+    errors.raise(message, name, pixels.dtype, shapes.format(shape))
   end
   local stack = state.transfer(pixels:unsqueeze(1), devices.get "cpu")
   files.stream(

@@ -2,10 +2,7 @@ local dnn = require "dnnlua"
 local examples = require "tests.data.examples"
 local gpu = require "tests.support.gpu"
 
-local function fails(message, f, ...)
-  local arguments = table.pack(...)
-  assert.error_matches(function() f(table.unpack(arguments)) end, message, 1, true)
-end
+local fails = require("tests.support.expect").fails
 
 -- Example i has the input i and the target -i.
 local function counting(count) return dnn.data.tensors(dnn.range(1, count), -dnn.range(1, count)) end

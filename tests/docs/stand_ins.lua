@@ -6,9 +6,7 @@ local weights = require "dnnlua.formats.caffe.weights"
 
 local stand_ins = {}
 
-function stand_ins.text(path, text)
-  files.write(path, function(write) write(text) end)
-end
+function stand_ins.text(path, text) files.write(path, text) end
 
 function stand_ins.image(path) dnn.image.save(path, (dnn.rand(3, 16, 16) * 255):to "u8") end
 

@@ -6,10 +6,7 @@ local shell = require "tests.runner.shell"
 
 local function described(tensor) return { tensor.dtype, tensor.shape, tensor:totable() } end
 
-local function fails(message, f, ...)
-  local arguments = table.pack(...)
-  assert.error_matches(function() f(table.unpack(arguments)) end, message, 1, true)
-end
+local fails = require("tests.support.expect").fails
 
 describe("tensor files", function()
   local box

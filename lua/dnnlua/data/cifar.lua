@@ -72,11 +72,8 @@ local function read(paths, kind, classes)
   for _, path in ipairs(paths) do
     local bytes = files.head(path)
     if #bytes == 0 or #bytes % size ~= 0 then
-      errors.raise(
-        "%s is cut off, or is not CIFAR's: its records must have %d bytes each",
-        path,
-        size
-      )
+      local message = "%s is cut off, or is not CIFAR's: its records must have %d bytes each"
+      errors.raise(message, path, size)
     end
     for start = 0, #bytes - 1, size do
       local label = bytes:byte(start + kind.label_bytes)

@@ -43,13 +43,8 @@ function Custom:example(index)
   local numbers = is_tensor and host.numbers(target) or { target }
   for _, label in ipairs(self.classes and numbers or {}) do
     if label ~= label // 1 or label < 1 or label > #self.classes then
-      errors.raise(
-        "%s: label %.10g, but there are %d classes (labels 1 to %d)",
-        owner,
-        label,
-        #self.classes,
-        #self.classes
-      )
+      local message = "%s: label %.10g, but there are %d classes (labels 1 to %d)"
+      errors.raise(message, owner, label, #self.classes, #self.classes)
     end
   end
   return input.dtype == "f64" and input:to "f32" or input, is_tensor and target.shape or {}, numbers

@@ -184,10 +184,8 @@ end
 function preprocessing.for_model(model, levels)
   local own, channels, height, width = model.preprocessing, table.unpack(model.input_shape or {})
   if not width or channels ~= 1 and channels ~= 3 then
-    errors.raise(
-      "the model must take grey or colour images, but its input is %s",
-      shapes.format(model.input_shape or {})
-    )
+    local message = "the model must take grey or colour images, but its input is %s"
+    errors.raise(message, shapes.format(model.input_shape or {}))
   end
   local is_caffe = model.kind == "CaffeNet"
   if not own and is_caffe and not levels.mean then

@@ -93,12 +93,8 @@ end
 return function(pixels, detections)
   local shape = options.check(NAME, "the image", pixels, "tensor").shape
   if pixels.dtype ~= "u8" or #shape ~= 3 or shape[1] ~= 1 and shape[1] ~= 3 then
-    errors.raise(
-      "%s expects u8 [1 or 3, H, W] and got %s %s",
-      NAME,
-      pixels.dtype,
-      shapes.format(shape)
-    )
+    local message = "%s expects u8 [1 or 3, H, W] and got %s %s"
+    errors.raise(message, NAME, pixels.dtype, shapes.format(shape))
   end
   local canvas, bytes =
     { rows = {}, height = shape[2], width = shape[3] }, pixels:tobytes():rep(3 // shape[1])

@@ -194,11 +194,8 @@ function loss.of(net, classes)
     local cost, pull = zero, zero
     outputs = state.is_tensor(outputs) and { outputs } or outputs
     if #outputs ~= #heads then
-      errors.raise(
-        "the YOLO loss needs a list of the net's %d outputs, and got %d",
-        #heads,
-        #outputs
-      )
+      local message = "the YOLO loss needs a list of the net's %d outputs, and got %d"
+      errors.raise(message, #heads, #outputs)
     elseif truths:dim() ~= 3 or truths:size(3) ~= 5 then
       local message = "the YOLO loss needs boxes [N, most, 5], as from dnn.data.boxes, and got %s"
       errors.raise(message, shapes.format(truths.shape))

@@ -94,11 +94,8 @@ local function from_hub(name, settings)
   local owner = repository and repository.id:match "^[^/]+"
   if not repository or owner ~= "timm" and files.kind(name:match "^[^/]+") then
     if name:find "/" then errors.raise("%s: no such file or folder", name) end
-    errors.raise(
-      'there is no model "%s"; choose from %s, or name a file or folder',
-      name,
-      table.concat(zoo.list(), ", ")
-    )
+    local message = 'there is no model "%s"; choose from %s, or name a file or folder'
+    errors.raise(message, name, table.concat(zoo.list(), ", "))
   end
   return timm.load_from_hub(repository --[[@as dnn.hub.Repository]], settings)
 end

@@ -76,11 +76,8 @@ function Optimizer:parameters()
     if not (state.is_tensor(tensor) and state.of(tensor).is_parameter) then
       errors.raise("%s: entry %d is not a parameter; make it with dnn.parameter", self.name, i)
     elseif tensor.dtype ~= "f32" then
-      errors.raise(
-        "%s trains f32 parameters, not %s; pass precision to dnn.compile",
-        self.name,
-        tensor.dtype
-      )
+      local message = "%s trains f32 parameters, not %s; pass precision to dnn.compile"
+      errors.raise(message, self.name, tensor.dtype)
     elseif not seen[tensor] then
       seen[tensor], list[#list + 1] = true, tensor
     end
@@ -94,10 +91,8 @@ end
 ---@package
 function Optimizer:start(device, needs_scale)
   if self.engine and needs_scale and not self.loss_scale then
-    errors.raise(
-      '%s began without a loss scale; for fp16, give it loss_scale = "dynamic"',
-      self.name
-    )
+    local message = '%s began without a loss scale; for fp16, give it loss_scale = "dynamic"'
+    errors.raise(message, self.name)
   elseif self.engine and device ~= self.control.device then
     errors.raise("%s began on %s; make a new one for %s", self.name, self.control.device, device)
   elseif not self.engine then
@@ -314,11 +309,8 @@ local SETTABLE = { steps = true, engine = true, control = true, loss_scale = tru
 ---@param value any
 function Optimizer:__newindex(key, value)
   if not SETTABLE[key] then
-    errors.raise(
-      "%s cannot change %s; only lr, momentum and weight_decay can",
-      self.name,
-      errors.show(key)
-    )
+    local message = "%s cannot change %s; only lr, momentum and weight_decay can"
+    errors.raise(message, self.name, errors.show(key))
   end
   rawset(self, key, value)
 end

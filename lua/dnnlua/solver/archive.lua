@@ -107,12 +107,8 @@ function Archive:read(path)
   local is_stretched = saved.training.steps ~= self.solver.steps
   local differences = recipe.differences(saved.training.recipe, self.recipe, is_stretched)
   if differences then
-    errors.raise(
-      "%s holds a run with another net or recipe:\n%s\n%s",
-      self.out,
-      differences,
-      AFRESH
-    )
+    local message = "%s holds a run with another net or recipe:\n%s\n%s"
+    errors.raise(message, self.out, differences, AFRESH)
   end
   snapshot.check_weights(self.solver.net, saved)
   return saved

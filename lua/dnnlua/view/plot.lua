@@ -46,12 +46,8 @@ local function read_numbers(what, given)
   local numbers = {}
   for i = 1, #options.sorted_keys(given) do
     if not is_scalar(given[i]) then
-      errors.raise(
-        "dnn.plot: entry %d of %s must be a number, not %s",
-        i,
-        what,
-        errors.show(given[i])
-      )
+      local message = "dnn.plot: entry %d of %s must be a number, not %s"
+      errors.raise(message, i, what, errors.show(given[i]))
     end
     numbers[i] = type(given[i]) == "number" and given[i] or given[i]:item()
   end

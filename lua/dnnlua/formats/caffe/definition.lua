@@ -75,12 +75,8 @@ local function is_selected(node, state)
   local layer = message.read(node, schema.SELECTION, true)
   if #layer.include == 0 then return not meets_any(layer.exclude, state) end
   if #layer.exclude > 0 then
-    message.reject(
-      layer,
-      "exclude",
-      'layer "%s" has both include and exclude; keep one',
-      layer.name
-    )
+    local problem = 'layer "%s" has both include and exclude; keep one'
+    message.reject(layer, "exclude", problem, layer.name)
   end
   return meets_any(layer.include, state)
 end

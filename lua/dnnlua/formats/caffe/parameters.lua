@@ -55,13 +55,8 @@ local function set_multipliers(tensor, spec, earlier)
   for _, name in ipairs { "lr_mult", "decay_mult" } do
     local value = message.given(spec, name)
     if value and (earlier[name] or value) ~= value then
-      message.reject(
-        spec,
-        name,
-        'the users of "%s" differ in %s; make it the same',
-        spec.name,
-        name
-      )
+      local problem = 'the users of "%s" differ in %s; make it the same'
+      message.reject(spec, name, problem, spec.name, name)
     end
     earlier[name] = value or earlier[name]
     tensor[name] = earlier[name] or 1

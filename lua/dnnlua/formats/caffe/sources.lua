@@ -45,11 +45,8 @@ local function zeros(layer)
   for i, shape in ipairs(shapes) do
     tops[i] = create.zeros(shape)
   end
-  log.warn(
-    '%s: the Input layer "%s" reads no data; it is all zeros',
-    message.place(layer),
-    layer.name
-  )
+  local problem = '%s: the Input layer "%s" reads no data; it is all zeros'
+  log.warn(problem, message.place(layer), layer.name)
   local function nothing() return false end
   return {
     shapes = shapes,

@@ -66,12 +66,8 @@ return function(paths, labels)
     if #found == 0 then
       errors.raise("%s has none of the labels in its path, so its class is not known", path)
     elseif found[2] then
-      errors.raise(
-        '%s may be of class "%s" or "%s"; put it into a folder of that name',
-        path,
-        found[1],
-        found[2]
-      )
+      local message = '%s may be of class "%s" or "%s"; put it into a folder of that name'
+      errors.raise(message, path, found[1], found[2])
     end
     classes[i] = numbers[found[1]]
   end

@@ -79,14 +79,8 @@ function Data:introduce(net)
           filters
         )
       or ("give its last layer %d outputs"):format(self.classes)
-    self.section:reject(
-      "classes",
-      "classes=%d, but %s has %d; %s",
-      self.classes,
-      net.definition.path,
-      own,
-      advice
-    )
+    local message = "classes=%d, but %s has %d; %s"
+    self.section:reject("classes", message, self.classes, net.definition.path, own, advice)
   end
   if self.names or self.labels then
     model.name_classes(net, self:file(self.names and "names" or "labels"))
@@ -111,13 +105,8 @@ function Data:open(net, key, most)
   end
   local labels, paths = delimited.names(self:file "labels"), list_images(list)
   if #labels ~= net.class_count then
-    self.section:reject(
-      "labels",
-      "%s has %d labels, but the net has %d outputs",
-      self.labels,
-      #labels,
-      net.class_count
-    )
+    local message = "%s has %d labels, but the net has %d outputs"
+    self.section:reject("labels", message, self.labels, #labels, net.class_count)
   end
   local part = {
     name = list,

@@ -9,13 +9,8 @@ local yolo = require "dnnlua.detection.yolo"
 local function read_anchors(keys, section)
   local numbers, anchors, mask = keys.anchors, {}, {}
   if #numbers < 2 * keys.num then
-    section:reject(
-      "anchors",
-      "num=%d needs %d numbers in anchors=, not %d",
-      keys.num,
-      2 * keys.num,
-      #numbers
-    )
+    local message = "num=%d needs %d numbers in anchors=, not %d"
+    section:reject("anchors", message, keys.num, 2 * keys.num, #numbers)
   end
   for i = 1, keys.num do
     anchors[i] = { numbers[2 * i - 1], numbers[2 * i] }
@@ -23,13 +18,8 @@ local function read_anchors(keys, section)
   for i = 1, keys.mask and #keys.mask or keys.num do
     mask[i] = keys.mask and keys.mask[i] + 1 or i
     if mask[i] > keys.num then
-      section:reject(
-        "mask",
-        "the mask has %d, but num=%d allows 0 to %d",
-        mask[i] - 1,
-        keys.num,
-        keys.num - 1
-      )
+      local message = "the mask has %d, but num=%d allows 0 to %d"
+      section:reject("mask", message, mask[i] - 1, keys.num, keys.num - 1)
     end
   end
   return anchors, mask

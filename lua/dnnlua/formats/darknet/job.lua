@@ -50,12 +50,8 @@ local function check_trainable(net)
   if settings.max_batches == 0 then
     section:reject("max_batches", "training needs max_batches=, the number of iterations")
   elseif settings.subdivisions > settings.batch then
-    section:reject(
-      "subdivisions",
-      "a batch of %d cannot have %d subdivisions",
-      settings.batch,
-      settings.subdivisions
-    )
+    local message = "a batch of %d cannot have %d subdivisions"
+    section:reject("subdivisions", message, settings.batch, settings.subdivisions)
   elseif settings.batch == 1 then
     tell("%s: batch=1 is meant for testing; 64 trains well", section:place "batch")
   end

@@ -76,11 +76,8 @@ KINDS.route = {
     local layer, groups, channels = context.layers[#context.layers], keys.groups, 0
     local mismatch = find_mismatch(layer)
     if mismatch then
-      section:reject(
-        "layers",
-        "%s, and they must match; are width and height multiples of 32?",
-        mismatch
-      )
+      local message = "%s, and they must match; are width and height multiples of 32?"
+      section:reject("layers", message, mismatch)
     elseif keys.group_id >= groups then
       section:reject("group_id", "group_id must be below groups, which is %d", groups)
     end

@@ -41,12 +41,8 @@ local function read_layer(section, index)
   local name = SHORT_NAMES[section.name] or section.name
   local kind = KINDS[name]
   if not kind then
-    section:reject(
-      nil,
-      "[%s] is not supported; the layers are %s",
-      name,
-      table.concat(options.sorted_keys(KINDS), ", ")
-    )
+    local message = "[%s] is not supported; the layers are %s"
+    section:reject(nil, message, name, table.concat(options.sorted_keys(KINDS), ", "))
   end
   ---@type table<string, any>
   local schema = { idle = COMMON.idle .. " " .. (kind.idle or "") }

@@ -24,10 +24,8 @@ local function classification(net)
   local last = layers[cost and #layers - 1 or #layers]
   local softmax = last and last.name == "softmax" and last
   if not (softmax or cost) then
-    errors.raise(
-      "%s cannot be trained, for it ends in no [softmax], [cost] or [yolo]",
-      net.definition.path
-    )
+    local message = "%s cannot be trained, for it ends in no [softmax], [cost] or [yolo]"
+    errors.raise(message, net.definition.path)
   end
   return function(output, labels)
     output = output:flatten(2):to "f32"

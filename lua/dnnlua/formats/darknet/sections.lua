@@ -57,12 +57,8 @@ function Section:value(key, spec)
   local entry, kind, place = self.entries[key], spec[1], self:place(key)
   if not entry then
     if spec.required then
-      self:reject(
-        nil,
-        "%s= is missing%s",
-        key,
-        self.line > 0 and " from [" .. self.name .. "]" or ""
-      )
+      local message = "%s= is missing%s"
+      self:reject(nil, message, key, self.line > 0 and " from [" .. self.name .. "]" or "")
     end
     return spec[2]
   end

@@ -105,13 +105,8 @@ weighted.convolutional = {
     local stride, shape =
       { keys.stride_y or keys.stride, keys.stride_x or keys.stride }, { keys.filters }
     if input[1] % groups ~= 0 or keys.filters % groups ~= 0 then
-      section:reject(
-        "groups",
-        "%d groups must divide %d inputs and %d filters",
-        groups,
-        input[1],
-        keys.filters
-      )
+      local message = "%d groups must divide %d inputs and %d filters"
+      section:reject("groups", message, groups, input[1], keys.filters)
     end
     for axis = 1, 2 do
       -- Darknet sizes the output without the dilation, and scrambles it if that makes a difference.

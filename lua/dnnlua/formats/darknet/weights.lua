@@ -44,13 +44,8 @@ local function count_layers(net, path, bytes)
     end
   end
   if left > 0 then
-    errors.raise(
-      "%s has %s bytes more than %s needs, so it is for another net. %s",
-      path,
-      commas(left),
-      net.definition.path,
-      ADVICE
-    )
+    local message = "%s has %s bytes more than %s needs, so it is for another net. %s"
+    errors.raise(message, path, commas(left), net.definition.path, ADVICE)
   end
   return #layers
 end

@@ -34,11 +34,8 @@ function notes.preprocessing_for(net, shape)
   local own, old = net.preprocessing or nil, net.input_shape
   if not (own and old) or #shape ~= 3 or shapes.equal(old, shape) then return own end
   if state.is_tensor(own.mean) or state.is_tensor(own.std) then
-    errors.raise(
-      "the net's mean image is for inputs of %s, not %s",
-      shapes.format(old),
-      shapes.format(shape)
-    )
+    local message = "the net's mean image is for inputs of %s, not %s"
+    errors.raise(message, shapes.format(old), shapes.format(shape))
   end
   local ratios = { shape[2] / old[2], shape[3] / old[3] }
   local result = options.merge(scaled(own, ratios), { steps = {} })

@@ -156,10 +156,8 @@ local function choose(module, programs, arguments)
   if nearest then
     errors.reject(module.kind, "was stored for %s and got %s", spell(nearest), spell(arguments))
   elseif #programs == 0 then
-    errors.reject(
-      module.kind,
-      "cannot run by itself, since the net did not call it so when it was stored"
-    )
+    local message = "cannot run by itself, since the net did not call it so when it was stored"
+    errors.reject(module.kind, message)
   end
   local mode, cure =
     table.unpack(module.training and { "training", "eval" } or { "inference", "train" })
@@ -176,13 +174,8 @@ local function run_step(step, readers)
   local _ <close> = step.training ~= nil and scope(layer, "training", step.training) or nil
   local tensors = state.tensors_in(table.pack(layer(data.decode_all(step.with, readers))))
   if #tensors ~= (step.gives or 1) then
-    errors.reject(
-      "a layer",
-      "expects %d results of %s and got %d",
-      step.gives or 1,
-      layer.kind,
-      #tensors
-    )
+    local message = "expects %d results of %s and got %d"
+    errors.reject("a layer", message, step.gives or 1, layer.kind, #tensors)
   end
   return tensors
 end

@@ -10,6 +10,7 @@ local ops = require "dnnlua.formats.onnx.ops"
 local proto = require "dnnlua.formats.onnx.proto"
 local rearrange = require "dnnlua.ops.rearrange"
 local shapes = require "dnnlua.compile.shape"
+local version = require "dnnlua.version"
 
 local onnx = {
   name = "ONNX",
@@ -119,36 +120,46 @@ function Writer:write(node, output)
   self.nodes[#self.nodes].name = output
 end
 
+---Writes the graph's nodes between its inputs and outputs.
 ---@param job dnn.ExportJob
-function onnx.write(job)
-  local graph, output_of, new_name = job.graph, {}, new_names()
-  local self = {
-    opset = math.tointeger(job.settings.opset or OPSET),
-    nodes = {},
-    initializers = {},
-    names = {},
-    is_boolean = {},
-    new_name = new_name,
-  }
-  setmetatable(self, Writer)
-  local model = { opset = self.opset, producer = "dnnlua", version = require "dnnlua.version" }
-  model.nodes, model.initializers, model.inputs, model.outputs = {}, self.initializers, {}, {}
+---@return string[] inputs encoded, as are the next
+---@return string[] outputs
+function Writer:write_graph(job)
+  local graph, inputs, outputs, output_of = job.graph, {}, {}, {}
   for i, node in ipairs(graph.inputs) do
-    self.names[node] = new_name(job.inputs[i].name)
-    model.inputs[i] = proto.value_info(self.names[node], "f32", node.shape)
+    self.names[node] = self.new_name(job.inputs[i].name)
+    inputs[i] = proto.value_info(self.names[node], "f32", node.shape)
   end
   for i, node in ipairs(graph.outputs) do
-    output_of[node] = new_name(job.outputs[i].name)
-    model.outputs[i] =
+    output_of[node] = self.new_name(job.outputs[i].name)
+    outputs[i] =
       proto.value_info(output_of[node], node.dtype:find "f" and "f32" or "i32", node.shape)
   end
   for _, node in ipairs(graph.nodes) do
     self:write(node, output_of[node])
   end
+  return inputs, outputs
+end
+
+---@return string[]
+function Writer:encoded_nodes()
+  local encoded = {}
   for i, node in ipairs(self.nodes) do
-    local values = node.op == "TopK" and new_name(node.name .. "_values") or nil -- go unread
-    model.nodes[i] = proto.node(node.op, node.inputs, node.name, node.attributes, values)
+    local values = node.op == "TopK" and self.new_name(node.name .. "_values") or nil -- go unread
+    encoded[i] = proto.node(node.op, node.inputs, node.name, node.attributes, values)
   end
+  return encoded
+end
+
+---@param job dnn.ExportJob
+function onnx.write(job)
+  local self =
+    { nodes = {}, initializers = {}, names = {}, is_boolean = {}, new_name = new_names() }
+  self.opset = math.tointeger(job.settings.opset or OPSET)
+  setmetatable(self, Writer)
+  local model = { opset = self.opset, producer = "dnnlua", version = version }
+  model.inputs, model.outputs = self:write_graph(job)
+  model.nodes, model.initializers = self:encoded_nodes(), self.initializers
   local known = notes.of(job)
   model.metadata = {
     classes = known.classes and json.encode(known.classes),

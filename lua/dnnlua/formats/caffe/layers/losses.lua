@@ -191,13 +191,8 @@ types.Accuracy = {
     local param = layer.accuracy_param
     local dim = geometry.dim(param, shape)
     if param.top_k > shape[dim] then
-      message.reject(
-        param,
-        "top_k",
-        "top_k is %d, but there are %d classes",
-        param.top_k,
-        shape[dim]
-      )
+      local problem = "top_k is %d, but there are %d classes"
+      message.reject(param, "top_k", problem, param.top_k, shape[dim])
     end
     return function(x, label)
       local scores, labels = by_class(x:detach():to "f32", label, dim)

@@ -80,10 +80,8 @@ local function convolution(make, is_depthwise)
   local function build(layer, shape)
     local param = layer.convolution_param
     if #shape ~= 4 or geometry.dim(param, shape) ~= 2 then
-      errors.raise(
-        "only 2-D convolution on axis 1 is supported; the bottom is %s",
-        log.shape(shape)
-      )
+      local problem = "only 2-D convolution on axis 1 is supported; the bottom is %s"
+      errors.raise(problem, log.shape(shape))
     end
     local size = geometry.pair(param, "kernel_size", "kernel")
     local conv = make(shape[2], message.need(param, "num_output"), size, {
