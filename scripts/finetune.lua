@@ -201,6 +201,39 @@ local function hasten_statistics(model, steps)
   end
 end
 
+---@param model dnn.Model
+---@param train dnn.Dataset
+---@param val dnn.Dataset
+---@param settings table
+---@param origin? table
+---@return dnn.Score score of the best weights
+local function train_model(model, train, val, settings, origin)
+  local batch = math.min(settings.batch_size, #train)
+  local steps = #train // batch * settings.epochs
+  hasten_statistics(model, #train // batch)
+  local rate = dnn.schedule.warmup(
+    dnn.schedule.cosine(settings.lr or default_rate(model)),
+    { steps = math.ceil(WARM_UP * steps) }
+  )
+  local solver = dnn.Solver {
+    net = model,
+    train = train,
+    test = val,
+    batch_size = batch,
+    epochs = settings.epochs,
+    optimizer = dnn.optim.AdamW(model, { lr = rate, weight_decay = settings.weight_decay }),
+    average = 1 - 1 / math.max(AVERAGED * steps, 2),
+    keep = "best",
+    seed = settings.seed,
+    out = settings.out,
+    recipe = origin,
+    restart = settings.restart,
+    quiet = settings.quiet,
+  }
+  solver:run()
+  return dnn.evaluate(model, val, { batch_size = batch })
+end
+
 ---@param given table
 ---@return dnn.Score score of the weights that were kept, on the held-out set
 ---@return dnn.Model model
@@ -224,31 +257,7 @@ local function finetune(given)
   set_input(model, val)
   adapt_model(model, train.classes, settings)
 
-  local batch = math.min(settings.batch_size, #train)
-  local steps = #train // batch * settings.epochs
-  hasten_statistics(model, #train // batch)
-  local rate = dnn.schedule.warmup(
-    dnn.schedule.cosine(settings.lr or default_rate(model)),
-    { steps = math.ceil(WARM_UP * steps) }
-  )
-  dnn
-    .Solver({
-      net = model,
-      train = train,
-      test = val,
-      batch_size = batch,
-      epochs = settings.epochs,
-      optimizer = dnn.optim.AdamW(model, { lr = rate, weight_decay = settings.weight_decay }),
-      average = 1 - 1 / math.max(AVERAGED * steps, 2),
-      keep = "best",
-      seed = settings.seed,
-      out = settings.out,
-      recipe = origin,
-      restart = settings.restart,
-      quiet = settings.quiet,
-    })
-    :run()
-  return dnn.evaluate(model, val, { batch_size = batch }), model
+  return train_model(model, train, val, settings, origin), model
 end
 
 ---@return table settings

@@ -5,7 +5,7 @@ local expect = require "tests.support.expect"
 local shell = require "tests.runner.shell"
 local support = require "tests.caffe.support"
 
-local contains = support.contains
+local contains = expect.contains
 
 local DATA = [[
 layer { name: "data" type: "Data" top: "data" top: "label" include { phase: %s }

@@ -55,7 +55,7 @@ describe("a Data layer", function()
       labels[i] = i // 101
     end
     write_labels(labels)
-    support.contains(select(2, open(database "")), "sorted by class")
+    expect.contains(select(2, open(database "")), "sorted by class")
     local _, shuffled = open(database("", "batch_size: 64 cache: true shuffle: true"))()
     assert.near(0.5, shuffled:mean():item(), 0.25)
   end)

@@ -1,4 +1,5 @@
 -- SINGA's job files.
+local expect = require "tests.support.expect"
 local fixtures = require "tests.data.fixtures"
 local support = require "tests.caffe.support"
 
@@ -35,9 +36,9 @@ describe("a SINGA job", function()
     end
     box:write("job.conf", JOB)
     local log = box.log("train", "--solver=job.conf", "--data", "data")
-    support.contains(log, "Iteration 10, lr = 0.001\n")
-    support.contains(log, "Iteration 20, lr = 0.0001\n")
-    support.contains(log, "Test net output #0: accuracy = 1\n")
+    expect.contains(log, "Iteration 10, lr = 0.001\n")
+    expect.contains(log, "Iteration 20, lr = 0.0001\n")
+    expect.contains(log, "Test net output #0: accuracy = 1\n")
     local saved = box.weights "work/checkpoint/tiny_iter_30.caffemodel"
     assert.same({ 2, 4 * 2 * 2 }, saved.ip[1].shape)
     assert.same({ 1, 1, 1, 1 }, saved.conv[2]:totable())
@@ -50,7 +51,7 @@ describe("a SINGA job", function()
   } do
     it("says " .. case[2], function()
       box:write("job.conf", case[1])
-      support.contains(box.try("train", "--solver=job.conf").err, case[2])
+      expect.contains(box.try("train", "--solver=job.conf").err, case[2])
     end)
   end
 end)

@@ -9,7 +9,7 @@ local schema = require "dnnlua.formats.caffe.schema"
 local support = require "tests.caffe.support"
 local syntax = require "dnnlua.formats.protobuf.syntax"
 
-local contains = support.contains
+local contains = expect.contains
 
 -- Two weights that start at 1, and whose gradients are 3 and 4.
 local NET = [[

@@ -91,6 +91,4 @@ function support.sandbox()
   return box
 end
 
-function support.contains(text, part) assert.matches(part, text, 1, true) end
-
 return support

@@ -6,7 +6,7 @@ local support = require "tests.caffe.support"
 local weights = require "dnnlua.formats.caffe.weights"
 local wire = require "dnnlua.formats.protobuf.wire"
 
-local contains, field = support.contains, wire.field
+local contains, field = expect.contains, wire.field
 
 local CLASSIFIER = support.inputs { "x", { 2, 3, 6, 6 } }
   .. [[

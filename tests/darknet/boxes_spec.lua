@@ -70,8 +70,8 @@ describe("a set with boxes", function()
       "print(table.unpack(dnn.data.boxes('voc', { classes = 2 }):labels()[{ {}, 1, 1 }]:totable()))"
     local out, err = box.output { "-e", code }
     assert.equal("1.0\t2.0\t0.0\n", out)
-    support.contains(err, "count as background (1); the first: voc/images/c.png")
-    support.contains(err, "without an area are left out (1); the first: voc/labels/b.txt:2")
+    expect.contains(err, "count as background (1); the first: voc/images/c.png")
+    expect.contains(err, "without an area are left out (1); the first: voc/labels/b.txt:2")
   end)
 
   -- The block is the only part of a scene whose blue is dark, and the fill is light.

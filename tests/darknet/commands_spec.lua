@@ -38,7 +38,7 @@ describe("Darknet's commands", function()
 
   local function fails(status, wanted, words)
     local outcome = box.try(words)
-    support.contains(outcome.err, wanted)
+    expect.contains(outcome.err, wanted)
     assert.equal(status, outcome.status)
   end
 

@@ -38,7 +38,7 @@ describe("a cfg", function()
       { { 1, 2, 4 }, { 1, 2 }, 0.5 },
       { definition.layers[1].shape, read.steps, read.momentum }
     )
-    support.contains(
+    expect.contains(
       read.section.warnings[1],
       "net.cfg:9: momentum= is given again; that of line 8 holds"
     )
@@ -282,7 +282,7 @@ describe("a Darknet model", function()
     assert.same({ 10, 0 }, { net[6].conv.bias.lr_mult, net[6].conv.bias.decay_mult })
     net:save_cfg(box.path "four.cfg")
     net:save_weights(box.path "four_final.weights")
-    support.contains(box:read "four.cfg", "filters=18\nactivation=linear\n[yolo]\nclasses=4\n")
+    expect.contains(box:read "four.cfg", "filters=18\nactivation=linear\n[yolo]\nclasses=4\n")
     local again = dnn.models.load(box.path "four_final.weights")
     assert.same(net:detect(x, { threshold = 0.1 }), again:detect(x, { threshold = 0.1 }))
     expect.fails("the net has 3 anchors, not 1", net.set_anchors, net, { { 1, 1 } })

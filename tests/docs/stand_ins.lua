@@ -6,8 +6,6 @@ local weights = require "dnnlua.formats.caffe.weights"
 
 local stand_ins = {}
 
-function stand_ins.text(path, text) files.write(path, text) end
-
 function stand_ins.image(path) dnn.image.save(path, (dnn.rand(3, 16, 16) * 255):to "u8") end
 
 -- Two images of each class to train with, and two to validate.
@@ -30,7 +28,7 @@ function stand_ins.caffe_net(prototxt, caffemodel)
             convolution_param { num_output: 2 kernel_size: 3 } }
     layer { name: "classifier" type: "InnerProduct" bottom: "conv" top: "scores"
             inner_product_param { num_output: 10 } }]]
-  stand_ins.text(prototxt, text)
+  files.write(prototxt, text)
   weights.save(caffe.net(text), caffemodel)
 end
 

@@ -11,7 +11,7 @@ local preprocessing = require "dnnlua.data.preprocessing"
 local weights = require "dnnlua.formats.caffe.weights"
 local wire = require "dnnlua.formats.protobuf.wire"
 
-local nn, contains = dnn.nn, caffe.contains
+local nn, contains = dnn.nn, expect.contains
 
 local box
 before_each(function() box = caffe.sandbox() end)

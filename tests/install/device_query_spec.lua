@@ -1,10 +1,11 @@
 -- device_query, and the choice of a device, against a mock of NVIDIA's driver.
 local Sandbox = require "tests.runner.sandbox"
 local core = require "dnnlua.core"
+local expect = require "tests.support.expect"
 local lfs = require "lfs"
 local shell = require "tests.runner.shell"
 
-local function contains(text, part) assert.matches(part, text, 1, true) end
+local contains = expect.contains
 
 describe("device_query", function()
   local box

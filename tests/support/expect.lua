@@ -38,6 +38,8 @@ function expect.close(wanted, got, tolerance, label)
   end
 end
 
+function expect.contains(text, part) assert.matches(part, text, 1, true) end
+
 -- Calling `f` raises an error that contains `text`.
 function expect.fails(text, f, ...)
   local ok, message = pcall(f, ...)
