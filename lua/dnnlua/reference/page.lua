@@ -7,7 +7,7 @@ local OPENING = [[
 
 `make api` writes this page from the annotations in the source, which `?name` shows at the
 [prompt](cli.md#the-prompt) too. A `?` marks what may be left out. The other pages explain the ideas,
-and list the options' defaults.
+and list the options' defaults. All of it is [promised](compatibility.md).
 ]]
 
 ---@param lines string[]
