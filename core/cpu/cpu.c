@@ -8,16 +8,7 @@
 #include "base/threads.h"
 #include "tensor/sweep.h"
 
-enum { ALIGNMENT = 64, HUGE_PAGE = 2 << 20 };
-
-static dnn_status allocate(dnn_device *device, size_t bytes, void **data) {
-    bool huge = bytes >= (size_t)2 * HUGE_PAGE;
-    if (posix_memalign(data, huge ? HUGE_PAGE : ALIGNMENT, bytes) != 0) return dnn_no_host_memory();
-    if (huge) madvise(*data, bytes, MADV_HUGEPAGE);
-    return DNN_OK;
-}
-
-static void release(dnn_device *device, void *data) { free(data); }
+enum { ALIGNMENT = 64, HUGE_PAGE = 2 << 20, VAST = 256 << 20 };
 
 // What the kernel could hand out, its caches included. If it does not say, there is no limit.
 static size_t free_bytes(dnn_device *device) {
@@ -31,6 +22,17 @@ static size_t free_bytes(dnn_device *device) {
     const char *line = strstr(text, label);
     return line ? strtoull(line + strlen(label), NULL, 10) << 10 : (size_t)1 << 60;
 }
+
+// Linux would promise more than it has, and kill the process that then uses it.
+static dnn_status allocate(dnn_device *device, size_t bytes, void **data) {
+    if (bytes >= VAST && bytes > free_bytes(device)) return dnn_no_host_memory();
+    bool huge = bytes >= (size_t)2 * HUGE_PAGE;
+    if (posix_memalign(data, huge ? HUGE_PAGE : ALIGNMENT, bytes) != 0) return dnn_no_host_memory();
+    if (huge) madvise(*data, bytes, MADV_HUGEPAGE);
+    return DNN_OK;
+}
+
+static void release(dnn_device *device, void *data) { free(data); }
 
 static dnn_status copy(dnn_device *device, void *to, const void *from, size_t bytes) {
     memmove(to, from, bytes);

@@ -1,5 +1,6 @@
 -- Absurd files: each is refused by name, in little memory and time. doc/limits.md has the figures.
 local Sandbox = require "tests.runner.sandbox"
+local core = require "dnnlua.core"
 local fixtures = require "tests.data.fixtures"
 local limited = require "tests.fuzz.limited"
 local records = require "tests.data.records"
@@ -16,6 +17,9 @@ local READERS = {
   safetensors = "dnn.load(%q)",
   prototxt = "dnn.models.load(%q)",
   caffemodel = "dnn.models.load('net.prototxt', %q)",
+  solverstate = "require('dnnlua.formats.caffe.snapshot').read(%q)",
+  cfg = "dnn.models.load(%q)",
+  weights = "dnn.models.load('net.cfg', %q)",
   txt = "dnn.data.open(%q)",
   mdb = "dnn.data.open(%q)",
   idx = "dnn.data.open(%q)",
@@ -77,6 +81,15 @@ local function database(at, text)
   end
 end
 
+local function database_of(datum)
+  return function(box)
+    records.lmdb(box.folder .. "/db", { datum })
+    return box:read "db/data.mdb"
+  end
+end
+
+local function cfg(from, to) return (samples.CFG:gsub(from, to, 1)) end
+
 local function sparse(bytes) return { "truncate", "-s", bytes } end
 local ENDLESS = { "ln", "-s", "/dev/zero" }
 
@@ -117,12 +130,22 @@ local CASES = {
   { "caffemodel", "a field longer than itself", "\x0a\xff\xff\xff\xff\x7f", "cut off" },
   { "caffemodel", "only zeros", sparse "100M", "damaged" },
   { "caffemodel", "gigabytes", sparse "5G", "limit of 2.0 GiB" },
+  { "solverstate", "a field longer than itself", "\8\1\x1a\xff\xff\xff\xff\x7f", "cut off" },
+  { "solverstate", "gigabytes", sparse "5G", "limit of 2.0 GiB" },
+  { "cfg", "a huge layer", cfg("filters=4", "filters=2000000000"), "limit of 2^36" },
+  { "cfg", "a count that wraps", cfg("filters=4", "filters=4294967300"), "filters" },
+  { "cfg", "a long line", ("["):rep(LONG), "absurd.cfg:1" },
+  { "cfg", "gigabytes", sparse "5G", "over the limit" },
+  { "weights", "only a header", ("<i4i4i4i8"):pack(0, 2, 5, 0), "absurd" },
+  { "weights", "gigabytes", sparse "5G", "absurd" },
   { "txt", "one long word", ("a"):rep(LONG), "line 1" },
   { "txt", "one long line of words", ("a "):rep(LONG), "line 1" },
   { "txt", "long lines of words", (("a "):rep(8000) .. "\n"):rep(100), "lists no images" },
   { "txt", "long lines of quotes", ((' "'):rep(30000) .. "\n"):rep(3), "lists no images" },
   { "txt", "only carriage returns", ("\r"):rep(LONG // 10), "lists no images" },
   { "txt", "a label of billions", "a.png 4000000000", "not a class" },
+  { "mdb", "a Datum of a terabyte's shape", database_of(records.datum({ 1024, 32768, 32768 }, "x", 0)), "k0001" },
+  { "mdb", "a Datum of too many pixels", database_of(records.encoded(png_of_size(20000, 20000), 0)), "limit of 268 million" },
   { "mdb", "pages of no size", database(41, ("=I4"):pack(0)), "damaged" },
   { "mdb", "billions of records", database(121, ("=I8"):pack(1 << 33)), "damaged" },
   { "mdb", "a root far outside", database(129, ("=I8"):pack(1 << 33)), "damaged" },
@@ -134,6 +157,7 @@ describe("a file is refused", function()
   before_each(function()
     box = Sandbox.new()
     box:write("net.prototxt", samples.OLD_DEPLOY)
+    box:write("net.cfg", samples.CFG)
     box:write("labels.idx1", fixtures.idx({ 1 }, "\0"))
     box:write("a.png", fixtures.plain_png(1, 1, 0))
   end)
@@ -165,4 +189,13 @@ describe("a file is refused", function()
       refusal(extension, "<!DOCTYPE html>\n<title>404 Not Found</title>\n")
     end)
   end
+end)
+
+describe("a tensor is refused", function()
+  it("if Linux would promise its memory, but does not have it", function()
+    local file <close> = assert(io.open "/proc/meminfo")
+    local bytes = (file:read("a"):match "MemTotal:%s*(%d+)" - 1024) << 10
+    local cpu = core.open_device "cpu"
+    assert.error_matches(function() core.empty(cpu, "u8", { bytes }) end, "cpu is out of memory")
+  end)
 end)

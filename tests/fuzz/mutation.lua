@@ -40,10 +40,20 @@ local function attempt(reader, contents)
   return ok, message
 end
 
+-- Text that is cut off may still be sound. Bytes never are.
+local function check_refusals(reader, seed)
+  for _, contents in ipairs { "", seed:sub(1, #seed // 2 - 1), "<!DOCTYPE html>\n" } do
+    local ok, message = attempt(reader, contents)
+    local fault = ok and "it is accepted" or verdict(message, reader.blames or reader.file)
+    assert(not fault, ("%s, with %d bytes: %s"):format(reader.name, #contents, fault))
+  end
+end
+
 -- Returns how many kinds of fault it found. Messages that differ only in numbers are one kind.
 local function fuzz(reader, seeds)
   for _, seed in ipairs(seeds) do
     assert(attempt(reader, seed))
+    if not reader.is_text then check_refusals(reader, seed) end
   end
   local seen, faults, runs, refused, deadline = {}, 0, 0, 0, os.clock() + request.seconds
   while runs < request.runs / (reader.is_slow and 5 or 1) and os.clock() < deadline do

@@ -36,6 +36,7 @@ class Server(ThreadingHTTPServer):
         self.storage = storage
         self.upstream: Server | None = None  # makes it a mirror that passes everything on
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.lies: dict[str, str] = {}  # headers in place of the right ones
         self.requests: list[tuple[str, str | None]] = []
         self.alter: Callable[[bytes], bytes] = lambda body: body
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -53,7 +54,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def reply(self, status: int, headers: dict[str, str], body: bytes = b"") -> None:
         self.send_response(status)
-        for name, value in {**headers, "Content-Length": str(len(body))}.items():
+        for name, value in (
+            headers | {"Content-Length": str(len(body))} | self.server.lies
+        ).items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
@@ -189,6 +192,11 @@ class HubCheck(unittest.TestCase):
         self.assert_fetches(HF_ENDPOINT=mirror.url, HF_TOKEN=TOKEN)
         self.assertEqual({token for _, token in self.hub.requests}, {None})
         self.assertEqual(next(self.cache.glob("*/refs/main")).read_text(), COMMIT)
+
+    def test_the_hub_cannot_name_a_place_outside_the_cache(self) -> None:
+        self.hub.lies = {"X-Repo-Commit": "../../../out", "X-Linked-Etag": '"../../../out"'}
+        self.assert_fetches()
+        self.assertEqual(list(self.home.iterdir()), [self.cache])
 
     def test_a_wrong_name_is_explained(self) -> None:
         self.assertIn("(HTTP status 404); check the name", self.fetch("me/other").stderr)
