@@ -85,7 +85,7 @@ local function find_variables(folder, found)
     if files.kind(path) == "directory" then
       find_variables(path, found)
     else
-      for variable in files.head(path):gmatch '"(DNNLUA_[%u_]+)"' do
+      for variable in files.head(path):gmatch '[ "](DNNLUA_[%u_]+)"' do
         found[variable] = true
       end
     end
@@ -114,7 +114,9 @@ show("dnnlua", options.sorted_keys(own))
 for _, command in ipairs(commands.list()) do
   show_command("dnnlua " .. command.name, parser_of(command.name))
 end
-show("variables", options.sorted_keys(find_variables("lua", find_variables("core", {}))))
+local variables = find_variables("lua", find_variables("scripts", {}))
+if files.kind "core" then find_variables("core", variables) end -- `make dist` leaves it out
+show("variables", options.sorted_keys(variables))
 
 print "\n# Names in model files"
 show("the zoo", dnn.models.list())
