@@ -194,7 +194,7 @@ for i, figure in ipairs(figures) do
   names[i], values[figure[1]] = figure[1], figure[2]
 end
 local profile = (request.trace or not request.json) and step:profile() or {}
-if request.trace then show.trace(request.trace, net, profile) end
+if request.trace then flags.explaining(show.trace, request.trace, net, profile) end
 if request.json then
   print(json.encode(values))
 else

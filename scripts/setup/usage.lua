@@ -3,6 +3,7 @@
 local argparse = require "argparse"
 local commands = require "dnnlua.cli.commands"
 local options = require "dnnlua.cli.options"
+local precision = require "dnnlua.precision"
 
 local HERE = arg[0]:match "^.*/" or ""
 local HELP = options.help {}
@@ -29,7 +30,7 @@ local function add_own_options(program)
     local names, value = spelling:gsub(", ", " "):match "^(%-.-)%f[%s%z] ?([^ -]*)$"
     local option = program:option(names, description):args(value == "" and 0 or 1)
     option:argname(value)
-    if names == "--precision" then option:choices(options.PRECISIONS) end
+    if names == "--precision" then option:choices(precision.NAMES) end
   end
 end
 

@@ -1,6 +1,7 @@
 -- Reads the command line. argparse cannot, because it would not stop at the script's name.
 local commands = require "dnnlua.cli.commands"
 local likely = require("dnnlua.util.errors").likely
+local precision = require "dnnlua.precision"
 
 local options = {}
 
@@ -34,8 +35,6 @@ Device options, before a script's name or anywhere with a command:
   --gpu 0,1,2|all   train on these GPUs, with a process for each
   --cpu             use the CPU
   --precision NAME  compute in fp32, tf32, bf16 or fp16]]
-
-options.PRECISIONS = { "fp32", "tf32", "bf16", "fp16" }
 
 ---Reads the value of --gpu, or of Caffe's and Darknet's spellings of it.
 ---@param text string
@@ -80,14 +79,15 @@ local OPTIONS = {
     anywhere = true,
     apply = function(request, text)
       local ids, problem = options.gpu_ids(text)
-      choose_device(request, "cuda:" .. table.concat(ids or refuse("%s", problem), ","))
+      if not ids then return refuse("%s", problem) end
+      choose_device(request, "cuda:" .. table.concat(ids, ","))
     end,
   },
   ["--precision"] = {
     value = "fp32, tf32, bf16 or fp16",
     anywhere = true,
     apply = function(request, name)
-      for _, known in ipairs(options.PRECISIONS) do
+      for _, known in ipairs(precision.NAMES) do
         if name == known then request.precision = name end
       end
       if request.precision ~= name then

@@ -155,7 +155,7 @@ function Archive:survey(goes_on)
   if fault then self.solver:warn("checkpoint", fault .. "; it will be written again") end
   local best, why = self:read(self:path(folder.BEST))
   if best and not best.training.score then
-    best, why = nil, best.path .. " has no score"
+    best, why = nil, self:path(folder.BEST) .. " has no score"
   end
   if why then self.solver:warn("checkpoint", why .. "; the next test takes its place") end
   self.on_disk =

@@ -17,7 +17,7 @@ local function shares(levels)
   if type(levels) ~= "table" then return nil end
   local result = {}
   for i, level in ipairs(levels) do
-    result[i] = json.rounded(level / 255, 9)
+    result[i] = json.rounded(level --[[@as number]] / 255, 9)
   end
   return result
 end
