@@ -96,7 +96,7 @@ local function absorb(node)
   node.layer, node.origin = x.layer, x.origin
 end
 
----@param graph dnn.Graph
+---@param graph dnn.ExportGraph
 return function(graph)
   for _, node in ipairs(graph.nodes) do
     find_affine(node)

@@ -14,7 +14,7 @@ local trace = require "dnnlua.compile.trace"
 ---An input, or an op and its result. Its other keys are the public ops, which add nodes, as do its
 ---operators. A constant among its arguments is a number or a tensor on the CPU.
 ---@class dnn.GraphNode
----@field graph dnn.Graph
+---@field graph dnn.ExportGraph
 ---@field op string
 ---@field arguments table as from table.pack
 ---@field shape dnn.Shape
@@ -33,7 +33,7 @@ local Node = {}
 ---Gives the node that stands for a call of an op, or nil to leave the call as it is.
 ---@alias dnn.Lowering fun(result: dnn.Shape, ...: any): dnn.GraphNode?
 
----@class dnn.Graph
+---@class dnn.ExportGraph
 ---@field format string its name, for messages
 ---@field lowerings table<string, dnn.Lowering>
 ---@field inputs dnn.GraphNode[]
@@ -177,7 +177,7 @@ end
 ---@param net dnn.Module
 ---@param given dnn.NetInputs
 ---@param format { name: string, lowerings: table<string, dnn.Lowering> }
----@return dnn.Graph
+---@return dnn.ExportGraph
 function Graph.of(net, given, format)
   local self = { format = format.name, lowerings = format.lowerings, layer = "", origin = "input" }
   self.inputs, self.nodes, self.outputs = {}, {}, {}

@@ -34,7 +34,7 @@ local OPTIONS = options.merge(model.OPTIONS, {
 ---@field settings dnn.ExportOptions
 ---@field stored dnn.SaveOptions with the net's own filled in
 ---@field written string[] the files so far
----@field graph dnn.Graph for a format that has lowerings, as are the next two
+---@field graph dnn.ExportGraph for a format that has lowerings, as are the next two
 ---@field inputs dnn.Port[]
 ---@field outputs dnn.Port[]
 
@@ -81,7 +81,7 @@ local function ports(nodes, stem, own, new_name)
   return list
 end
 
----@param graph dnn.Graph
+---@param graph dnn.ExportGraph
 local function add_softmax(graph)
   local scores = graph.outputs[1]
   if #graph.outputs > 1 or #scores.shape < 2 then
