@@ -120,6 +120,12 @@ describe("Darknet's commands", function()
     assert.same({ 3, 32, 32 }, dnn.image.load(box.path "predictions.jpg").shape)
   end)
 
+  it("store boxes as UTF-8, whatever an image's name is", function()
+    box:write("caf\xe9.png", box:read "valid/101_green.png")
+    box.output(detector("test", FINAL, "caf\xe9.png", "-out", "boxes.json"))
+    assert.equal("caf\u{FFFD}.png", json.decode(box:read "boxes.json")[1].filename)
+  end)
+
   it("have their boxes drawn by predict", function()
     local words = {
       "predict",
