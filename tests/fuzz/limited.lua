@@ -11,5 +11,6 @@ return function(box, seconds, ...)
   local sanitizer = ("ASAN_OPTIONS=%s:max_allocation_size_mb=500"):format(
     os.getenv "ASAN_OPTIONS" or ""
   )
-  return box:run { "OMP_NUM_THREADS=1", sanitizer, "sh", "-c", script, shell.dnnlua, ... }
+  local terminal = "TERM=dumb" -- for any other, libtinfo leaks a few bytes with each line editor
+  return box:run { "OMP_NUM_THREADS=1", terminal, sanitizer, "sh", "-c", script, shell.dnnlua, ... }
 end
