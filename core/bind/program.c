@@ -1,6 +1,8 @@
 // Programs as userdata, built from the list of steps that the compiler emits.
 #include "program/program.h"
 
+#include <math.h>
+
 #include "base/numbers.h"
 #include "bind/bind.h"
 #include "program/check.h"
@@ -70,6 +72,8 @@ static void read_op(lua_State *L, int step, const dnn_device *device, dnn_op *op
     op->has_relu = bind_flag_field(L, step, "has_relu");
     lua_getfield(L, step, "operands");
     read_operands(L, step + 1, device, op);
+    op->is_narrow = bind_flag_field(L, step, "is_narrow");
+    if (dnn_has_prologue(op)) op->ceiling = bind_number_field(L, step, "ceiling");
     if (lua_getfield(L, step, "window") == LUA_TTABLE) read_window(L, step + 2, &op->window);
     if (lua_getfield(L, step, "lrn") == LUA_TTABLE) read_lrn(L, step + 3, &op->lrn);
     if (op->kind == DNN_RESAMPLE) read_resample(L, step, &op->resample);
@@ -97,7 +101,7 @@ static int new_program(lua_State *L) {
     luaL_checktype(L, 3, LUA_TTABLE);
     bool tune = bind_flag_field(L, 3, "tune");
     bool deterministic = bind_flag_field(L, 3, "deterministic");
-    size_t workspace = (size_t)bind_int_field(L, 3, "workspace");
+    size_t workspace = (size_t)fmin(fmax(bind_number_field(L, 3, "workspace"), 0), 0x1p60);
     int count = (int)lua_rawlen(L, 2);
     dnn_program *program = bind_new(L, PROGRAM, sizeof *program);
     int top = lua_gettop(L);

@@ -67,7 +67,7 @@ static const dnn_primitive *choose(const dnn_device *device, const dnn_op *op) {
     case DNN_MATMUL: return &gpu_matmul;
     case DNN_CONV:
     case DNN_CONV_DATA:
-    case DNN_CONV_FILTER: return gpu_grouped_fits(device, op) ? &gpu_grouped : &gpu_conv;
+    case DNN_CONV_FILTER: return op->is_narrow ? &gpu_grouped : &gpu_conv;
     case DNN_LRN:
     case DNN_LRN_GRAD: return &gpu_lrn;
     case DNN_SCATTER: return &gpu_gather;

@@ -132,7 +132,5 @@ dnn_status gpu_prepare_chosen(dnn_device *device, dnn_step *step, size_t bytes,
                               gpu_make_plan *make);
 dnn_status gpu_run_chosen(dnn_device *device, const dnn_step *step, void *workspace);
 
-bool gpu_grouped_fits(const dnn_device *device, const dnn_op *op);
-
 extern const dnn_primitive gpu_sweep, gpu_matmul, gpu_conv, gpu_grouped, gpu_pool, gpu_lrn,
     gpu_gather, gpu_resample, gpu_update;

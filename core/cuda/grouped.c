@@ -1,4 +1,4 @@
-// Launches kernels/grouped.cu, for the convolutions that it can do.
+// Launches kernels/grouped.cu, for the convolutions that ops/convolve.lua calls narrow.
 #include <stdlib.h>
 
 #include "cuda/gpu.h"
@@ -9,20 +9,6 @@ typedef struct {
     gpu_module *module;
     int64_t slabs, tiles, shares;
 } grouped_plan;
-
-bool gpu_grouped_fits(const dnn_device *device, const dnn_op *op) {
-    const dnn_window *window = &op->window;
-    dnn_conv_roles t = dnn_conv_operands(op);
-    for (int i = 0; i < 2; i++)
-        if (window->size[i] != 3 || window->dilation[i] != 1 || window->pad_before[i] != 1 ||
-            window->pad_after[i] != 1 || window->stride[i] != window->stride[0] ||
-            window->stride[i] > 2)
-            return false;
-    int64_t channels = t.x->shape[1];
-    return device->capability >= 80 && dnn_dtype_bytes(t.x->dtype, 1) == 2 && window->groups > 1 &&
-           channels == t.y->shape[1] && channels % 16 == 0 && 16 % t.w->shape[1] == 0 &&
-           dnn_tensor_count(t.x) / t.x->shape[0] <= INT32_MAX;
-}
 
 static int64_t pixels_held(const dnn_op *op, int64_t height, int64_t width) {
     int64_t stride = op->kind == DNN_CONV_DATA ? 1 : op->window.stride[0];
@@ -78,7 +64,8 @@ static dnn_status prepare(dnn_device *device, dnn_step *step) {
                  (int)x[1], (int)t.w->shape[1], op->window.stride[0], (int)tile[0], (int)tile[1]);
     dnn_text_add(&source, "constexpr int X_H = %d, X_W = %d, Y_H = %d, Y_W = %d;\n", (int)x[2],
                  (int)x[3], (int)y[2], (int)y[3]);
-    dnn_text_add(&source, "constexpr bool HAS_EPILOGUE = %d;\n", step->has_absorbed);
+    dnn_text_add(&source, "constexpr bool HAS_PROLOGUE = %d, HAS_EPILOGUE = %d;\n",
+                 dnn_has_prologue(op), step->has_absorbed);
     return gpu_request(gpu, &source, "grouped.cu", &plan->module);
 }
 
@@ -86,13 +73,18 @@ static dnn_status run(dnn_device *device, const dnn_step *step, void *workspace)
     gpu_device *gpu = gpu_enter(device);
     const grouped_plan *plan = step->plan;
     dnn_conv_roles t = dnn_conv_operands(&step->op);
-    gpu_grouped_arguments arguments = {dnn_tensor_data(t.x),
-                                       dnn_tensor_data(t.w),
-                                       dnn_tensor_data(t.y),
-                                       dnn_epilogue_operands(&step->op).bias,
-                                       workspace,
-                                       plan->tiles,
-                                       plan->shares};
+    gpu_grouped_arguments arguments = {.x = dnn_tensor_data(t.x),
+                                       .w = dnn_tensor_data(t.w),
+                                       .y = dnn_tensor_data(t.y),
+                                       .bias = dnn_epilogue_operands(&step->op).bias,
+                                       .ceiling = (float)step->op.ceiling,
+                                       .partials = workspace,
+                                       .tiles = plan->tiles,
+                                       .shares = plan->shares};
+    if (dnn_has_prologue(&step->op)) {
+        arguments.scale = dnn_tensor_data(&step->op.operands[3]);
+        arguments.shift = dnn_tensor_data(&step->op.operands[4]);
+    }
     gpu_grid grid = {plan->slabs * plan->shares, {GPU_SLAB_THREADS, 1, 1}};
     DNN_TRY(gpu_launch(gpu, plan->module, "grouped", grid, &arguments));
     if (step->op.kind != DNN_CONV_FILTER) return DNN_OK;

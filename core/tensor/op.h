@@ -51,7 +51,9 @@ typedef struct {
     bool tune;             // the op will run many times, so timing the alternatives pays
     bool deterministic;    // a way whose sums vary between runs is not even a last resort
     bool has_relu;         // at the end of its epilogue
+    bool is_narrow;        // a 3x3 convolution whose groups suit the backend's own kernels
     size_t most_workspace; // that a library may use, if it has a way with so little
+    double ceiling;        // of its prologue
     dnn_window window;
     dnn_lrn lrn;
     dnn_resample resample;
@@ -87,6 +89,10 @@ static inline dnn_epilogue dnn_epilogue_operands(const dnn_op *op) {
     if (!dnn_has_epilogue(op)) return (dnn_epilogue){0};
     return (dnn_epilogue){dnn_tensor_data(&t[3]), dnn_tensor_data(&t[4]), dnn_tensor_data(&t[5])};
 }
+
+// A narrow convolution or its filter's gradient may instead have two more, an f32 scale and shift
+// for each channel. Its x is then min(max(x * scale + shift, 0), ceiling).
+static inline bool dnn_has_prologue(const dnn_op *op) { return op->is_narrow && op->count == 5; }
 
 // A pool's tensors by role. `x` and `y` are the gradients in a backward op. The vectors have an f32
 // or f64 for each channel, and let a max pool stand before the batch norm that it follows.

@@ -2,6 +2,16 @@
 // text, so both compute the same expressions. `real` is the sweep's arithmetic type.
 #pragma once
 
+// The nearest bf16, as a store would choose it.
+static inline float dnn_round_bf16(float value) {
+    union {
+        float number;
+        unsigned bits;
+    } both = {value};
+    both.bits = (both.bits + 0x7fff + (both.bits >> 16 & 1)) & 0xffff0000;
+    return value == value ? both.number : value;
+}
+
 // X(name, number of arguments, expression). `max` and `min` pass NaN on.
 #define DNN_FUNCTIONS(X) \
     X(copy, 1, a) \
@@ -18,6 +28,7 @@
     X(cos, 1, cos(a)) \
     X(floor, 1, floor(a)) \
     X(trunc, 1, trunc(a)) \
+    X(round_bf16, 1, dnn_round_bf16((float)a)) \
     X(isfinite, 1, a - a == 0 ? (real)1 : 0) \
     X(add, 2, a + b) \
     X(sub, 2, a - b) \

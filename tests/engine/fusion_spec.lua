@@ -114,3 +114,33 @@ describe("a small GPU program", function()
     end)
   end)
 end)
+
+describe("narrow groups on a GPU", function()
+  local function prologues(block)
+    local device = require("dnnlua.core").open_device "dry:90"
+    if not device then return nil end
+    return gpu.on(device, function()
+      local norm, conv = nn.BatchNorm(16), nn.Conv2d(16, 16, 3, { pad = 1, groups = 4 })
+      local step = dnn.compile(function(x) block(norm(x), conv):sum():backward() end)
+      step(dnn.ones(2, 16, 9, 9):to "bf16")
+      local kinds = {}
+      for _, each in ipairs(step.latest.build.steps) do
+        if each.ceiling then table.insert(kinds, each.kind .. " " .. each.ceiling) end
+      end
+      return kinds
+    end)
+  end
+
+  it("apply the batch norm and ReLU before them, unless another op reads the result", function()
+    local found = prologues(function(y, conv) return conv(y:relu6()) ^ 2 end)
+    if not found then return pending "no CUDA Toolkit" end
+    assert.same({ "conv 6", "conv_filter 6" }, found)
+    assert.same(
+      {},
+      prologues(function(y, conv)
+        y = y:relu()
+        return conv(y) * y
+      end)
+    )
+  end)
+end)

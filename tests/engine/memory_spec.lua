@@ -217,3 +217,21 @@ describe("a profile", function()
     assert.is_true(held > step.memory.arena / 2 and held <= step.memory.arena)
   end)
 end)
+
+describe("a GPU's workspace", function()
+  it("has room for cuDNN's copies of an f32 convolution's images, where it wants them", function()
+    local device = require("dnnlua.core").open_device "dry:90"
+    if not device then return pending "no CUDA Toolkit" end
+    local function has_room(precision, groups)
+      local conv = dnn.nn.Conv2d(64, 64, 3, { pad = 1, groups = groups })
+      local step = dnn.compile(conv, { precision = precision })
+      step(dnn.zeros(128, 64, 56, 56))
+      return step.memory.workspace > 2 * 4 * 128 * 64 * 56 * 56
+    end
+    gpu.on(device, function()
+      assert.same({ true, true }, { has_room("fp32", 1), has_room("tf32", 8) })
+      assert.same({ false, false }, { has_room("tf32", 1), has_room("fp32", 64) })
+      assert.is_false(has_room("bf16", 8))
+    end)
+  end)
+end)

@@ -240,6 +240,17 @@ describe("batch norm", function()
     -- Plain sums of squares would be wrong by about 100^2 epsilons.
     expect.close(exact:var { 1, 3, 4 }, layer.running_var, 100 * 2 ^ -23)
   end)
+
+  -- Over so many pixels, plain sums on tensor cores would be wrong by a tenth.
+  everywhere("does so in bf16 too, after a widening 1x1 convolution", function(device)
+    dnn.seed(1)
+    local layer, w = nn.BatchNorm(64, { momentum = 1 }), dnn.rand(64, 16, 1, 1):to("bf16"):to "f32"
+    local x = (dnn.randn(device:name() == "cpu" and 4 or 256, 16, 56, 56) + 29):to "bf16"
+    dnn.compile(function() return layer(dnn.ops.conv2d(x, w)) end, { precision = "bf16" })()
+    local exact = dnn.ops.conv2d(x:to "f32", w)
+    expect.close(exact:mean { 1, 3, 4 }, layer.running_mean, 2 ^ -16)
+    expect.close(exact:var { 1, 3, 4 }, layer.running_var, 2 ^ -10)
+  end)
 end)
 
 describe("cross-entropy", function()

@@ -1,5 +1,5 @@
 -- Random programs, run at once and compiled. They are in f64, so that only a real fault shows.
-local absorb = require "dnnlua.compile.absorb"
+local epilogue = require "dnnlua.compile.epilogue"
 local build = require "dnnlua.compile.build"
 local dnn = require "dnnlua"
 local expect = require "tests.support.expect"
@@ -162,8 +162,8 @@ end
 
 local function check(make)
   local _ <close> = scope(build, "poisons", true)
-  local _ <close> = scope(absorb, "LEAST_COUNT", 1)
-  local _ <close> = scope(absorb.DTYPES, "f64", true)
+  local _ <close> = scope(epilogue, "LEAST_COUNT", 1)
+  local _ <close> = scope(epilogue.DTYPES, "f64", true)
   for seed = 1, PROGRAMS do
     local compiled = observe(make, seed, dnn.compile)
     for i, wanted in ipairs(observe(make, seed, function(step) return step end)) do

@@ -1,5 +1,5 @@
 -- A bias, a known batch norm, a residual and ReLU go into the convolution or product before them.
-local absorb = require "dnnlua.compile.absorb"
+local epilogue = require "dnnlua.compile.epilogue"
 local case = require "tests.ops.case"
 local convolve = require "dnnlua.ops.convolve"
 local core = require "dnnlua.core"
@@ -108,8 +108,8 @@ end
 describe("an epilogue finishes", function()
   for _, each in ipairs(cases) do
     it(each.name, function()
-      local _ <close> = scope(absorb, "LEAST_COUNT", 1)
-      local _ <close> = scope(absorb.DTYPES, "f64", true)
+      local _ <close> = scope(epilogue, "LEAST_COUNT", 1)
+      local _ <close> = scope(epilogue.DTYPES, "f64", true)
       local _ <close> = scope(convolve.RESTATED, "f64", true)
       local _ <close> = scope(gram.DTYPES, "f64", true)
       driver.check(each, { driver.MODES.f64 }, core.open_device "cpu")
@@ -119,7 +119,7 @@ describe("an epilogue finishes", function()
     it(
       each.name .. " #gpu",
       gpu.test(function(device)
-        local _ <close> = scope(absorb, "LEAST_COUNT", 1)
+        local _ <close> = scope(epilogue, "LEAST_COUNT", 1)
         driver.check(each, driver.gpu_modes(each, device), device)
       end)
     )
@@ -128,7 +128,7 @@ describe("an epilogue finishes", function()
   it("in kernels that compile, and graphs that cuDNN accepts", function()
     local device = core.open_device "dry:90"
     if not device then return pending "no CUDA Toolkit" end
-    local _ <close> = scope(absorb, "LEAST_COUNT", 1)
+    local _ <close> = scope(epilogue, "LEAST_COUNT", 1)
     for _, index in ipairs { 3, 11, 12, 16 } do
       assert.has_no_error(
         function() driver.run(cases[index], driver.MODES.bf16, device, { rounds = 1 }) end

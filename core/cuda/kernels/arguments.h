@@ -30,7 +30,9 @@ enum {
 
 typedef struct {
     void *x, *w, *y; // or their gradients
-    void *bias;
+    const void *bias;
+    const float *scale, *shift;
+    float ceiling;
     float *partials;
     long long tiles, shares; // the tiles of each slab are shared out among that many blocks
 } gpu_grouped_arguments;

@@ -6,8 +6,8 @@
 // at a time on the tensor cores. Blocks stay for many tiles, so filters stay in registers.
 //
 // grouped.c defines T, the channels C, the groups' WIDTH, the STRIDE, the sizes of x and y, the
-// tile's size in pixels of y, which of the three to compute, and whether a bias and ReLU
-// follow. The pad is 1.
+// tile's size in pixels of y, which of the three to compute, and whether it has a prologue or an
+// epilogue, which is a bias and ReLU. The pad is 1.
 #include "cuda/kernels/arguments.h"
 #include "cuda/kernels/pack.cuh"
 
@@ -19,6 +19,35 @@ constexpr int X_ROWS = (TILE_H - 1) * STRIDE + 3, X_COLUMNS = (TILE_W - 1) * STR
 inline int lane() { return threadIdx.x % 32; }
 inline int slab_start() { return blockIdx.x % SLABS * GPU_SLAB; }
 inline int warp_start() { return slab_start() + threadIdx.x / 32 * 16; }
+
+// What a thread copies.
+constexpr int EACH_ROUND = GPU_SLAB_THREADS / 8;
+inline int own_pixel(int round) { return round * EACH_ROUND + threadIdx.x / 8; }
+inline int own_channel() { return slab_start() + threadIdx.x % 8 * 8; }
+
+// Between 0 and `ceiling`, or NaN.
+inline float clamp(float x, float ceiling) {
+    asm("max.NaN.f32 %0, %0, 0f00000000; min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(ceiling));
+    return x;
+}
+
+struct Prologue {
+    Pack<float, 8> scale = {}, shift = {};
+    float ceiling;
+
+    explicit Prologue(const gpu_grouped_arguments &arguments) : ceiling(arguments.ceiling) {
+        if (!HAS_PROLOGUE || own_channel() >= C) return;
+        scale = Pack<float, 8>::load(arguments.scale + own_channel());
+        shift = Pack<float, 8>::load(arguments.shift + own_channel());
+    }
+
+    void apply(T *eight) const {
+        const Pack<T, 8> x = Pack<T, 8>::load(eight);
+        float y[8];
+        UNROLLED (int i = 0; i < 8; i++) y[i] = clamp(x[i] * scale[i] + shift[i], ceiling);
+        Pack<T, 8>::of(y).store(eight);
+    }
+};
 
 struct Tile {
     i64 image;
@@ -35,20 +64,34 @@ struct Tile {
 template <int H, int W, int ROWS, int COLUMNS, int SIZE = ROWS *COLUMNS> struct Window {
     uint4 chunks[SIZE][GPU_SLAB_PITCH / 16];
 
-    void start_copy(const T *images, i64 image, int top, int left) {
+    // A thread copies eight channels of one pixel in each round. Returns a bit for each round,
+    // which says whether that pixel lies in the image.
+    unsigned start_copy(const T *images, i64 image, int top, int left) {
         const T *from = images + image * H * W * C;
-        const int chunk = threadIdx.x % 8, channel = slab_start() + chunk * 8;
-        UNROLLED (int pixel = 0; pixel < SIZE; pixel += GPU_SLAB_THREADS / 8) {
-            const int own = pixel + threadIdx.x / 8, y = top + own / COLUMNS,
-                      x = left + own % COLUMNS;
+        unsigned inside = 0;
+        // Unrolled further, the rounds' addresses would crowd the sums out of the registers.
+        _Pragma("unroll 4") for (int round = 0; round * EACH_ROUND < SIZE; round++) {
+            const int own = own_pixel(round), y = top + own / COLUMNS, x = left + own % COLUMNS;
             const bool exists =
-                own < ROWS * COLUMNS && (unsigned)y < H && (unsigned)x < W && channel < C;
+                own < ROWS * COLUMNS && (unsigned)y < H && (unsigned)x < W && own_channel() < C;
+            inside |= exists << round;
             if (own < SIZE)
-                asm volatile(
-                    "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(own, chunk)),
-                    "l"(from + (exists ? (y * W + x) * C + channel : 0)), "r"(exists ? 16 : 0)
-                    : "memory");
+                asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+                                 address(own, threadIdx.x % 8)),
+                             "l"(from + (exists ? (y * W + x) * C + own_channel() : 0)),
+                             "r"(exists ? 16 : 0)
+                             : "memory");
         }
+        return inside;
+    }
+
+    // Waits for all copies, and applies the prologue to this one. The padding stays 0.
+    void finish_copies(const Prologue &prologue, unsigned inside) {
+        asm volatile("cp.async.wait_all;" ::: "memory");
+        UNROLLED (int round = 0; HAS_PROLOGUE && round * EACH_ROUND < SIZE; round++)
+            if (inside >> round & 1)
+                prologue.apply((T *)&chunks[own_pixel(round)][threadIdx.x % 8]);
+        __syncthreads();
     }
 
     unsigned address(int pixel, int chunk) const {
@@ -69,11 +112,6 @@ template <int H, int W, int ROWS, int COLUMNS, int SIZE = ROWS *COLUMNS> struct 
         return out;
     }
 };
-
-inline void finish_copies() {
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    __syncthreads();
-}
 
 // sums [16, 8] += a [16, 16] times b [16, 8]
 inline void multiply(float *sums, uint4 a, unsigned b_low, unsigned b_high) {
@@ -139,11 +177,12 @@ inline void conv(const gpu_grouped_arguments &arguments) {
     Pack<T, 4> bias = {};
     if (HAS_EPILOGUE && warp_start() < C)
         bias = Pack<T, 4>::load((const T *)arguments.bias + warp_start() + lane() % 4 * 4);
+    const Prologue prologue(arguments);
     EACH_TILE (index, arguments.tiles) {
         const Tile tile(index);
-        x.start_copy((const T *)arguments.x, tile.image, tile.top * STRIDE - 1,
-                     tile.left * STRIDE - 1);
-        finish_copies();
+        const unsigned inside = x.start_copy((const T *)arguments.x, tile.image,
+                                             tile.top * STRIDE - 1, tile.left * STRIDE - 1);
+        x.finish_copies(prologue, inside);
         for (int first = 0; first < PIXELS; first += 16) {
             const int start = corner(first, X_COLUMNS, STRIDE);
             float sums[2][4] = {};
@@ -163,10 +202,11 @@ inline void conv(const gpu_grouped_arguments &arguments) {
 inline void conv_data(const gpu_grouped_arguments &arguments) {
     __shared__ Window<Y_H, Y_W, TILE_H + 2, TILE_W + 2> dy;
     const Filters<true> filters((const T *)arguments.w);
+    const Prologue prologue(arguments);
     EACH_TILE (index, arguments.tiles) {
         const Tile tile(index);
         dy.start_copy((const T *)arguments.y, tile.image, tile.top - 1, tile.left - 1);
-        finish_copies();
+        dy.finish_copies(prologue, 0);
         for (int first = 0; first < PIXELS; first += 16) {
             const int centre = corner(first, TILE_W + 2, 1) + TILE_W + 3;
             UNROLLED (int phase = 0; phase < STRIDE * STRIDE; phase++) {
@@ -193,12 +233,13 @@ inline void conv_filter(const gpu_grouped_arguments &arguments) {
     __shared__ Window<X_H, X_W, X_ROWS, X_COLUMNS> x;
     __shared__ Window<Y_H, Y_W, TILE_H, TILE_W, (PIXELS + 15) / 16 * 16> dy;
     float sums[TAPS][2][4] = {};
+    const Prologue prologue(arguments);
     EACH_TILE (index, arguments.tiles) {
         const Tile tile(index);
-        x.start_copy((const T *)arguments.x, tile.image, tile.top * STRIDE - 1,
-                     tile.left * STRIDE - 1);
+        const unsigned inside = x.start_copy((const T *)arguments.x, tile.image,
+                                             tile.top * STRIDE - 1, tile.left * STRIDE - 1);
         dy.start_copy((const T *)arguments.y, tile.image, tile.top, tile.left);
-        finish_copies();
+        x.finish_copies(prologue, inside);
         for (int first = 0; first < PIXELS; first += 16) {
             const int start = corner(first, X_COLUMNS, STRIDE);
             const uint4 parts = dy.fragments<true>(first + lane() % 16),

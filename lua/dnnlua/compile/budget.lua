@@ -21,7 +21,7 @@ local MOST_EXTRA_WORK = 0.2
 
 -- A GPU's libraries need some of what is free for their code and graphs.
 local RESERVE = 256 * MIB
-local SMALL_WORKSPACE = 4 * MIB
+local SMALL_WORKSPACE, WORKSPACE_AT_ONCE = 4 * MIB, 64 * MIB
 
 ---@class dnn.MemoryWishes
 ---@field memory_limit? number bytes; by default all that is free
@@ -56,6 +56,34 @@ local function take_stock(device, wishes, shared)
   }
 end
 
+---In f32, unless tensor cores can take a whole convolution, cuDNN's good kernels first copy both of
+---its images to another layout. Without room for that, it is up to 40 times slower.
+---@param device dnn.Device
+---@param kernels dnn.Kernel[]
+---@return integer bytes
+local function room_for_copies(device, kernels)
+  local most = 0
+  for _, kernel in ipairs(devices.is_gpu(device) and kernels or {}) do
+    local step = kernel.call and kernel.call.step
+    if step and step.kind:find "^conv" and kernel.results[1].dtype == "f32" then
+      local a, b, c = table.unpack(kernel.call.operands --[[@as dnn.Value[] ]])
+      local bytes, groups = 4 * (a:count() + b:count() + c:count()), step.window.groups
+      local is_depthwise = groups > 1 and groups == a.shape[2]
+      if (groups > 1 or not step.tf32) and not is_depthwise then most = math.max(most, bytes) end
+    end
+  end
+  return most
+end
+
+---The workspace of a program that runs once.
+---@param device dnn.Device
+---@param kernels dnn.Kernel[]
+---@return integer bytes
+function budget.workspace_at_once(device, kernels)
+  local copies = room_for_copies(device, kernels)
+  return WORKSPACE_AT_ONCE + (copies > 0 and 4 * copies < device:memory().free and copies or 0)
+end
+
 ---@param device dnn.Device
 ---@param kernels dnn.Kernel[]
 ---@param outputs dnn.Value[]
@@ -68,6 +96,7 @@ end
 function budget.fit(device, kernels, outputs, stored, wishes, shared)
   local recomputer, memory =
     Recomputer.new(kernels, outputs, stored), take_stock(device, wishes, shared)
+  local copies = room_for_copies(device, kernels)
   local blocks
   local function fits()
     if memory.streams == 1 and devices.is_gpu(device) then
@@ -76,6 +105,7 @@ function budget.fit(device, kernels, outputs, stored, wishes, shared)
     blocks = plan.blocks(recomputer.kernels, outputs, stored)
     memory.arena = plan.pack(blocks)
     local ample = math.max(32 * MIB, memory.arena // (2048 * MIB) * 16 * MIB)
+      + copies * memory.streams
     memory.workspace = memory.small_workspace and SMALL_WORKSPACE or ample
     memory.needed = memory.tensors + memory.arena + memory.workspace
     return memory.needed <= memory.limit

@@ -1,19 +1,18 @@
 -- Runs the passes, from a graph of values to a program: for one run at once, or for many.
-local absorb = require "dnnlua.compile.absorb"
 local budget = require "dnnlua.compile.budget"
 local core = require "dnnlua.core"
 local devices = require "dnnlua.device"
 local emit = require "dnnlua.compile.emit"
+local epilogue = require "dnnlua.compile.epilogue"
 local exchange = require "dnnlua.compile.exchange"
 local fuse = require "dnnlua.compile.fuse"
 local materialise = require "dnnlua.compile.materialise"
 local plan = require "dnnlua.compile.plan"
+local prologue = require "dnnlua.compile.prologue"
 local prune = require "dnnlua.compile.prune"
 local shapes = require "dnnlua.compile.shape"
 
 local build = {}
-
-local WORKSPACE_AT_ONCE = 64 << 20
 
 ---For tests: fills new memory with NaN, so that reading what no kernel wrote cannot go unseen.
 build.poisons = false
@@ -108,7 +107,8 @@ function build.now(device, outputs, keep_all)
     place_in_arena(temporary, core.empty(device, "u8", { 1 }), plan.pack(temporary))
   end
   local steps = emit(kernels, stored, locator(blocks, stored))
-  local program <close> = core.program(device, steps, { workspace = WORKSPACE_AT_ONCE })
+  local workspace = budget.workspace_at_once(device, kernels)
+  local program <close> = core.program(device, steps, { workspace = workspace })
   program:run()
   settle(graph.values, kept)
 end
@@ -137,7 +137,8 @@ local arenas = setmetatable({}, { __mode = "v" })
 function build.reusable(device, outputs, effects, wishes)
   local roots = table.move(effects, 1, #effects, #outputs + 1, { table.unpack(outputs) })
   local graph = prune(roots)
-  if absorb.all(graph, roots, devices.is_gpu(device)) then graph = prune(roots) end
+  if epilogue.add_all(graph, devices.is_gpu(device)) then graph = prune(roots) end
+  if prologue(graph) then graph = prune(roots) end
   local stored = materialise(graph, outputs, devices.is_gpu(device))
   local arena = arenas[device] or core.empty(device, "u8", { 1 })
   local kernels, blocks, memory = budget.fit(

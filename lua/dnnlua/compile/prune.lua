@@ -6,6 +6,18 @@ local errors = require "dnnlua.util.errors"
 ---@field values dnn.Value[] in order of evaluation
 ---@field users table<dnn.Value, dnn.Value[]>
 ---@field overwriter table<dnn.Value, dnn.Value> the store or call that changes a value's memory
+---@field is_root table<dnn.Value, true>
+local Graph = {}
+Graph.__index = Graph
+
+---Whether a value can still be read where `later` is computed.
+---@param value dnn.Value
+---@param later dnn.Value
+---@return boolean
+function Graph:lasts_until(value, later)
+  local overwriter = self.overwriter[value:root()]
+  return not overwriter or overwriter.id > later.id
+end
 
 ---@param graph dnn.Graph
 ---@param roots dnn.Value[]
@@ -16,6 +28,7 @@ local function collect(graph, roots)
     users[value], values[#values + 1] = {}, value
   end
   for _, root in ipairs(roots) do
+    graph.is_root[root] = true
     reach(root)
   end
   for _, value in ipairs(values) do -- the list grows as it is read
@@ -46,7 +59,7 @@ end
 ---@param roots dnn.Value[]
 ---@return dnn.Graph
 return function(roots)
-  local graph = { values = {}, users = {}, overwriter = {} }
+  local graph = setmetatable({ values = {}, users = {}, overwriter = {}, is_root = {} }, Graph)
   collect(graph, roots)
   for _, value in ipairs(graph.values) do
     for _, input in ipairs(value.inputs) do

@@ -192,4 +192,18 @@ function shapes.reshaped_strides(shape, strides, wanted)
   return result
 end
 
+---The shape that has one number for each channel of `shape`.
+---@param shape dnn.Shape
+---@return dnn.Shape
+function shapes.per_channel(shape) return shapes.with(shapes.filled(#shape, 1), 2, shape[2]) end
+
+---Whether `shape` broadcasts to that of `whole`'s channels.
+---@param shape dnn.Shape
+---@param whole dnn.Shape
+---@return boolean
+function shapes.is_per_channel(shape, whole)
+  local channels = shapes.per_channel(whole)
+  return #whole >= 2 and shapes.equal(shapes.broadcast(shape, channels) or {}, channels)
+end
+
 return shapes

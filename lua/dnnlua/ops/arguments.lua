@@ -101,7 +101,7 @@ function arguments.per_channel(op, vector, x, name)
   elseif vector.shape[1] ~= x.shape[2] then
     errors.reject(op, "expects %d channels and got %s", vector:count(), shapes.format(x.shape))
   end
-  return vector:reshape(shapes.with(shapes.filled(#x.shape, 1), 2, x.shape[2]))
+  return vector:reshape(shapes.per_channel(x.shape))
 end
 
 return arguments

@@ -10,10 +10,38 @@ local convolve = {}
 ---The dtypes in which that is done. Tests add f64, in which it must change nothing.
 convolve.RESTATED = { f16 = true, bf16 = true }
 
+-- Narrow groups' offsets are 32 bits wide, and a stride makes the result four times as large.
+local LARGEST_NARROW_IMAGE = 1 << 28
+
 -- A first layer that grows its input this much costs little more than writing its result.
 local CHEAP_GROWTH = 3
 
 ---@alias dnn.ConvBackward fun(dy: dnn.Value): dnn.Value, dnn.Value gives dx and dw
+
+---Whether core/cuda/kernels/grouped.cu can do it.
+---@param operand dnn.Value either one
+---@param filters dnn.Shape
+---@param window dnn.Window
+---@return boolean
+local function is_narrow(operand, filters, window)
+  for axis = 1, 2 do
+    local fits = window.size[axis] == 3
+      and window.dilation[axis] == 1
+      and window.pad_before[axis] == 1
+      and window.pad_after[axis] == 1
+      and window.stride[axis] == math.min(window.stride[1], 2)
+    if not fits then return false end
+  end
+  local channels, width = filters[1], filters[2]
+  return operand.device ~= nil
+    and operand.device:capability() >= 80
+    and shapes.BYTES[operand.dtype] == 2
+    and window.groups > 1
+    and channels == width * window.groups
+    and channels % 16 == 0
+    and 16 % width == 0
+    and shapes.count(operand.shape, 2) <= LARGEST_NARROW_IMAGE
+end
 
 ---@param kind "conv"|"conv_data"|"conv_filter"
 ---@param a dnn.Value
@@ -24,6 +52,7 @@ local CHEAP_GROWTH = 3
 ---@return dnn.Value
 function convolve.run(kind, a, b, window, shape, seen_as)
   local step = { kind = kind, window = window, tf32 = primitive.allows_tf32() }
+  step.is_narrow = is_narrow(a, kind == "conv_filter" and shape or b.shape, window)
   local result = { shape = shape, dtype = a.dtype, seen_as = seen_as }
   return (primitive.call(step, { a, b }, { result }))
 end

@@ -7,7 +7,13 @@
 --   sum(dz * y) = rowsum(P * W)
 --   dW = scale * P - slope * W G - offset s'
 --   da = dz (scale * W) - a (W' (slope * W)), less its mean over the pixels
+--
+-- Tensor cores truncate as they add, which would spoil the variance of a y whose mean is far from
+-- 0. So all this is done for a less its centre, the mean of a sample. Batch norm cannot tell.
+local Value = require "dnnlua.compile.views"
 local convolve = require "dnnlua.ops.convolve"
+local expressions = require "dnnlua.compile.expression"
+local shapes = require "dnnlua.compile.shape"
 local trace = require "dnnlua.compile.trace"
 
 local gram = {}
@@ -20,7 +26,8 @@ local LEAST_WIDENING, LEAST_PIXELS_PER_CHANNEL = 4, 64
 
 ---@class dnn.Gram: dnn.Normand
 ---@field y dnn.Value
----@field a dnn.Value
+---@field a dnn.Value less its centre
+---@field base dnn.Value y at that centre
 ---@field weight dnn.Value [outputs, inputs, 1, 1]; this and all that follows is f32
 ---@field input_sums dnn.Value s
 ---@field weighted_gram dnn.Value W G
@@ -37,24 +44,56 @@ local matrix, product = convolve.matrix, convolve.product
 ---@return dnn.Value
 local function turned(value) return value:transpose(1, 2) end
 
+---A few rows of pixels: the middle ones, since padding makes the edges unusual.
+---@param images dnn.Value
+---@return dnn.Value
+local function sample(images)
+  return images:narrow(1, 1, math.min(images.shape[1], 4)):narrow(3, images.shape[3] // 2 + 1, 1)
+end
+
+---The sample of an expression, as an expression itself, so that the whole need not be stored.
+---@param value dnn.Value
+---@param whole dnn.Value the expression that `value` is part of
+---@param known table<dnn.Value, dnn.Value>
+---@return dnn.Value? rows nil if that would take more than the sweep which computes the whole
+local function peek(value, whole, known)
+  if value:root().superseded then return nil end
+  if shapes.is_per_channel(value.shape, whole.shape) then return value end
+  if known[value] or #value.shape ~= 4 then return known[value] end
+  if not expressions.COMPUTED[value.kind] then return sample(value) end
+  if value.kind ~= "map" or value.stage ~= whole.stage then return nil end
+  local inputs = {}
+  for i, input in ipairs(value.inputs) do
+    inputs[i] = peek(input, whole, known)
+    if not inputs[i] then return nil end
+  end
+  known[value] = Value.map(value.fn, table.unpack(inputs))
+  return known[value]
+end
+
 ---@param y dnn.Value
 ---@param origin { a: dnn.Value, weight: dnn.Value }
 ---@return dnn.Gram
 function Gram.new(y, origin)
-  local a, weight = origin.a, origin.weight:widened():dense()
+  local whole, weight = origin.a, origin.weight:widened():dense()
+  local centre = (peek(whole, whole, {}) or sample(whole)):mean { 1, 3, 4 }
+  local a = (whole - centre):cast(whole.dtype)
+  if a.dtype == "bf16" then a = Value.map("round_bf16", a) end -- or s would see more than G does
   local share, pixels = a.shape[2] / a:count(), matrix(a)
   local input_sums = a:sum { 1, 3, 4 }
   local weighted_gram =
     product(matrix(weight), product(turned(pixels), pixels, nil, weight.dtype), weight.shape)
-  local sum, squares = (weight * input_sums):sum { 2 }, (weight * weighted_gram):sum { 2 }
+  local squares = (weight * weighted_gram):sum { 2 }
+  local sum, base = (weight * input_sums):sum { 2 }, turned((weight * centre):sum { 2 })
   local mean = turned(sum) * share
   return setmetatable({
     y = y,
     a = a,
+    base = base,
     weight = weight,
     input_sums = input_sums,
     weighted_gram = weighted_gram,
-    mean = mean,
+    mean = mean + base,
     variance = (turned(squares) * share - mean * mean):maximum(0),
   }, Gram)
 end
@@ -64,7 +103,8 @@ end
 ---@return dnn.Value
 function Gram:affine(scale, shift)
   self.scaled = (self.weight * turned(scale)):cast(self.a.dtype)
-  return product(matrix(self.a), turned(matrix(self.scaled)), self.y.shape) + shift
+  return product(matrix(self.a), turned(matrix(self.scaled)), self.y.shape)
+    + (shift + self.base * scale)
 end
 
 ---@param dz dnn.Value
@@ -75,7 +115,7 @@ function Gram:sums(dz, factor)
   self.correlation =
     product(turned(matrix(dz)), matrix(self.a), self.weight.shape, self.weight.dtype)
   local moment = turned((self.correlation * self.weight):sum { 2 })
-  return self.gradient_sums, (moment - self.mean * self.gradient_sums) * factor
+  return self.gradient_sums, (moment - (self.mean - self.base) * self.gradient_sums) * factor
 end
 
 ---The result is y's true gradient. The convolution, if it gets just that, does not evaluate it.
@@ -84,7 +124,8 @@ end
 ---@return dnn.Value
 function Gram:gradient(dz, line)
   local dy = (dz * line.scale - (self.y * line.slope + line.offset)):cast(self.y.dtype)
-  local scale, slope, offset = turned(line.scale), turned(line.slope), turned(line.offset)
+  local scale, slope, offset =
+    turned(line.scale), turned(line.slope), turned(line.offset + self.base * line.slope)
   local a, weight = self.a, self.weight
   local dw = self.correlation * scale - self.weighted_gram * slope - offset * self.input_sums
   local sloped, rounded = (weight * slope):cast(a.dtype), weight:copy(nil, a.dtype)

@@ -173,6 +173,30 @@ for _, size in ipairs {
   )
 end
 
+-- They also apply the batch norm and activation before them.
+for _, size in ipairs {
+  { 2, 80, 23, 31, width = 8, stride = 1, activation = "relu" },
+  { 3, 144, 9, 6, width = 1, stride = 2, activation = "relu6" },
+} do
+  local scale, shift = weight { size[2], low = -8, high = 8 }, weight { size[2] }
+  add(
+    ("batch norm and %s before 3x3 groups"):format(size.activation),
+    { { table.unpack(size) }, scale, shift, weight { size[2], size.width, 3, 3 } },
+    function(x, gamma, beta, w)
+      local settings = { groups = size[2] // size.width, stride = size.stride, pad = 1 }
+      local y = ops.batch_norm(x, gamma, beta)
+      return ops.conv2d(y[size.activation](y), w, nil, settings)
+    end
+  )
+end
+
+add(
+  "an inverted residual's first half",
+  { weight { 48, 1, 3, 3 }, table.unpack(with_units({ 4, 8, 12, 11 }, { 48, 8, 1, 1 })) },
+  function(w, x, ...) return ops.conv2d(units(...)(x):relu6(), w, nil, { groups = 48, pad = 1 }) end,
+  { kinks = 1 }
+)
+
 local se_inputs = with_gate(with_units({ 3, 136, 4, 4 }, { 136, 136, 1, 1 }), 136)
 add(
   "the end of an SE-ResNeXt block",

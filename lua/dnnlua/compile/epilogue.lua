@@ -8,13 +8,13 @@ local Value = require "dnnlua.compile.views"
 local expressions = require "dnnlua.compile.expression"
 local shapes = require "dnnlua.compile.shape"
 
-local absorb = {}
+local epilogue = {}
 
 ---The CPU gains nothing, and its products are never in these. Tests add f64.
-absorb.DTYPES = { f16 = true, bf16 = true }
+epilogue.DTYPES = { f16 = true, bf16 = true }
 
 ---Preparing the filters and the bias takes two launches, more than a pass over fewer elements.
-absorb.LEAST_COUNT = 1 << 21
+epilogue.LEAST_COUNT = 1 << 21
 
 -- cuBLASLt writes ReLU's mask as bits, in rows of a multiple of this many.
 local MASK_ROW = 128
@@ -28,26 +28,11 @@ local MOST_TERMS = 8
 ---@field has table<string, true> the functions among the terms
 ---@field residual? dnn.Value
 
----@class dnn.Absorber
+---@class dnn.Finisher
 ---@field graph dnn.Graph
----@field is_root table<dnn.Value, true>
 ---@field packs_bits boolean
-local Absorber = {}
-Absorber.__index = Absorber
-
----@param result dnn.Value
----@return dnn.Shape
-local function channel_shape(result)
-  return shapes.with(shapes.filled(#result.shape, 1), 2, result.shape[2])
-end
-
----@param value dnn.Value
----@param result dnn.Value
----@return boolean
-local function is_per_channel(value, result)
-  local shape = channel_shape(result)
-  return shapes.equal(shapes.broadcast(value.shape, shape) or {}, shape)
-end
+local Finisher = {}
+Finisher.__index = Finisher
 
 ---@param value dnn.Value
 ---@return boolean
@@ -57,9 +42,9 @@ local function is_zero(value) return value.kind == "constant" and value.number =
 ---@param value dnn.Value
 ---@return boolean
 local function is_plain_result(value)
-  if value.kind ~= "result" or not absorb.DTYPES[value.dtype] then return false end
+  if value.kind ~= "result" or not epilogue.DTYPES[value.dtype] then return false end
   local call, seen_as = value.inputs[1], value.seen_as
-  if call.epilogue or value:count() < absorb.LEAST_COUNT then return false end
+  if call.epilogue or value:count() < epilogue.LEAST_COUNT then return false end
   if call.step.kind ~= "matmul" then return call.step.kind == "conv" and not seen_as end
   local has_channels_last = #value.shape == 2 or #value.shape == 4
   return has_channels_last and seen_as ~= nil and seen_as[1] == 1 and seen_as[3] == value.shape[2]
@@ -67,8 +52,8 @@ end
 
 ---@param value dnn.Value
 ---@return boolean
-function Absorber:is_stored(value)
-  if self.is_root[value] or value.pinned or not expressions.COMPUTED[value.kind] then
+function Finisher:is_stored(value)
+  if self.graph.is_root[value] or value.pinned or not expressions.COMPUTED[value.kind] then
     return true
   end
   for _, user in ipairs(self.graph.users[value]) do
@@ -81,22 +66,13 @@ end
 ---@param value dnn.Value
 ---@param readers integer
 ---@return boolean
-function Absorber:is_private(value, readers)
-  return #self.graph.users[value] == readers and not (self.is_root[value] or value.pinned)
-end
-
----Whether a value can still be read where `later` is computed.
----@param value dnn.Value
----@param later dnn.Value
----@return boolean
-function Absorber:lasts_until(value, later)
-  local overwriter = self.graph.overwriter[value:root()]
-  return not overwriter or overwriter.id > later.id
+function Finisher:is_private(value, readers)
+  return #self.graph.users[value] == readers and not (self.graph.is_root[value] or value.pinned)
 end
 
 ---@param value dnn.Value
 ---@return boolean
-function Absorber:can_be_residual(value)
+function Finisher:can_be_residual(value)
   if self:is_stored(value) then return value.kind ~= "view" end
   local line = self:is_private(value, 1) and self:read_line(value, value)
   return line and line.has.add or false
@@ -107,9 +83,9 @@ end
 ---@param value dnn.Value
 ---@param other dnn.Value
 ---@return dnn.Line?
-function Absorber:extend(line, value, other)
+function Finisher:extend(line, value, other)
   local result = line.result
-  if not is_per_channel(other, result) then
+  if not shapes.is_per_channel(other.shape, result.shape) then
     local is_alike = other.dtype == result.dtype and shapes.equal(other.shape, result.shape)
     if value.fn ~= "add" or line.residual or not is_alike then return nil end
     line.residual = other
@@ -125,7 +101,7 @@ end
 ---@param final dnn.Value where the call would move to
 ---@param depth? integer
 ---@return dnn.Line?
-function Absorber:read_line(value, final, depth)
+function Finisher:read_line(value, final, depth)
   depth = depth or 0
   if is_plain_result(value) then return { result = value, terms = {}, has = {} } end
   local is_linear = value.fn == "copy" or value.fn == "add" or value.fn == "mul"
@@ -136,7 +112,7 @@ function Absorber:read_line(value, final, depth)
       and shapes.equal(input.shape, value.shape)
       and self:read_line(input, final, depth + 1)
     if line and other then
-      line = self:lasts_until(other, final) and self:extend(line, value, other)
+      line = self.graph:lasts_until(other, final) and self:extend(line, value, other)
     end
     if line then return line end
   end
@@ -146,11 +122,14 @@ end
 ---@param value dnn.Value
 ---@return dnn.Value? input
 ---@return dnn.Value? mask
-function Absorber:read_relu(value)
+function Finisher:read_relu(value)
   local input = value.fn == "max" and is_zero(value.inputs[2]) and value.inputs[1]
   if not input then return nil end
   local mask = self.graph.users[input][2]
-  local is_mask = mask and mask.fn == "lt" and is_zero(mask.inputs[1]) and not self.is_root[mask]
+  local is_mask = mask
+    and mask.fn == "lt"
+    and is_zero(mask.inputs[1])
+    and not self.graph.is_root[mask]
   if is_mask and self:is_private(input, 2) then return input, mask end
   return self:is_private(input, 1) and input or nil
 end
@@ -158,15 +137,15 @@ end
 ---@param line dnn.Line
 ---@param final dnn.Value
 ---@return boolean
-function Absorber:pays(line, final)
+function Finisher:pays(line, final)
   local call = line.result.inputs[1]
   local x, w = table.unpack(call.inputs)
   return line.has.add ~= nil
     and line.result.dtype == final.dtype
     and x.dtype == final.dtype
     and (not line.has.mul or 2 * w:count() <= final:count())
-    and self:lasts_until(x, final)
-    and self:lasts_until(w, final)
+    and self.graph:lasts_until(x, final)
+    and self.graph:lasts_until(w, final)
 end
 
 ---@param call dnn.Value
@@ -207,8 +186,8 @@ end
 ---@param line dnn.Line
 ---@param has_relu boolean
 ---@param mask? dnn.Value
-function Absorber:rewrite(final, line, has_relu, mask)
-  local plain, channels = line.result.inputs[1], channel_shape(final)
+function Finisher:rewrite(final, line, has_relu, mask)
+  local plain, channels = line.result.inputs[1], shapes.per_channel(final.shape)
   local _ <close> = Value.inserting_before(final, plain.site)
   local scale, shift = Value.of(1.0), Value.of(0.0)
   for _, term in ipairs(line.terms) do
@@ -230,7 +209,7 @@ function Absorber:rewrite(final, line, has_relu, mask)
   local writes_bits = self.packs_bits and final.shape[2] % MASK_ROW == 0
   if mask and writes_bits and plain.step.kind == "matmul" then
     adopt(mask, call)
-    mask.dtype = "bit"
+    mask.dtype = "bit" --[[@as dnn.Dtype]]
   elseif mask then
     mask.inputs[2], mask = final, nil -- ReLU's result is positive where its input is
   end
@@ -240,8 +219,8 @@ function Absorber:rewrite(final, line, has_relu, mask)
 end
 
 ---@param value dnn.Value a computed value that will be stored
----@return boolean is_absorbed
-function Absorber:try(value)
+---@return boolean is_taken
+function Finisher:try(value)
   local input, mask = self:read_relu(value)
   local line = self:read_line(input or value, value)
   if not (line and self:pays(line, value)) then return false end
@@ -252,20 +231,16 @@ end
 
 ---Changes values in place.
 ---@param graph dnn.Graph
----@param roots dnn.Value[]
 ---@param packs_bits boolean whether masks may be stored as bits
 ---@return boolean is_changed if so, the graph must be pruned again
-function absorb.all(graph, roots, packs_bits)
-  local self = setmetatable({ graph = graph, is_root = {}, packs_bits = packs_bits }, Absorber)
-  for _, root in ipairs(roots) do
-    self.is_root[root] = true
-  end
+function epilogue.add_all(graph, packs_bits)
+  local self = setmetatable({ graph = graph, packs_bits = packs_bits }, Finisher)
   local is_changed = false
   for _, value in ipairs(graph.values) do
-    local is_candidate = value.kind == "map" and absorb.DTYPES[value.dtype]
+    local is_candidate = value.kind == "map" and epilogue.DTYPES[value.dtype]
     if is_candidate and self:is_stored(value) and self:try(value) then is_changed = true end
   end
   return is_changed
 end
 
-return absorb
+return epilogue
