@@ -19,6 +19,9 @@ epilogue.LEAST_COUNT = 1 << 21
 -- cuBLASLt writes ReLU's mask as bits, in rows of a multiple of this many.
 local MASK_ROW = 128
 
+---@type any no tensor has this dtype
+local BITS = "bit"
+
 local MOST_TERMS = 8
 
 ---A value as a call's result, a series of terms for each channel, and a residual.
@@ -209,7 +212,7 @@ function Finisher:rewrite(final, line, has_relu, mask)
   local writes_bits = self.packs_bits and final.shape[2] % MASK_ROW == 0
   if mask and writes_bits and plain.step.kind == "matmul" then
     adopt(mask, call)
-    mask.dtype = "bit" --[[@as dnn.Dtype]]
+    mask.dtype = BITS
   elseif mask then
     mask.inputs[2], mask = final, nil -- ReLU's result is positive where its input is
   end
