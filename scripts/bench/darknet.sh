@@ -40,7 +40,7 @@ for cache in empty filled; do
     "$dnnlua" "$@" detector map "$data" "$cfg" bccd/backup/yolov3-tiny-bccd_final.weights | tail -1
 done
 
-for precision in fp32 bf16 fp16; do
+for precision in fp32 tf32 bf16 fp16; do
     watch "$dnnlua" --precision "$precision" "$bench/darknet_memory.lua" "$data" "$cfg"
     echo "$(cat log), $peak MiB by nvidia-smi"
 done
