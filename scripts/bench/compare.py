@@ -154,6 +154,8 @@ async def compare(request: argparse.Namespace) -> None:
         )
         for (row, child), theirs in zip(children.items(), compiled, strict=True):
             if "error" not in theirs:
+                if len(rows) == 1:  # no other row can have been using the card
+                    del theirs["timed_while_compiling"]
                 theirs |= await time_pytorch(child, request.run_limit)
             log(row, f"pytorch {theirs}")
             ours = await time_dnnlua(row, request)

@@ -52,7 +52,7 @@ def notes(result: Result) -> list[str]:
     failed = [engine for engine in ("pytorch", "dnnlua") if "error" in result[engine]]
     lines = [f"- {row}: {engine} {result[engine]['error']}." for engine in failed]
     if result["pytorch"].get("timed_while_compiling"):
-        lines.append(f"- {row}: PyTorch tuned while other rows compiled; measure it alone.")
+        lines.append(f"- {row}: PyTorch timed kernels while other rows were compiling.")
     if "warm_first_step_s" in ours:
         lines.append(
             f"- {row}: dnnlua's first step ends {ours['first_step_s']} s after its start with"
