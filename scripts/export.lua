@@ -10,6 +10,8 @@ local preprocessing = require "dnnlua.data.preprocessing"
 local tell = require "dnnlua.util.tell"
 local zoo = require "dnnlua.models.zoo"
 
+dnn.use "cpu" -- only constants are computed
+
 local parser = arguments.parser(
   "export",
   "Writes a model for another runtime, with its labels and preprocessing."
@@ -47,7 +49,6 @@ end
 
 local function main()
   refuse_to_overwrite_model()
-  dnn.use "cpu" -- only constants are computed
   if precision.is_forced() then
     io.stderr:write "dnnlua: the file is in f32 whatever --precision says; its runtime chooses that\n"
   end

@@ -1,6 +1,7 @@
 -- Prints the public surface, as the code has it, in the form of surface.txt:
 --
 --   build/bin/dnnlua --cpu tests/api/surface.lua
+local arguments = require "dnnlua.cli.arguments"
 local cli_options = require "dnnlua.cli.options"
 local commands = require "dnnlua.cli.commands"
 local dnn = require "dnnlua"
@@ -9,6 +10,7 @@ local options = require "dnnlua.util.options"
 local option_keys = require "tests.api.option_keys"
 local parser_of = dofile "scripts/setup/parser_of.lua"
 local reference = require "dnnlua.reference"
+local sources = require "dnnlua.reference.sources"
 local wording = require "dnnlua.reference.wording"
 
 local WIDTH = 100
@@ -63,6 +65,22 @@ local function own_methods(net)
   return names
 end
 
+local function show_arguments()
+  local names = {}
+  for name, value in pairs(arguments) do
+    local block = type(value) == "function" and sources.block_of(value)
+    table.insert(names, block and signature { name = name, block = block } or name)
+  end
+  show("dnnlua.cli.arguments", names)
+  show("arguments.to", options.sorted_keys(arguments.to))
+  local _, problem = pcall(arguments.check, "", {}, { a = { "?" } })
+  local kinds = {}
+  for kind in problem:gmatch '"(%l+)"' do
+    table.insert(kinds, kind)
+  end
+  show("arguments.check's kinds", kinds)
+end
+
 local function show_command(name, parser)
   local words = {}
   for _, option in ipairs(parser._options) do
@@ -99,6 +117,7 @@ for _, section in ipairs(reference.sections()) do
 end
 show("a Sequential", own_methods(dnn.nn.Sequential()))
 show("a Darknet net", own_methods(option_keys.darknet_net))
+show_arguments()
 
 print "\n# Options"
 for _, name in ipairs(options.sorted_keys(option_keys.by_function)) do

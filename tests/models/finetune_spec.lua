@@ -8,7 +8,6 @@ local json = require "dkjson"
 local records = require "tests.data.records"
 local scope = require "dnnlua.util.scope"
 local shell = require "tests.runner.shell"
-local summarise = require "dnnlua.report.summary"
 
 local nn = dnn.nn
 
@@ -187,6 +186,12 @@ describe("fine-tuning", function()
     box:write("mine.lua", files.head "scripts/finetune.lua")
     assert.matches("%-%-no%-flip", dnnlua("mine.lua", "--help").out)
     assert.equal("function\n", dnnlua("-e", 'print(type((require "mine")))').out)
+    local copy = dnnlua("mine.lua", "--model=base.safetensors", "--data=three", "--out=mine")
+    assert.equal(0, copy.status, copy.err)
+    local own = dnnlua("finetune", "--model=base.safetensors", "--data=three", "--out=own")
+    assert.equal(own.out, copy.out)
+    local function head(run) return dnn.models.load(box.folder .. run).fc.weight:tobytes() end
+    assert.equal(head "/own", head "/mine")
   end)
 
   it("says what is wrong before it trains", function()
@@ -223,7 +228,7 @@ describe("fine-tuning", function()
 
   it("prints enough of a threshold that is near 1", function()
     local set = dnn.data.tensors(dnn.tensor { { 0, 9 }, { 0, 11 } }, { 1, 2 })
-    local shown = summarise(dnn.evaluate(nn.Identity(), set)):match "probability of (.*)"
+    local shown = tostring(dnn.evaluate(nn.Identity(), set)):match "probability of (.*)"
     local odds = math.log(shown / (1 - shown))
     assert.is_true(odds > 9.01 and odds < 11.01)
   end)
@@ -235,7 +240,7 @@ describe("fine-tuning", function()
       "top-1 0.5000, top-5 1.0000, on 4 held-out images\nworst classes:\n"
         .. "  b: recall 0.000 (0 of 1), precision 0.000, most often taken for c\n"
         .. "  a: recall 0.500 (1 of 2), precision 1.000, most often taken for c",
-      summarise(dnn.evaluate(nn.Identity(), set))
+      tostring(dnn.evaluate(nn.Identity(), set))
     )
   end)
 end)

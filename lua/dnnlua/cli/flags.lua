@@ -1,5 +1,4 @@
 -- The values of flags, and the flags that name a model, for the commands that take images.
-local definition = require "dnnlua.formats.caffe.definition"
 local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"
 
@@ -80,13 +79,16 @@ end
 
 ---The flags that say how a prototxt is read.
 ---@param parser any
+---@return any stage the option
+---@return any layers likewise
 function flags.add_prototxt(parser)
-  parser:option("--stage", "a prototxt's stages, joined by commas"):convert(flags.words)
+  local stage =
+    parser:option("--stage", "a prototxt's stages, joined by commas"):convert(flags.words)
   parser:option("--level", "its level"):convert(flags.integer)
   parser
     :option("--dialect", "whose rules it follows where Caffe's forks differ")
-    :choices(definition.DIALECTS)
-  parser:option("--layers", "a Lua file that registers layer types for it"):count "*"
+    :choices(require("dnnlua.formats.caffe.definition").DIALECTS)
+  return stage, parser:option("--layers", "a Lua file that registers layer types for it"):count "*"
 end
 
 ---@param paths? string[] as --layers gives them
@@ -101,16 +103,16 @@ end
 ---@param request table with the flags of `add_model`
 ---@return dnn.Model
 function flags.load_model(request)
-  flags.register_layers(request.layers)
   local settings = {
     dialect = request.dialect,
-    stages = request.stage or request.stages,
+    stages = request.stages,
     level = request.level,
-    quiet = request.quiet,
   }
   return require("dnnlua.models").load(request.model, request.weights, settings)
 end
 
+---Adds the flags that name a model. They give `model`, `weights`, `classes`, `mean`, `std`,
+---`stages`, `level` and `dialect`, and run the files of `--layers`.
 ---@param parser any
 function flags.add_model(parser)
   parser
@@ -122,7 +124,9 @@ function flags.add_model(parser)
     :option("--mean", "in place of the model's: levels of 0 to 255, such as 104,117,123")
     :convert(levels(flags.amount))
   parser:option("--std", "likewise, what then divides them"):convert(levels(flags.positive))
-  flags.add_prototxt(parser)
+  local stage, layers = flags.add_prototxt(parser)
+  stage:target "stages"
+  layers:init(nil):action(function(_, _, path) flags.register_layers { path } end)
 end
 
 ---Refuses flags that would do nothing.

@@ -1,4 +1,5 @@
 -- dnn.models: the zoo, pretrained weights, and the nets of other tools.
+local adapt = require "dnnlua.models.adapt"
 local caffe = require "dnnlua.formats.caffe.model"
 local darknet = require "dnnlua.formats.darknet.model"
 local delimited = require "dnnlua.util.delimited"
@@ -40,6 +41,8 @@ local STORED_OPTIONS = { classes = OPTIONS.classes, quiet = OPTIONS.quiet }
 models.list = zoo.list
 models.save = model_file.save
 models.export = export.write
+models.open_data = adapt.open_data
+models.adapt = adapt.run
 
 ---@param path string
 ---@return boolean

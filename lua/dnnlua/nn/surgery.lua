@@ -1,10 +1,10 @@
 -- The methods of a module that fit it to a new task. They know layers only by their kinds and
 -- fields, so they serve the zoo, a user's nets and imported ones alike.
+local adapted = require "dnnlua.nn.channels"
 local create = require "dnnlua.tensor.create"
 local errors = require "dnnlua.util.errors"
 local matches = require "dnnlua.util.glob"
 local options = require "dnnlua.util.options"
-local rearrange = require "dnnlua.ops.rearrange"
 local shapes = require "dnnlua.compile.shape"
 local state = require "dnnlua.tensor.state"
 
@@ -97,6 +97,20 @@ end
 ---@return dnn.Module self
 function surgery.unfreeze_batch_norm(self, selection)
   return keep_statistics("unfreeze_batch_norm", self, selection, false)
+end
+
+---Raises each nn.BatchNorm's momentum to at least this, so that its statistics follow new data
+---sooner. The BatchNorm layers of a prototxt keep their own.
+---@param self dnn.Module
+---@param momentum number
+---@return dnn.Module self
+function surgery.hasten_batch_norm(self, momentum)
+  options.check("hasten_batch_norm", "the momentum", momentum, "fraction")
+  for _, layer in ipairs(self:modules()) do
+    local own = layer.running_mean and layer.options
+    if own and own.momentum then own.momentum = math.max(own.momentum, momentum) end
+  end
+  return self
 end
 
 local MULTIPLIERS = options.merge(SELECTION, { lr_mult = { "amount" }, decay_mult = { "amount" } })
@@ -201,34 +215,6 @@ function surgery.replace_head(self, classes, given)
   return self
 end
 
----Filters that answer to a grey image as the old ones did.
----@param weight dnn.Tensor
----@param channels integer
----@return dnn.Tensor
-local function adapted_filters(weight, channels)
-  local old, planes = weight:size(2), {}
-  if channels == 1 then return weight:sum(2, { keep_dims = true }) end
-  for i = 1, channels do
-    local source = (i - 1) % old + 1
-    planes[i] = weight:slice(2, source, source) * (old / channels)
-  end
-  return rearrange.cat(planes, 2)
-end
-
----@param old dnn.Preprocessing?
----@param channels integer
----@return dnn.Preprocessing? preprocessing image files have only one channel or three
-local function adapted_preprocessing(old, channels)
-  if not old or channels ~= 1 and channels ~= 3 then return nil end
-  local new = options.merge(old, { channels = channels, bgr = false })
-  for _, name in ipairs { "mean", "std" } do
-    local levels = old[name]
-    levels = state.is_tensor(levels) and levels or create.tensor(levels, { device = "cpu" })
-    new[name] = shapes.filled(channels, levels:mean():item())
-  end
-  return new
-end
-
 ---Makes the first Conv2d, or the one at the path `layer`, take `channels` channels. Its filters are
 ---summed for one channel, and otherwise repeated and scaled, as timm does it.
 ---@param self dnn.Module
@@ -245,11 +231,11 @@ function surgery.set_input_channels(self, channels, given)
   if old:size(2) ~= stem.inputs then
     errors.raise("%s cannot change a convolution in groups", owner)
   end
-  local new = create.parameter(adapted_filters(old:detach(), channels))
+  local new = create.parameter(adapted.filters(old:detach(), channels))
   new.requires_grad, new.lr_mult, new.decay_mult = old.requires_grad, old.lr_mult, old.decay_mult
   stem.weight, stem.inputs = new, channels
   self.input_shape = self.input_shape and shapes.with(self.input_shape, 1, channels)
-  self.preprocessing = adapted_preprocessing(self.preprocessing, channels)
+  self.preprocessing = adapted.preprocessing(self.preprocessing, channels)
   return self
 end
 

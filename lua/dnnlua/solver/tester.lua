@@ -7,9 +7,11 @@ local eval_mode = require "dnnlua.nn.eval_mode"
 local objective = require "dnnlua.solver.objective"
 local ranks = require "dnnlua.ranks"
 local sampling = require "dnnlua.data.sampling"
+local summarise = require "dnnlua.report.summary"
 local team = require "dnnlua.solver.team"
 
----The fields after `samples` need one label for each example. Their lists go by class.
+---The fields after `samples` need one label for each example. Their lists go by class. Such a
+---score prints as a summary.
 ---@class dnn.Score
 ---@field loss number the mean over the samples
 ---@field accuracy? number the part of the labels that the net got right, if it is a classifier
@@ -36,6 +38,7 @@ local Tester = {}
 Tester.__index = Tester
 
 local MOST_MISTAKES = 24
+local PRINTS_AS_SUMMARY = { __tostring = summarise }
 
 -- Reading verdicts waits for the device, so those of this many batches are read together.
 local BATCHES_AHEAD = 256
@@ -145,7 +148,7 @@ function Tester:run(is_shared)
     samples = samples,
   }
   if tally then
-    tally:finish(score)
+    tally:finish(setmetatable(score, PRINTS_AS_SUMMARY))
     name_examples(self.settings.test, score.mistakes)
   end
   return score
