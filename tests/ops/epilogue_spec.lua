@@ -125,6 +125,48 @@ describe("an epilogue finishes", function()
     )
   end
 
+  local function compile_dry(f)
+    local device = core.open_device "dry:90"
+    if not device then return nil end
+    local _ <close> = scope(epilogue, "LEAST_COUNT", 1)
+    return gpu.on(device, function()
+      local conv, step = dnn.nn.Conv2d(8, 128, 1):freeze(), dnn.compile(f, { precision = "bf16" })
+      step(conv, dnn.zeros(2, 8, 4, 4))
+      return step.latest.build.steps
+    end)
+  end
+
+  it("with a mask in bits, unless there is a view of that", function()
+    local function has_bits(read)
+      local steps = compile_dry(function(conv, x)
+        local y = conv(x)
+        return y:relu(), read(y:gt(0)) * 0.5
+      end)
+      for _, step in ipairs(steps or {}) do
+        if step.epilogue and step.operands[6] then return true end
+      end
+      return steps and false
+    end
+    local whole = has_bits(function(mask) return mask end)
+    if whole == nil then return pending "no CUDA Toolkit" end
+    assert.same({ true, false }, { whole, has_bits(function(mask) return mask:slice(2, 2, 3) end) })
+  end)
+
+  it("each branch of a long sum", function()
+    local steps, count = compile_dry(function(conv, x)
+      local sum = conv(x)
+      for _ = 2, 64 do
+        sum = sum + conv(x)
+      end
+      return sum
+    end), 0
+    if not steps then return pending "no CUDA Toolkit" end
+    for _, step in ipairs(steps) do
+      if step.epilogue then count = count + 1 end
+    end
+    assert.equal(64, count)
+  end)
+
   it("in kernels that compile, and graphs that cuDNN accepts", function()
     local device = core.open_device "dry:90"
     if not device then return pending "no CUDA Toolkit" end

@@ -34,6 +34,7 @@ local MOST_TERMS = 8
 ---@class dnn.Finisher
 ---@field graph dnn.Graph
 ---@field packs_bits boolean
+---@field has_shift table<dnn.Value, boolean> remembered, or a sum of n branches would take 2^n steps
 local Finisher = {}
 Finisher.__index = Finisher
 
@@ -73,12 +74,16 @@ function Finisher:is_private(value, readers)
   return #self.graph.users[value] == readers and not (self.graph.is_root[value] or value.pinned)
 end
 
+---It must be in memory anyway, or be another call's to finish.
 ---@param value dnn.Value
 ---@return boolean
 function Finisher:can_be_residual(value)
   if self:is_stored(value) then return value.kind ~= "view" end
-  local line = self:is_private(value, 1) and self:read_line(value, value)
-  return line and line.has.add or false
+  if self.has_shift[value] == nil then
+    local line = self:is_private(value, 1) and self:read_line(value, value)
+    self.has_shift[value] = line and line.has.add or false
+  end
+  return self.has_shift[value]
 end
 
 ---The line of `value`, which has an input with that line and another input.
@@ -121,7 +126,8 @@ function Finisher:read_line(value, final, depth)
   end
 end
 
----If `value` is a ReLU, its input and the mask that backward takes of that.
+---If `value` is a ReLU, its input and the mask that backward takes of that. The mask may become
+---bits, of which there can be no view.
 ---@param value dnn.Value
 ---@return dnn.Value? input
 ---@return dnn.Value? mask
@@ -132,7 +138,7 @@ function Finisher:read_relu(value)
   local is_mask = mask
     and mask.fn == "lt"
     and is_zero(mask.inputs[1])
-    and not self.graph.is_root[mask]
+    and not self:is_stored(mask)
   if is_mask and self:is_private(input, 2) then return input, mask end
   return self:is_private(input, 1) and input or nil
 end
@@ -237,7 +243,7 @@ end
 ---@param packs_bits boolean whether masks may be stored as bits
 ---@return boolean is_changed if so, the graph must be pruned again
 function epilogue.add_all(graph, packs_bits)
-  local self = setmetatable({ graph = graph, packs_bits = packs_bits }, Finisher)
+  local self = setmetatable({ graph = graph, packs_bits = packs_bits, has_shift = {} }, Finisher)
   local is_changed = false
   for _, value in ipairs(graph.values) do
     local is_candidate = value.kind == "map" and epilogue.DTYPES[value.dtype]
