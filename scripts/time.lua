@@ -173,7 +173,7 @@ if not request.batch then
 end
 local net = flags.explaining(load_classifier, request)
 local step = compile_step(net, request)
-time(step, 1)
+flags.explaining(time, step, 1)
 local first_step = dnn.clock()
 local seconds = request.iterations and mean_time(step, request.iterations) or median_time(step)
 

@@ -1,6 +1,8 @@
+local core = require "dnnlua.core"
 local dnn = require "dnnlua"
 local expect = require "tests.support.expect"
 local gpu = require "tests.support.gpu"
+local scope = require "dnnlua.util.scope"
 
 local on_cpu, everywhere = gpu.declare(it)
 local holds, fails, nn, tensor = expect.holds, expect.fails, dnn.nn, dnn.tensor
@@ -26,6 +28,19 @@ describe("a compiled function is traced", function()
       holds({ 8 }, double(tensor({ 4 }, { dtype = "i32" })))
     end
     assert.equal(3, traces())
+  end)
+
+  everywhere("and its kernels are chosen, in the first call alone", function()
+    local run, x = compile(nn.Conv2d(32, 32, 3, { groups = 8 })), dnn.ones(1, 32, 6, 6)
+    local prepare, searches = core.program, 0
+    local _ <close> = scope(core, "program", function(device, steps, settings)
+      if settings.tune then searches = searches + 1 end
+      return prepare(device, steps, settings)
+    end)
+    for _ = 1, 3 do
+      run(x)
+      assert.equal(1, searches)
+    end
   end)
 
   on_cpu("once for each mode", function()

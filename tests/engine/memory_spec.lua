@@ -1,5 +1,6 @@
 local budget = require "dnnlua.compile.budget"
 local build = require "dnnlua.compile.build"
+local core = require "dnnlua.core"
 local dnn = require "dnnlua"
 local gpu = require "tests.support.gpu"
 local scope = require "dnnlua.util.scope"
@@ -8,6 +9,12 @@ local nn = dnn.nn
 local on_cpu, everywhere = gpu.declare(it)
 
 local MIB = 1 << 20
+
+-- Stands in for core.program where only the plan matters, which spares compiling kernels.
+local function idle_program()
+  local function nothing() end
+  return setmetatable({ run = nothing }, { __close = nothing })
+end
 
 local function unit(inputs, outputs, size)
   return {
@@ -84,15 +91,12 @@ describe("recomputing", function()
   end)
 
   it("spares a GPU the 16-bit output of a first layer that widens", function()
-    local core = require "dnnlua.core"
     local device = core.open_device "dry:90"
     if not device then return pending "no CUDA Toolkit" end
-    local function nothing() end
-    local idle = setmetatable({ run = nothing }, { __close = nothing }) -- spares compiling kernels
     local function arena(large)
       local _ <close> = scope(budget, "LARGE", large)
       local step = make_step(make_net(6):to(device), { precision = "bf16" })
-      local _ <close> = scope(core, "program", function() return idle end)
+      local _ <close> = scope(core, "program", idle_program)
       step(core.empty(device, "f32", { 256, 3, 128, 128 }))
       return step.memory.arena
     end
@@ -118,7 +122,32 @@ describe("a memory limit", function()
       "^this needs %d+ MiB, %d+ MiB of it for tensors .* only 0 MiB can be used on cpu",
       message
     )
+    assert.matches("use a smaller net", message)
     assert.is_true(dnn.device():memory().peak < before + memory.arena)
+  end)
+
+  on_cpu("that is too low says how much of the batch may fit", function()
+    local net, x = make_net(2), dnn.zeros(64, 3, 64, 64)
+    local plain = least_plan(net, x, false)
+    local limit = plain.needed - plain.arena // 2
+    local step = make_step(net, { memory_limit = limit, recompute = false, precision = "fp32" })
+    local percent = select(2, pcall(step, x)):match "use a smaller batch %(up to (%d+)%%"
+    assert.near(50, tonumber(percent), 5)
+    step(x:slice(1, 1, 64 * (percent - 5) // 100))
+  end)
+
+  on_cpu("is what is free, if others have taken the rest", function()
+    local net, x, device = make_net(6), dnn.randn(32, 3, 64, 64), dnn.device()
+    local plain, methods = least_plan(net, x, false), getmetatable(device).__index
+    local measure, cap = methods.memory, plain.needed - plain.arena // 4
+    local _ <close> = scope(methods, "memory", function()
+      local memory = measure(device)
+      memory.free = cap - memory.used - memory.cached
+      return memory
+    end)
+    local step = make_step(net, { precision = "fp32" })
+    step(x)
+    assert.is_true(step.memory.small_workspace and step.memory.needed <= cap)
   end)
 
   everywhere("is met by a smaller workspace first, and then by recomputing", function()
@@ -137,12 +166,12 @@ end)
 
 describe("16 bits", function()
   it("take at most 0.6 of the memory of 32", function()
-    local device = require("dnnlua.core").open_device "dry:90"
+    local device = core.open_device "dry:90"
     if not device then return pending "no CUDA Toolkit" end
     local function needed(precision)
       local _ <close> = scope(budget, "LARGE", math.huge)
       local net, x =
-        make_net(8):to(device), require("dnnlua.core").empty(device, "f32", { 256, 3, 128, 128 })
+        make_net(8):to(device), core.empty(device, "f32", { 256, 3, 128, 128 })
       local step = make_step(net, { precision = precision, memory_limit = 1, recompute = false })
       assert.is_false(pcall(step, x))
       return step.memory.arena
@@ -170,7 +199,7 @@ describe("a Solver with a memory limit", function()
     local said, probe = {}, dnn.compile(function(x) return x + 1 end)
     probe(dnn.zeros(1))
     local _ <close> = scope(io, "stderr", { write = function(_, text) said[#said + 1] = text end })
-    local _ <close> = scope(require "dnnlua.core", "terminal_width", function() end)
+    local _ <close> = scope(core, "terminal_width", function() end)
     local result = dnn
       .Solver({
         net = net,
@@ -201,6 +230,27 @@ describe("a Solver with a memory limit", function()
     assert.is_false(ok)
     assert.matches("this needs .* and only .* can be used", message)
   end)
+
+  on_cpu("fails before step 1 if only the test does not fit", function()
+    local function set(side) return dnn.data.tensors(dnn.zeros(2, 1, side, side), dnn.tensor { 1, 2 }:to "i32") end
+    local net = nn.Sequential { nn.Conv2d(1, 256, 3), nn.GlobalAvgPool(), nn.Flatten(), nn.Linear(256, 2) }
+    local function solver(test)
+      return dnn.Solver {
+        net = net,
+        train = set(8),
+        test = test,
+        optimizer = dnn.optim.SGD(net, { lr = 0.5 }),
+        batch_size = 2,
+        epochs = 1,
+        quiet = true,
+        memory_limit = dnn.device():memory().used + 64 * MIB,
+      }
+    end
+    assert.equal(1, solver(nil):run().steps)
+    local doomed = solver(set(2048))
+    assert.error_matches(function() doomed:run() end, "this needs .* and only .* can be used")
+    assert.equal(0, doomed.step)
+  end)
 end)
 
 describe("a profile", function()
@@ -220,7 +270,7 @@ end)
 
 describe("a GPU's workspace", function()
   it("has room for cuDNN's copies of an f32 convolution's images, where it wants them", function()
-    local device = require("dnnlua.core").open_device "dry:90"
+    local device = core.open_device "dry:90"
     if not device then return pending "no CUDA Toolkit" end
     local function has_room(precision, groups)
       local conv = dnn.nn.Conv2d(64, 64, 3, { pad = 1, groups = groups })
@@ -233,5 +283,38 @@ describe("a GPU's workspace", function()
       assert.same({ false, false }, { has_room("tf32", 1), has_room("fp32", 64) })
       assert.is_false(has_room("bf16", 8))
     end)
+  end)
+
+  -- The plan of a grouped convolution's training step.
+  local function plan(_, groups, settings)
+    local _ <close> = scope(core, "program", idle_program)
+    local conv, x = nn.Conv2d(64, 64, 3, { pad = 1, stride = 2, groups = groups }), dnn.zeros(64, 64, 56, 56)
+    local step = dnn.compile(function() conv(x):tanh():sum():backward() end, settings)
+    step()
+    return step.memory
+  end
+
+  it("does not grow with the number of groups, nor does the arena", function()
+    local device = core.open_device "dry:90"
+    if not device then return pending "no CUDA Toolkit" end
+    for _, precision in ipairs { "fp16", "fp32" } do
+      local before = math.huge
+      for _, groups in ipairs { 1, 2, 32, 64 } do
+        local memory = gpu.on(device, plan, groups, { precision = precision })
+        assert.is_true(memory.arena + memory.workspace <= before)
+        before = memory.arena + memory.workspace
+      end
+    end
+  end)
+
+  it("is not doubled for a second stream if only one fits", function()
+    local device = core.open_device "dry:90"
+    if not device then return pending "no CUDA Toolkit" end
+    local function settled(limit)
+      collectgarbage()
+      return gpu.on(device, plan, 1, { precision = "fp32", memory_limit = limit })
+    end
+    local ample = settled()
+    assert.same({ 2, 1 }, { ample.streams, settled(ample.needed - 8 * MIB).streams })
   end)
 end)

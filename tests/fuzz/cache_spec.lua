@@ -51,6 +51,11 @@ describe("the cache of kernels", function()
     assert.equal(before, lfs.attributes(box.folder .. "/" .. only_entry(), "ino"))
   end)
 
+  with_nvrtc("holds machine code, so that the driver has nothing to compile", function()
+    run(COMPILE)
+    assert.matches("^........\127ELF", box:read(only_entry()))
+  end)
+
   with_nvrtc("mends an entry that is cut off, changed or no file", function()
     run(COMPILE)
     local entry = only_entry()

@@ -99,8 +99,8 @@ function budget.fit(device, kernels, outputs, stored, wishes, shared)
   local copies = room_for_copies(device, kernels)
   local blocks
   local function fits()
-    if memory.streams == 1 and devices.is_gpu(device) then
-      overlap(recomputer.kernels, exchange.is_sum)
+    if devices.is_gpu(device) then
+      overlap(recomputer.kernels, memory.streams == 1 and exchange.is_sum or nil)
     end
     blocks = plan.blocks(recomputer.kernels, outputs, stored)
     memory.arena = plan.pack(blocks)
@@ -129,16 +129,13 @@ function budget.fit(device, kernels, outputs, stored, wishes, shared)
     recomputer:drop_until(before - (memory.needed - memory.limit), math.huge)
   end
   -- Overlap keeps values alive longer, and gives the second stream half of the workspace.
-  local has_room = memory.needed + memory.arena * 2 <= memory.limit and recomputer.work == 0
-  if
-    devices.is_gpu(device)
-    and memory.arena <= budget.SMALL_ARENA
-    and has_room
-    and not wishes.recompute
-  then
-    overlap(kernels)
+  local is_saving = memory.small_workspace or wishes.recompute or recomputer.work > 0
+  if devices.is_gpu(device) and memory.arena <= budget.SMALL_ARENA and not is_saving then
     memory.streams = 2
-    fits()
+    if not fits() then
+      memory.streams = 1
+      fits()
+    end
   end
   memory.extra_work = recomputer.work - usual
   return recomputer.kernels, blocks, memory

@@ -68,6 +68,25 @@ function Variant:allocate_feeds()
   end
 end
 
+---@param memory dnn.MemoryPlan that needs more than its limit
+---@param device dnn.Device
+local function refuse(memory, device)
+  local room = memory.limit - memory.tensors - memory.workspace
+  local advice = "use a smaller net, or free some memory"
+  if room > 0 then
+    local percent = math.max(100 * room // memory.arena, 1)
+    advice = ("use a smaller batch (up to %d%% of this batch may fit)"):format(percent)
+  end
+  errors.raise(
+    "this needs %s, %s of it for tensors that exist already, and only %s can be used on %s; %s",
+    bytes(memory.needed),
+    bytes(memory.tensors),
+    bytes(memory.limit),
+    device,
+    advice
+  )
+end
+
 ---Builds the program, and finds where its inputs and outputs lie.
 ---@param results table
 ---@param cells table<integer, dnn.Cell>
@@ -90,17 +109,7 @@ function Variant:build_program(results, cells, initial)
   self:allocate_feeds()
   local built, memory = build.reusable(self.trace.device, outputs, effects, self.compiled.wishes)
   self.compiled.memory = memory
-  if not built then
-    local message = "this needs %s, %s of it for tensors that exist already, and only %s can be "
-      .. "used on %s; use a smaller batch"
-    return errors.raise(
-      message,
-      bytes(memory.needed),
-      bytes(memory.tensors),
-      bytes(memory.limit),
-      self.trace.device
-    )
-  end
+  if not built then return refuse(memory, self.trace.device) end
   self.build = built
   for position, cell in pairs(cells) do
     self.input_slots[position] = self.build.slot(initial[position])
