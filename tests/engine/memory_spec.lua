@@ -170,8 +170,7 @@ describe("16 bits", function()
     if not device then return pending "no CUDA Toolkit" end
     local function needed(precision)
       local _ <close> = scope(budget, "LARGE", math.huge)
-      local net, x =
-        make_net(8):to(device), core.empty(device, "f32", { 256, 3, 128, 128 })
+      local net, x = make_net(8):to(device), core.empty(device, "f32", { 256, 3, 128, 128 })
       local step = make_step(net, { precision = precision, memory_limit = 1, recompute = false })
       assert.is_false(pcall(step, x))
       return step.memory.arena
@@ -232,8 +231,11 @@ describe("a Solver with a memory limit", function()
   end)
 
   on_cpu("fails before step 1 if only the test does not fit", function()
-    local function set(side) return dnn.data.tensors(dnn.zeros(2, 1, side, side), dnn.tensor { 1, 2 }:to "i32") end
-    local net = nn.Sequential { nn.Conv2d(1, 256, 3), nn.GlobalAvgPool(), nn.Flatten(), nn.Linear(256, 2) }
+    local function set(side)
+      return dnn.data.tensors(dnn.zeros(2, 1, side, side), dnn.tensor { 1, 2 }:to "i32")
+    end
+    local net =
+      nn.Sequential { nn.Conv2d(1, 256, 3), nn.GlobalAvgPool(), nn.Flatten(), nn.Linear(256, 2) }
     local function solver(test)
       return dnn.Solver {
         net = net,
@@ -288,7 +290,8 @@ describe("a GPU's workspace", function()
   -- The plan of a grouped convolution's training step.
   local function plan(_, groups, settings)
     local _ <close> = scope(core, "program", idle_program)
-    local conv, x = nn.Conv2d(64, 64, 3, { pad = 1, stride = 2, groups = groups }), dnn.zeros(64, 64, 56, 56)
+    local conv, x =
+      nn.Conv2d(64, 64, 3, { pad = 1, stride = 2, groups = groups }), dnn.zeros(64, 64, 56, 56)
     local step = dnn.compile(function() conv(x):tanh():sum():backward() end, settings)
     step()
     return step.memory

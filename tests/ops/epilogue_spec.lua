@@ -153,13 +153,14 @@ describe("an epilogue finishes", function()
   end)
 
   it("each branch of a long sum", function()
-    local steps, count = compile_dry(function(conv, x)
-      local sum = conv(x)
-      for _ = 2, 64 do
-        sum = sum + conv(x)
-      end
-      return sum
-    end), 0
+    local steps, count =
+      compile_dry(function(conv, x)
+        local sum = conv(x)
+        for _ = 2, 64 do
+          sum = sum + conv(x)
+        end
+        return sum
+      end), 0
     if not steps then return pending "no CUDA Toolkit" end
     for _, step in ipairs(steps) do
       if step.epilogue then count = count + 1 end

@@ -135,10 +135,7 @@ function Finisher:read_relu(value)
   local input = value.fn == "max" and is_zero(value.inputs[2]) and value.inputs[1]
   if not input then return nil end
   local mask = self.graph.users[input][2]
-  local is_mask = mask
-    and mask.fn == "lt"
-    and is_zero(mask.inputs[1])
-    and not self:is_stored(mask)
+  local is_mask = mask and mask.fn == "lt" and is_zero(mask.inputs[1]) and not self:is_stored(mask)
   if is_mask and self:is_private(input, 2) then return input, mask end
   return self:is_private(input, 1) and input or nil
 end
