@@ -34,7 +34,7 @@ local MOST_TERMS = 8
 ---@class dnn.Finisher
 ---@field graph dnn.Graph
 ---@field packs_bits boolean
----@field has_shift table<dnn.Value, boolean> remembered, or a sum of n branches would take 2^n steps
+---@field has_shift table<dnn.Value, boolean> kept, or a sum of n branches would take 2^n steps
 local Finisher = {}
 Finisher.__index = Finisher
 
