@@ -175,7 +175,7 @@ local function predict(request, parser)
     return boxes.predict(model, paths, request)
   end
   flags.refuse(parser, request, "out", "is for detectors, and this is a classifier")
-  request.batch = request.batch or BATCH
+  request.batch_size = request.batch or BATCH
   local classifier = Classifier.new(model, request)
   if #classifier.classes ~= 2 then
     flags.refuse(parser, request, "threshold", "is for detectors, and for models of two classes")

@@ -45,6 +45,7 @@ local CALLS = {
   ["dnn.data.open of an LMDB"] = { open "lmdb/data.mdb" },
   ["dnn.data.open of IDX"] = { open("images-idx3-ubyte", "\0\0\8\3") },
   ["dnn.data.open of CIFAR"] = { open("data_batch_1.bin", ("\0"):rep(3073)) },
+  ["dnn.models.classify"] = { dnn.models.classify, darknet_net, { "a" } },
   ["dnn.models.load"] = { dnn.models.load, "resnet18" },
   ["dnn.models.load of a cfg"] = { dnn.models.load, cfg },
   ["dnn.models.load of a prototxt"] = { dnn.models.load, prototxt },

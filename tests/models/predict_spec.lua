@@ -118,6 +118,22 @@ describe("dnnlua predict", function()
     end
   end)
 
+  it("is a function too, which leaves the model's mode alone", function()
+    local classify, net = dnn.models.classify, dnn.models.load(box.folder .. "/run"):train()
+    local red, green = box.folder .. "/red.png", box.folder .. "/many/a/2.png"
+    local scores = dnn.tensor { { 0, 0, 4 }, { 0, 2, -1.1 }, { 0, 0, 4 } }
+    expect.close(scores:softmax(2), classify(net, { red, green, red }, { batch_size = 2 }), 1e-4)
+    expect.close(
+      dnn.tensor({ { 0, 0, 2 } }):softmax(2),
+      classify(net, { red }, { std = 100 }),
+      1e-4
+    )
+    expect.fails("gone.png", classify, net, { red, "gone.png" })
+    expect.fails("the list of files must be a table", classify, net, red)
+    expect.fails("file 1 must be a string", classify, net, {})
+    assert.is_true(net.training)
+  end)
+
   it("names the files that it cannot read, and does the rest", function()
     box:write("cut.png", box:read("red.png"):sub(1, 50))
     local run =
@@ -192,7 +208,7 @@ describe("dnnlua predict", function()
   end)
 
   it("does not take Ctrl-C for a file that cannot be read", function()
-    local classifier = Classifier.new(dnn.models.load(box.folder .. "/run"), { batch = 1 })
+    local classifier = Classifier.new(dnn.models.load(box.folder .. "/run"), { batch_size = 1 })
     local paths = { box.folder .. "/red.png", box.folder .. "/gone.png" }
     local is_first = true
     expect.fails("interrupted!", classifier.each_file, classifier, paths, function()

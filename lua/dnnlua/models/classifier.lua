@@ -17,7 +17,7 @@ local Classifier = {}
 Classifier.__index = Classifier
 
 ---@class dnn.ClassifierOptions
----@field batch integer
+---@field batch_size integer
 ---@field classes? string[]
 ---@field mean? number|number[]
 ---@field std? number|number[]
@@ -53,7 +53,7 @@ function Classifier.new(model, settings)
     classes = classes,
     preprocessing = preprocessing.for_model(model, settings),
     input_shape = model.input_shape,
-    batch_size = settings.batch,
+    batch_size = settings.batch_size,
     forward = compile_forward(model),
   }, Classifier)
 end

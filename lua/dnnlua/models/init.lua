@@ -43,6 +43,7 @@ models.save = model_file.save
 models.export = export.write
 models.open_data = adapt.open_data
 models.adapt = adapt.run
+models.classify = require "dnnlua.models.classify"
 
 ---@param path string
 ---@return boolean
