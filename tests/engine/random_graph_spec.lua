@@ -58,6 +58,10 @@ local OPS = {
     return dnn.ops.conv2d(full(a), full(b):tanh(), nil, { pad = 1, stride = 4 }) / 9
   end,
   function(_, a, b) return dnn.ops.conv2d(full(a), corner(b):tanh()) * 0.5 + corner(b)[1] end,
+  function(_, a, b)
+    local biased = dnn.ops.conv2d(full(a), corner(b):tanh(), corner(a)[1]:flatten())
+    return (biased + full(b)):relu()
+  end,
   function(_, a) return dnn.ops.batch_norm(full(a), nil, nil, { eps = 0.1 }) end,
   function(_, a) return dnn.ops.avg_pool2d(full(a), 3, { pad = 1, stride = 1 }) end,
   function(_, a) return dnn.ops.dropout(a, 0.25) end,

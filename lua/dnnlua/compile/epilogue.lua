@@ -54,6 +54,7 @@ local function is_plain_result(value)
   return has_channels_last and seen_as ~= nil and seen_as[1] == 1 and seen_as[3] == value.shape[2]
 end
 
+---Whether it gets memory whatever `materialise` finds to pay.
 ---@param value dnn.Value
 ---@return boolean
 function Finisher:is_stored(value)
@@ -105,6 +106,7 @@ function Finisher:extend(line, value, other)
   return line
 end
 
+---Follows copies, sums and products that nothing else reads, from `value` back to a call's result.
 ---@param value dnn.Value
 ---@param final dnn.Value where the call would move to
 ---@param depth? integer
@@ -140,10 +142,12 @@ function Finisher:read_relu(value)
   return self:is_private(input, 1) and input or nil
 end
 
+---It needs a shift, which becomes the bias; filters that are cheap to scale; and operands that are
+---unchanged where the call moves to.
 ---@param line dnn.Line
 ---@param final dnn.Value
 ---@return boolean
-function Finisher:pays(line, final)
+function Finisher:can_finish(line, final)
   local call = line.result.inputs[1]
   local x, w = table.unpack(call.inputs)
   return line.has.add ~= nil
@@ -229,7 +233,7 @@ end
 function Finisher:try(value)
   local input, mask = self:read_relu(value)
   local line = self:read_line(input or value, value)
-  if not (line and self:pays(line, value)) then return false end
+  if not (line and self:can_finish(line, value)) then return false end
   if line.residual and not self:is_stored(line.residual) then self:try(line.residual) end
   self:rewrite(value, line, input ~= nil, mask)
   return true
