@@ -69,7 +69,10 @@ local function parse_arguments()
     or not request.is_caffe
   if needs_batch and not request.batch then parser:error "missing option '--batch'" end
   if request.batch then
-    flags.refuse(parser, request, "phase log_dir", "does not go with --batch")
+    flags.refuse(parser, request, "log_dir", "does not go with --batch")
+    if request.phase == "TEST" and not request.forward_only then
+      parser:error "with --batch, --phase TEST needs --forward-only"
+    end
   end
   if request.forward_only then flags.refuse(parser, request, "recompute", "is for backward") end
   if not request.is_caffe then

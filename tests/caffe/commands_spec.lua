@@ -143,6 +143,16 @@ describe("dnnlua train", function()
     contains(log, "Train net output #1: half = ")
   end)
 
+  it("passes over the flags of Caffe's other commands, with a warning", function()
+    local log = box.log("train", "-iterations", "3", "-phase=TRAIN", "-solver=solver.prototxt")
+    contains(log, "--iterations does nothing in this command")
+    contains(log, "snapshot_iter_20.caffemodel")
+    local model, weights = "-model=train_val.prototxt", "-weights=snapshot_iter_20.caffemodel"
+    contains(box.log("test", model, weights, "-phase", "TEST"), "accuracy = ")
+    box.log("time", model, "--batch=2", "--iterations=1", "--phase=TRAIN")
+    assert_fails(2, "needs --forward-only", "time", model, "--batch=2", "--phase=TEST")
+  end)
+
   it("warns of solver_mode: GPU without one, and refuses --gpu", function()
     if #dnn.gpus() > 0 then return pending "there is a GPU" end
     box:write("solver.prototxt", SOLVER .. "solver_mode: GPU")

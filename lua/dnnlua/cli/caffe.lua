@@ -21,6 +21,10 @@ local IDLE_SWITCHES = {
 }
 local IDLE_VALUES = { "minloglevel", "stderrthreshold", "logbufsecs", "ap_version" }
 
+-- Each of Caffe's commands takes the flags of all, so people's scripts pass those too.
+local SHARED =
+  " solver model phase level stage snapshot weights iterations sigint_effect sighup_effect "
+
 ---A parser with the flags that choose a device and a net.
 ---@param name string
 ---@param description string
@@ -46,11 +50,22 @@ local function is_idle_switch(flag)
   return false
 end
 
+---@param parser any
+---@param flag string
+---@return boolean
+local function is_for_another_command(parser, flag)
+  for _, option in ipairs(parser._options) do
+    if option._name == "--" .. flag then return false end
+  end
+  return SHARED:find(" " .. flag .. " ", 1, true) ~= nil
+end
+
 ---Rewrites gflags' spellings as argparse's: one dash or two, - or _, and --flagfile.
+---@param parser any
 ---@param words string[]
 ---@param result string[]
 ---@return string[] result
-local function respell(words, result)
+local function respell(parser, words, result)
   local pending = { table.unpack(words) }
   while pending[1] do
     local word = table.remove(pending, 1)
@@ -60,9 +75,12 @@ local function respell(words, result)
       local path = rest:match "^=(.*)" or table.remove(pending, 1) or ""
       for _, line in ipairs(delimited.read(path)) do
         if line:find "^%s*%-" and not line:find "^%s*%-+flagfile" then
-          respell({ delimited.trim(line) }, result)
+          respell(parser, { delimited.trim(line) }, result)
         end
       end
+    elseif flag and is_for_another_command(parser, flag) then
+      if rest == "" then table.remove(pending, 1) end
+      log.warn("--%s does nothing in this command, as in Caffe", flag)
     elseif rest ~= "=" and not is_idle_switch(flag) then -- to gflags, an empty value is none
       result[#result + 1] = flag and "--" .. flag .. rest or word
     end
@@ -74,7 +92,7 @@ end
 ---@param parser any
 ---@return table flags
 function command.parse(parser)
-  local flags = parser:parse(respell(arg, {}))
+  local flags = parser:parse(respell(parser, arg, {}))
   common.register_layers(flags.layers)
   return flags
 end
