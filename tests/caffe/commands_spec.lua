@@ -89,6 +89,13 @@ describe("dnnlua train", function()
     end)
   end
 
+  it("refuses its own solverstate if the last field is cut off", function()
+    box.log("train", "--solver=solver.prototxt")
+    box:write("cut.solverstate", box:read("snapshot_iter_20.solverstate"):sub(1, -4))
+    local flags = { "--solver=solver.prototxt", "--snapshot=cut.solverstate" }
+    assert_fails(1, "cut.solverstate is cut off", "train", table.unpack(flags))
+  end)
+
   it("tells weights from a solverstate", function()
     box.log("train", "--solver=solver.prototxt")
     local train = "--solver=solver.prototxt"

@@ -53,10 +53,10 @@ local function write_own_fields(job, write)
   for _, step in ipairs(net:batch_norm_steps()) do
     write(wire.field(OWN.batches, blobs.encode(net[step.key].batches)))
   end
-  write(wire.field(OWN.updates, status.steps))
   if job.train.precision == "fp16" then
     write(wire.field(OWN.loss_scale, math.ceil(status.loss_scale)))
   end
+  write(wire.field(OWN.updates, status.steps)) -- last, so that it shows the file to be whole
 end
 
 ---@param job dnn.caffe.Job
@@ -108,6 +108,9 @@ function snapshot.read(path)
     errors.raise(problem, path)
   end
   refuse_later(path, wire.integers(fields[OWN.version], path)[1], OWN_VERSION)
+  if fields[OWN.version][1] and not fields[OWN.updates][1] then
+    errors.raise("%s is cut off; copy it again", path)
+  end
   return {
     path = path,
     fields = fields,
