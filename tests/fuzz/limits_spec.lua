@@ -117,6 +117,7 @@ local CASES = {
   { "prototxt", "a long name", ("a"):rep(LONG) .. ": 1", "has no field" },
   { "prototxt", "a long value", "input_dim: " .. ("1"):rep(LONG), "whole number" },
   { "prototxt", "a long type", net("type: '" .. ("a"):rep(LONG) .. "'"), "type" },
+  { "prototxt", "a zero byte in a string", 'name: "notes.txt\\000"', "zero byte" },
   { "prototxt", "gigabytes", sparse "5G", "limit of 64 MiB" },
   { "prototxt", "no end", ENDLESS, "device" },
   { "prototxt", "a huge layer", net "type: 'InnerProduct' inner_product_param { num_output: 2000000000 }", '"big"' },

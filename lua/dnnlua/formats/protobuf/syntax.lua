@@ -88,6 +88,7 @@ function Scanner:quoted()
     parts[#parts + 1] = self:take("^[^\\\n" .. quote .. "]*")
     if self:take "^\\" then
       parts[#parts + 1] = self:escape()
+      if parts[#parts] == "\0" then self:fail "a zero byte in quotes would cut a path short" end
     elseif self:take("^" .. quote) then
       quote = self:token "^[\"']"
     else
