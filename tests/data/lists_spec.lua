@@ -123,7 +123,7 @@ describe("dnn.data.open on a list", function()
     refuses("line 2: it has 3 fields, where the first has 2", "a.jpg,1\na.jpg,1,5")
     refuses('line 1: "0 1" is several labels', "a.jpg 0 1\na.jpg 1 1")
     refuses('"1.000" could be 1 or 1000', "a.jpg;1.000")
-    refuses("list.txt lists no images", "")
+    refuses("list.txt is empty", "")
     refuses("list.txt lists no images", "path,label\n")
   end)
 

@@ -165,6 +165,8 @@ describe("dnn.data.open on an LMDB", function()
     box:write("db/data.mdb", whole:sub(1, -page_size - 1) .. ("\0"):rep(page_size))
     refuses "@: the database is damaged"
     box:write("db/data.mdb", "")
+    refuses "@/data.mdb is empty"
+    box:write("db/data.mdb", "none")
     refuses "@/data.mdb is not an LMDB"
   end)
 

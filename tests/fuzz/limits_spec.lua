@@ -135,6 +135,8 @@ local CASES = {
   { "solverstate", "gigabytes", sparse "5G", "limit of 2.0 GiB" },
   { "cfg", "a huge layer", cfg("filters=4", "filters=2000000000"), "limit of 2^36" },
   { "cfg", "a count that wraps", cfg("filters=4", "filters=4294967300"), "filters" },
+  { "cfg", "a huge input", cfg("width=%d+", "width=40000"), "limit of 32768" },
+  { "cfg", "a zero in UTF-16", "\xff\xfe#\0\0\0", "not a text file" },
   { "cfg", "a long line", ("["):rep(LONG), "absurd.cfg:1" },
   { "cfg", "gigabytes", sparse "5G", "over the limit" },
   { "weights", "only a header", ("<i4i4i4i8"):pack(0, 2, 5, 0), "absurd" },
@@ -173,7 +175,7 @@ describe("a file is refused", function()
     end
     local result = limited(box, 5, "-e", READERS[extension]:format(name))
     assert.equal(1, result.status, result.err:sub(1, 300))
-    assert.is_nil(verdict(result.err:gsub("^dnnlua: Finetuning from.-\n", ""), name))
+    assert.is_nil(verdict(result.err:gsub("^dnnlua: Loading weights from.-\n", ""), name))
     return result.err
   end
 
@@ -186,7 +188,8 @@ describe("a file is refused", function()
 
   for _, extension in ipairs(require("dnnlua.util.options").sorted_keys(READERS)) do
     it(("as an empty .%s, or as a web page of that name"):format(extension), function()
-      refusal(extension, "")
+      local causes = { cfg = "must begin with", prototxt = "has no" }
+      assert.matches(causes[extension] or "is empty", refusal(extension, ""))
       refusal(extension, "<!DOCTYPE html>\n<title>404 Not Found</title>\n")
     end)
   end

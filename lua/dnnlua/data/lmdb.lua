@@ -49,6 +49,7 @@ end
 ---@return dnn.core.Records
 local function records_at(path)
   local file = files.kind(path) == "directory" and path .. "/data.mdb" or path
+  files.refuse_empty(file)
   if not has_magic(file) then errors.raise("%s is not an LMDB, or is damaged", file) end
   local facts = assert(lfs.attributes(file))
   local identity, version = facts.dev .. " " .. facts.ino, facts.size .. " " .. facts.change

@@ -20,6 +20,7 @@ local READERS = {
 ---@return dnn.Reader
 return function(path)
   if not files.kind(path) then errors.raise("%s: no such file or folder", path) end
+  files.refuse_empty(path)
   local found
   for _, reader in ipairs(READERS) do
     found = found or reader.recognises(path) and reader

@@ -65,6 +65,7 @@ end
 ---@param deliver fun(on_cpu: dnn.Tensor): dnn.Tensor
 ---@return dnn.Tensor
 function npy.load(path, deliver)
+  files.refuse_empty(path)
   local file <close> = files.open(path)
   local stored, is_fortran = parse_header(path, read_header(path, file))
   local tensor = elements.tensor(path, stored, files.read(path, file, elements.size(path, stored)))

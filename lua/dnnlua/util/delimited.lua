@@ -49,7 +49,8 @@ end
 ---@param head string a file's first bytes
 ---@return boolean
 function delimited.is_text(head)
-  return BYTE_ORDERS[head:sub(1, 2)] ~= nil or not head:find "[\0-\8\14-\25]"
+  local unit = BYTE_ORDERS[head:sub(1, 2)]
+  return not (unit and from_utf16(head, unit) or head):find "[\0-\8\14-\25]"
 end
 
 ---@param text string

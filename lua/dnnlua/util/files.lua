@@ -102,10 +102,18 @@ function files.open(path)
   return file --[[@as file*]]
 end
 
+---Says so if a file is empty, as after a failed copy, where its reader would call it damaged.
+---@param path string
+function files.refuse_empty(path)
+  local facts = lfs.attributes(path)
+  if facts and facts.mode == "file" and facts.size == 0 then errors.raise("%s is empty", path) end
+end
+
 ---@param path string
 ---@param wanted integer
 ---@param found integer
 local function cut_off(path, wanted, found)
+  files.refuse_empty(path)
   local missing = commas(wanted - found)
   errors.raise("%s: the file is cut off; at least %s more bytes should follow", path, missing)
 end

@@ -82,13 +82,12 @@ end
 ---@param path string
 ---@return string
 function blobs.read_file(path)
+  files.refuse_empty(path)
   local bytes = files.head(path)
   if bytes:find "^\x89HDF" then
     errors.raise("%s is HDF5, which is not supported; save it as BINARYPROTO in Caffe", path)
   elseif bytes:find "^version https://git%-lfs" then
     errors.raise("%s is only a Git LFS pointer; fetch the file with `git lfs pull`", path)
-  elseif bytes == "" then
-    errors.raise("%s is empty", path)
   end
   return bytes
 end

@@ -1,5 +1,6 @@
 -- The [net] section: the input's size, the solver and the augmentation.
 local POLICIES = { "constant", "steps", "step", "poly", "exp", "sigmoid", "sgdr", "random" }
+local LARGEST_SIDE = 1 << 15 -- that an image can be resized to
 
 ---@type dnn.darknet.Schema
 local SCHEMA = {
@@ -60,6 +61,11 @@ local SCHEMA = {
 ---@return dnn.darknet.Settings
 return function(section)
   local settings = section:read(SCHEMA)
+  for _, side in ipairs { "width", "height" } do
+    if settings[side] > LARGEST_SIDE then
+      section:reject(side, "%s=%d is over the limit of %d", side, settings[side], LARGEST_SIDE)
+    end
+  end
   settings.section = section
   return settings
 end
