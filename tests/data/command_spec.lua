@@ -141,6 +141,14 @@ describe("dnnlua dataset", function()
     assert.equal(2, dataset("create", "pets", "other", "--size", "big").status)
   end)
 
+  it("advises only the flags that it has", function()
+    box:write("list.txt", "gone/a.png 0")
+    assert.matches("with --root\n", dataset("mean", "list.txt").err, 1, true)
+    box:write("a-images-idx3-ubyte", fixtures.idx({ 1, 1, 1 }, "x"))
+    local advice = "with { labels = ... } in a script\n"
+    assert.matches(advice, dataset("mean", "a-images-idx3-ubyte").err, 1, true)
+  end)
+
   it("prints means, and saves Caffe's mean image", function()
     assert.matches(
       "mean (RGB): 153.000 25.500 25.500\nstd (RGB): 102.000",

@@ -55,6 +55,7 @@ function arguments.parser(name, description)
     report(("%s; see dnnlua %s --help"):format(with_advice(self, message), name))
     os.exit(2, true)
   end
+  flags.parser = parser
   return parser
 end
 

@@ -54,10 +54,7 @@ end
 ---@param flag string
 ---@return boolean
 local function is_for_another_command(parser, flag)
-  for _, option in ipairs(parser._options) do
-    if option._name == "--" .. flag then return false end
-  end
-  return SHARED:find(" " .. flag .. " ", 1, true) ~= nil
+  return SHARED:find(" " .. flag .. " ", 1, true) ~= nil and not common.has(parser, "--" .. flag)
 end
 
 ---Rewrites gflags' spellings as argparse's: one dash or two, - or _, and --flagfile.

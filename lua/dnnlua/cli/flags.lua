@@ -144,7 +144,24 @@ end
 ---@return string[]? names
 function flags.read_classes(path) return path and delimited.names(path) end
 
----Calls a command's work. Its errors name the library's options, which are flags here.
+---Whether a parser, or one of its commands, has a flag.
+---@param parser any
+---@param flag string with its dashes
+---@return boolean
+function flags.has(parser, flag)
+  for _, option in ipairs(parser._options) do
+    if option._name == flag then return true end
+  end
+  for _, command in ipairs(parser._commands) do
+    if flags.has(command, flag) then return true end
+  end
+  return false
+end
+
+---@type any the running command's
+flags.parser = nil
+
+---Calls a command's work. Its errors name the library's options, most of which are flags here.
 ---@param action function
 ---@param ... any
 ---@return any result
@@ -158,7 +175,11 @@ function flags.explaining(action, ...)
   local function flag(name) return "--" .. name:gsub("_", "-") end
   local unfit = result:match '^dnn%.data%.open has no option "([%l_]+)"'
   if unfit then result = flag(unfit) .. " is not for this kind of data set" end
-  error(errors.without_place(result):gsub("{ ([%l_]+) = [.%l]+ }", flag), 0)
+  local function advice(option, name)
+    return flags.parser and flags.has(flags.parser, flag(name)) and flag(name)
+      or option .. " in a script"
+  end
+  error(errors.without_place(result):gsub("({ ([%l_]+) = [.%l]+ })", advice), 0)
 end
 
 return flags
