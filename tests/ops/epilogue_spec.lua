@@ -1,5 +1,6 @@
 -- A bias, a known batch norm, a residual and ReLU go into the convolution or product before them.
 local epilogue = require "dnnlua.compile.epilogue"
+local build = require "dnnlua.compile.build"
 local case = require "tests.ops.case"
 local convolve = require "dnnlua.ops.convolve"
 local core = require "dnnlua.core"
@@ -167,6 +168,25 @@ describe("an epilogue finishes", function()
     end
     assert.equal(64, count)
   end)
+
+  -- Larger layers get other kernels, and cuDNN is handed the result's memory as a residual.
+  it(
+    "large convolutions without reading what their memory held #gpu",
+    gpu.test(function()
+      local _ <close> = scope(build, "poisons", true)
+      for _, size in ipairs { { 64, 56 }, { 128, 28 }, { 256, 14 }, { 512, 7 } } do
+        local channels, side = table.unpack(size)
+        local x, conv =
+          dnn.randn(128, channels, side, side), dnn.nn.Conv2d(channels, channels, 3, PADDED)
+        local function layer() return conv(x):relu() end
+        local wanted, step = layer():detach(), dnn.compile(layer, { precision = "fp16" })
+        step()
+        build.poison(step.latest.build.arena, step.memory.arena)
+        local miss = (step():to "f32" - wanted):norm():item() / wanted:norm():item()
+        assert.is_true(miss <= 4 * driver.MODES.fp16.tolerance)
+      end
+    end)
+  )
 
   it("in kernels that compile, and graphs that cuDNN accepts", function()
     local device = core.open_device "dry:90"

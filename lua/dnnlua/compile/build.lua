@@ -19,7 +19,7 @@ build.poisons = false
 
 ---@param buffer dnn.Tensor
 ---@param bytes number
-local function poison(buffer, bytes)
+function build.poison(buffer, bytes)
   if not build.poisons then return end
   local all = { buffer = buffer, dtype = "u8", shape = { bytes }, strides = { 1 } }
   core.write(core.view(all), ("\255"):rep(bytes --[[@as integer]]))
@@ -60,7 +60,7 @@ end
 ---@param bytes integer
 local function place_in_arena(blocks, arena, bytes)
   core.reserve(arena, bytes)
-  poison(arena, math.max(bytes, 1))
+  build.poison(arena, math.max(bytes, 1))
   for _, block in ipairs(blocks) do
     block.buffer = arena
   end
@@ -98,7 +98,7 @@ function build.now(device, outputs, keep_all)
     if keep_all or is_output[home] then
       block.buffer = core.empty(device, home.dtype, home.shape)
       kept[home] = block.buffer
-      poison(block.buffer, home:count() * shapes.BYTES[home.dtype])
+      build.poison(block.buffer, home:count() * shapes.BYTES[home.dtype])
     else
       temporary[#temporary + 1] = block
     end

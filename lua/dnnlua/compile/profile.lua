@@ -51,7 +51,9 @@ return function(build, seconds)
     profile[i] = {
       kind = build.steps[i].kind,
       layer = main_layer(kernel),
-      is_backward = kernel.results[1].site.is_backward or kernel.repeats ~= nil,
+      is_backward = kernel.results[1].site.is_backward
+        or kernel.repeats ~= nil
+        or build.steps[i].kind == "update",
       seconds = seconds[i],
       held = 0,
     }
