@@ -61,7 +61,8 @@ static int choose_unroll(const dnn_op *op, const gpu_sweep_shape *shape, const b
     for (int i = 0; i < op->sweep->instruction_count; i++) {
         const dnn_instruction *instruction = &op->sweep->instructions[i];
         if (invariant[i]) continue;
-        instructions++;
+        // Random numbers are bound by arithmetic, and each copy of theirs is slow to compile.
+        instructions += instruction->opcode == DNN_RANDOM ? MOST_UNROLLED_INSTRUCTIONS : 1;
         if (instruction->opcode == DNN_LOAD)
             bytes += dnn_dtype_bytes(op->operands[instruction->argument[0]].dtype, shape->width);
     }
