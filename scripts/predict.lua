@@ -27,7 +27,7 @@ local function parse_arguments()
     :option("--top", ("how many classes to print (default: %d)"):format(TOP))
     :convert(flags.count)
   parser
-    :option("--batch", ("images to run at once (default: %d)"):format(BATCH))
+    :option("--batch", ("the most images to run at once (default: %d)"):format(BATCH))
     :convert(flags.count)
   parser:option("--heat-map", "slide a window over one large image, and save a picture as this PNG")
   parser:option("--class", "the class to paint (default: the second of two, else the likeliest)")
@@ -74,11 +74,6 @@ end
 ---@param threshold? number of the second of two classes, above which that one comes first
 ---@return { class: string, probability: number }[]
 local function likeliest(probabilities, classes, count, threshold)
-  for _, probability in ipairs(probabilities) do
-    if probability ~= probability then
-      errors.raise "the model gives NaN; its weights are damaged"
-    end
-  end
   local labels, top = ranking(probabilities), {}
   if threshold then labels = probabilities[2] > threshold and { 2, 1 } or { 1, 2 } end
   for i = 1, math.min(count, #labels) do
@@ -96,6 +91,14 @@ local function print_classes(classifier, paths, request)
     if not probabilities then
       failures = failures + 1
       return report(problem --[[@as string]])
+    end
+    for _, probability in ipairs(probabilities) do
+      if probability ~= probability then
+        errors.raise(
+          "%s: the model gives NaN; its weights are damaged",
+          request.weights or request.model
+        )
+      end
     end
     local top = likeliest(probabilities, classifier.classes, request.top or TOP, request.threshold)
     local words = {}
@@ -166,12 +169,7 @@ local function predict(request, parser)
   end
   local model = flags.load_model(request)
   if yolo.is_detector(model) then
-    flags.refuse(
-      parser,
-      request,
-      "heat_map top batch",
-      "is for classifiers, and this is a detector"
-    )
+    flags.refuse(parser, request, "heat_map top", "is for classifiers, and this is a detector")
     return boxes.predict(model, paths, request)
   end
   flags.refuse(parser, request, "out", "is for detectors, and this is a classifier")

@@ -252,7 +252,7 @@ describe("dnnlua predict", function()
     )
     box:write("names.txt", "sky\n")
     assert.matches(
-      "has 3 classes, but there are 1 names",
+      "has 3 classes, but there are 1 names in names.txt",
       predict("run", "--classes", "names.txt", "red.png").err
     )
   end)

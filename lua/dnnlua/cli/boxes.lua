@@ -5,6 +5,7 @@ local files = require "dnnlua.util.files"
 local flags = require "dnnlua.cli.flags"
 local image = require "dnnlua.image"
 local json = require "dnnlua.util.json"
+local labels = require "dnnlua.data.labels"
 local preprocessing = require "dnnlua.data.preprocessing"
 local report = require("dnnlua.cli.errors").print
 local yolo = require "dnnlua.detection.yolo"
@@ -84,9 +85,7 @@ function boxes.predict(model, paths, request)
     request.classes or model.classes, preprocessing.for_model(model, request)
   local pictures, failures, count =
     picture_paths(paths, request.out), 0, yolo.heads(model)[1].classes
-  if model.classes and #model.classes ~= count then
-    errors.raise("the model has %d classes, but there are %d names", count, #model.classes)
-  end
+  if model.classes then labels.expect_names(model.classes, count) end
   for i, path in ipairs(paths) do
     local is_done, problem =
       errors.try(flags.explaining, show_boxes, model, path, pictures[i], request)

@@ -1,4 +1,5 @@
 -- Checks class labels on the host, and makes them count from 1.
+local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"
 local host = require "dnnlua.tensor.host"
 local options = require "dnnlua.util.options"
@@ -7,6 +8,16 @@ local labels = {}
 
 -- More than this without a word from the user are measurements or ids, not classes.
 local MOST_UNDECLARED = 1 << 20
+
+---@param names string[]
+---@param count integer of a model's classes
+---@param model? string its name
+function labels.expect_names(names, count, model)
+  if #names == count then return end
+  local file = delimited.file_of[names]
+  local message = "%s has %d classes, but there are %d names%s"
+  errors.raise(message, model or "the model", count, #names, file and " in " .. file or "")
+end
 
 ---The `classes` option as a list of its own. A count gives classes that are named by number.
 ---@param owner string

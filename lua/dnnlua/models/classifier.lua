@@ -45,9 +45,7 @@ function Classifier.new(model, settings)
   local count = model.class_count
     or errors.raise "the model tells no classes; if it is a classifier, give { classes = ... }"
   local classes = settings.classes or model.classes or labels.names("predict", count, 0)
-  if #classes ~= count then
-    errors.raise("the model has %d classes, but there are %d names", count, #classes)
-  end
+  labels.expect_names(classes, count)
   model:eval()
   return setmetatable({
     classes = classes,

@@ -157,9 +157,7 @@ function models.load(name, path, given)
   settings.classes = nil
   local net = from_anywhere(name, path, settings)
   net.class_count = net.class_count or #names
-  if #names ~= net.class_count then
-    errors.raise("%s has %d classes, but there are %d names", name, net.class_count, #names)
-  end
+  labels.expect_names(names, net.class_count, name)
   net.classes = labels.names(LOAD, names, 0)
   return net
 end

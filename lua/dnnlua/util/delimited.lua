@@ -94,6 +94,10 @@ function delimited.read(path)
   return lines
 end
 
+---The file that each result of `names` came from, for messages.
+---@type table<string[], string>
+delimited.file_of = setmetatable({}, { __mode = "k" })
+
 ---The lines that are not blank, trimmed, as a file of class names has them.
 ---@param path string
 ---@return string[]
@@ -102,6 +106,7 @@ function delimited.names(path)
   for _, line in ipairs(delimited.lines(files.head(path))) do
     if line:find "%S" then names[#names + 1] = delimited.trim(delimited.to_utf8(line)) end
   end
+  delimited.file_of[names] = path
   return names
 end
 
