@@ -265,7 +265,9 @@ describe("a profile", function()
       seen[name .. (kernel.is_backward and " backward" or "")], held = true, held + kernel.held
       assert.is_number(kernel.seconds)
     end
-    assert.is_true(seen["last conv"] and seen["last conv_data backward"] and seen.update)
+    assert.is_true(
+      seen["last conv"] and seen["last conv_data backward"] and seen["update backward"]
+    )
     assert.is_true(held > step.memory.arena / 2 and held <= step.memory.arena)
   end)
 end)

@@ -4,7 +4,7 @@
 ---@class dnn.KernelProfile
 ---@field kind string the primitive
 ---@field layer? dnn.Module nil outside all layers, as for the loss and the update
----@field is_backward boolean
+---@field is_backward boolean the update counts as backward
 ---@field seconds number
 ---@field held integer the bytes that it writes and that are still alive when the arena is fullest
 
