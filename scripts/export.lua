@@ -50,7 +50,7 @@ end
 local function main()
   refuse_to_overwrite_model()
   if precision.is_forced() then
-    io.stderr:write "dnnlua: the file is in f32 whatever --precision says; its runtime chooses that\n"
+    tell "the file is in f32 whatever --precision says; its runtime chooses that"
   end
   local net = flags.load_model(given)
   local settings = { batch_size = given.batch, opset = given.opset, softmax = given.softmax }

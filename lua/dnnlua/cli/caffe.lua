@@ -145,7 +145,7 @@ function command.run(flags, main)
   if is_done then return end
   problem = errors.without_place(problem, "scripts/") -- it is about the user's files
   log.write("F", ranks.speak_up() .. problem)
-  os.exit(problem:find "^interrupted!" and 130 or 1, true)
+  os.exit(errors.is_interrupt(problem) and 130 or 1, true)
 end
 
 return command

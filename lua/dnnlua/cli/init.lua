@@ -2,6 +2,7 @@
 local commands = require "dnnlua.cli.commands"
 local core = require "dnnlua.core"
 local errors = require "dnnlua.cli.errors"
+local is_interrupt = require("dnnlua.util.errors").is_interrupt
 local options = require "dnnlua.cli.options"
 local places = require "dnnlua.util.places"
 
@@ -108,7 +109,7 @@ local function attempt(action, ...)
   local ok, report = xpcall(action, errors.describe, ...)
   if ok then return DONE end
   errors.print(report)
-  return report:find "^interrupted!" and INTERRUPTED or FAILED
+  return is_interrupt(report) and INTERRUPTED or FAILED
 end
 
 ---A script that fails or is stopped leaves its state too, since that is when it is wanted most.

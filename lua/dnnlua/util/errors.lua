@@ -50,12 +50,17 @@ function errors.reject(op, format, ...)
   errors.raise("%s %s", errors.running_layer and errors.running_layer() or op, format:format(...))
 end
 
+---Whether an error is the one that Ctrl-C raises.
+---@param problem any
+---@return boolean
+function errors.is_interrupt(problem) return tostring(problem):find "^interrupted!" ~= nil end
+
 ---@param is_done boolean
 ---@param ... any
 ---@return boolean is_done
 ---@return any ...
 local function unless_interrupted(is_done, ...)
-  if not is_done and tostring((...)):find "^interrupted!" then error((...), 0) end
+  if not is_done and errors.is_interrupt((...)) then error((...), 0) end
   return is_done, ...
 end
 

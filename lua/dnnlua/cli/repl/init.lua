@@ -5,6 +5,7 @@ local core = require "dnnlua.core"
 local devices = require "dnnlua.device"
 local dnn = require "dnnlua"
 local errors = require "dnnlua.cli.errors"
+local is_interrupt = require("dnnlua.util.errors").is_interrupt
 local format = require "dnnlua.cli.repl.format"
 local help = require "dnnlua.reference.help"
 local open_input = require "dnnlua.cli.repl.input"
@@ -44,7 +45,7 @@ end
 ---@param message string
 ---@package
 function Repl:report(message)
-  if self.input.is_terminal and message:find "^interrupted!" then io.stderr:write "\n" end
+  if self.input.is_terminal and is_interrupt(message) then io.stderr:write "\n" end
   local number = tonumber(message:match "%f[%w]stdin:(%d+)")
   local is_in_sight = self.input.is_terminal and number == #self.lines
   local line = not is_in_sight and self.lines[number]
