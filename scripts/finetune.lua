@@ -58,7 +58,6 @@ local OPTIONS = {
   { "val_share", "fraction", help = "held out if there is no val set (default: 0.15)" },
   { "encoding", "string", help = "of a list or of --classes, unless it is UTF-8" },
   { "skip_bad", "boolean", help = "leave out and count what cannot be read" },
-  { "old_pixels", "boolean", help = "read and crop images as 0.1.0 did, to resume a run of it" },
   { "seed", "integer", 0, help = "of the head, the split and the order" },
   { "restart", "boolean", help = "start afresh, in place of the run that is in the folder" },
 }
@@ -123,7 +122,7 @@ end
 ---@return dnn.Dataset
 ---@return dnn.Dataset? held_out
 local function open_set(model, path, settings, classes)
-  local reading = {
+  return dnn.models.open_data(model, path, {
     resize = false,
     mean = settings.mean,
     std = settings.std,
@@ -136,11 +135,7 @@ local function open_set(model, path, settings, classes)
     path_column = settings.path_column,
     group_column = settings.group_column,
     root = settings.root,
-  }
-  if settings.old_pixels then
-    reading.alpha, reading.exif, reading.range = "drop", "jpeg", false
-  end
-  return dnn.models.open_data(model, path, reading)
+  })
 end
 
 ---Opens a set that is only scored. It must be one set, with the training set's classes.
@@ -189,7 +184,6 @@ local function training_steps(size, settings)
   local flip = settings.flip and aug.flip() or nil
   if not settings.crop then return { aug.resize { size = size }, flip } end
   local aspect = { size[2] / size[1] * 3 / 4, size[2] / size[1] * 4 / 3 }
-  if settings.old_pixels then aspect = nil end
   local patch = aug.random_resized_crop { size = size, area = CROP_AREA, aspect = aspect }
   return { patch, flip }
 end
@@ -200,10 +194,8 @@ end
 local function scoring_steps(size, settings)
   if not settings.crop then return { aug.resize { size = size } } end
   local height, width = math.floor(size[1] / CROP_SIDE), math.floor(size[2] / CROP_SIDE)
-  local resize = aug.resize { size = { height, width }, keep_aspect = true }
-  if height == width or settings.old_pixels then
-    resize = aug.resize { short_side = math.max(height, width) }
-  end
+  local resize = height == width and aug.resize { short_side = height }
+    or aug.resize { size = { height, width }, keep_aspect = true }
   return { resize, aug.center_crop { size = size } }
 end
 
@@ -317,6 +309,9 @@ local function finetune(given)
   train:augment(training_steps(size, settings))
   val:augment(scoring_steps(size, settings))
   if test then test:augment(scoring_steps(size, settings)) end
+  if settings.out and not settings.restart then
+    dnn.data.match_run(settings.out, train, val, test)
+  end
   local head = dnn.models.adapt(model, val, { task = settings.task, train = train })
   settings.lr = settings.lr or default_rate(model)
   if settings.lora then dnn.models.add_lora(model, settings.lora) end

@@ -61,6 +61,7 @@ static void read_file(lua_State *L, int table, dnn_tensor_file *file) {
         lua_rawgeti(L, -1, (lua_Integer)i + 1);
         file->tensors[i] = bind_tensor(L, -1);
         if (!file->tensors[i]->storage->device->is_host) luaL_error(L, "a tensor is on a GPU");
+        if (file->tensors[i]->dtype == DNN_BIT) luaL_error(L, "only a GPU reads and writes bits");
         luaL_ref(L, 3);
     }
 }

@@ -70,6 +70,22 @@ describe("the files of the first release", function()
     assert.matches('"loss":0.324285', box:read "run/metrics.jsonl")
   end)
 
+  -- The list has transparent images, repeats them, and labels them 1 and 2 in unequal numbers.
+  it("hold a run of finetune that the same command extends, twice", function()
+    local stored = lfs.currentdir() .. "/tests/api/release1_finetune"
+    assert.equal(0, box:run({ "cp", "-r", stored, "tuned" }).status)
+    local words = "finetune --model tuned/base.safetensors --data tuned/list.csv --out tuned/run "
+      .. "--size 9x6 --batch 4 --val-share 0.3 --epochs "
+    local function extend(epochs)
+      local run =
+        box:run { "sh", "-c", shell.quote(shell.dnnlua, "--cpu") .. " " .. words .. epochs }
+      assert.equal(0, run.status, run.err)
+      return run.out .. run.err
+    end
+    assert.matches("step 12/12  test loss 1.0065", extend(4), 1, true) -- as that release has it
+    assert.matches("at step 12 of 15", extend(5))
+  end)
+
   it("hold a solverstate that resumes with its place in the data", function()
     local run = dnnlua("train", "--solver=solver.prototxt", "--snapshot=caffe_iter_2.solverstate")
     assert.near(0.486931, tonumber(run.err:match "Iteration 3 .-loss = ([%d.]+)"), 1e-5)

@@ -1,5 +1,6 @@
 local Sandbox = require "tests.runner.sandbox"
 local dnn = require "dnnlua"
+local expect = require "tests.support.expect"
 local fixtures = require "tests.data.fixtures"
 local records = require "tests.data.records"
 local shell = require "tests.runner.shell"
@@ -144,11 +145,30 @@ describe("dnn.data.open on a list", function()
     refuses('line 2: "a.jpg" has no label', "a.jpg,cat\na.jpg,NA")
     refuses('"50 kg" looks like a measurement', "a.jpg,50 kg")
     assert.same({ "007", "012" }, open("a.jpg,007\nété/B.PNG,012").classes)
-    assert.matches("1 of its 3 classes have no examples", notices "a.jpg,1\nété/B.PNG,2")
     for _, joined in ipairs { "cat|dog", "cat;dog", "cat dog", '"cat, dog"' } do
       refuses("which is several labels", "a.jpg,cat\na.jpg,dog\na.jpg," .. joined)
     end
     assert.same({ "dog", "hot dog" }, open("a.jpg,dog\nété/B.PNG,hot dog").classes)
+  end)
+
+  it("trains on no class that its numbers leave empty", function()
+    assert.same({ "1", "2" }, open("a.jpg,1\nété/B.PNG,2").classes)
+    local function solver(settings)
+      local net, set = dnn.nn.Linear(1, 3), open("a.jpg,0\nété/B.PNG,2", settings)
+      local optimizer = dnn.optim.SGD(net, { lr = 1 })
+      return dnn.Solver { net = net, train = set, optimizer = optimizer, batch_size = 1, steps = 1 }
+    end
+    expect.fails("count from 0, and no line has the class 1", solver)
+    assert.truthy(solver { classes = 3 })
+  end)
+
+  it("finds the header between titles and units", function()
+    for _, units in ipairs { ",kg", "-,(kg)", "text,kg" } do
+      local list = ("Weighed on,Monday\nfile,mass\n%s\na.jpg,1.5\nété/B.PNG,2"):format(units)
+      assert.same({ "mass" }, open(list, { targets = "numbers" }).target_names)
+    end
+    local list = "name,id,mass\ntext,number,kg\na.jpg,7,1.5"
+    assert.equal(1.5, open(list, { targets = "numbers", label_column = "mass" }):labels():item())
   end)
 
   it("reads a column of lists from pandas as several labels", function()

@@ -124,6 +124,14 @@ describe("a model of the zoo", function()
     assert.is_nil(files.kind(box.folder .. "/config.json"))
   end)
 
+  it("keeps its tf_ form through a model file and an export", function()
+    local name = "tf_mobilenetv3_small_minimal_100"
+    dnn.models.save(dnn.models.load(name, { classes = 2 }), box.folder .. "/saved.safetensors")
+    local net = dnn.models.load(box.folder .. "/saved.safetensors")
+    dnn.models.export(net, box.folder .. "/model.safetensors")
+    assert.matches('"architecture":"' .. name, box:read "config.json")
+  end)
+
   it("loads from torchvision's names", function()
     local net, path = nets.scrambled(dnn.models.load "regnetx_002"), box.folder .. "/tv.safetensors"
     local function rename(name)

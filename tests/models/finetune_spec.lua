@@ -98,15 +98,6 @@ describe("fine-tuning", function()
     assert.same({ { 3, 6, 8 }, { 10, 10 } }, { model.input_shape, model.preprocessing.patch })
   end)
 
-  it("reads and crops images as the first release did, if asked", function()
-    local _, model = call { size = { 6, 8 }, epochs = 1, old_pixels = true }
-    local how = model.preprocessing
-    assert.same({ "drop", "jpeg" }, { how.alpha or "drop", how.exif or "jpeg" })
-    assert.equal(9, how.steps[1].short_side)
-    local _, usual = call { size = { 6, 8 }, epochs = 1 }
-    assert.same({ "white", "all" }, { usual.preprocessing.alpha, usual.preprocessing.exif })
-  end)
-
   it("extends a run from a model that has moved, but not from other weights", function()
     assert.equal(0, command("base.safetensors", "three", "long", "--epochs", "18").status)
     box:write("moved/base.safetensors", box:read "base.safetensors")

@@ -155,16 +155,22 @@ describe("a model in timm's format", function()
     assert.same({ 9, 1024 }, net.classifier.weight.shape)
   end)
 
+  it("is not taken for a plain model if it may be its tf_ twin", function()
+    local message = "fits models that differ: mobilenetv3_small_100, tf_mobilenetv3_small_100"
+    expect.fails(message, dnn.models.load, box.folder .. "/bare.safetensors")
+  end)
+
   it("is recognised without a config, and says what it loaded", function()
+    save(dnn.models.load "regnetx_002", box.folder .. "/regnet.safetensors")
     local run = box:run {
       shell.dnnlua,
       "--cpu",
       "-e",
-      'dnn.models.load("bare.safetensors", { classes = 3 })',
+      'dnn.models.load("regnet.safetensors", { classes = 3 })',
     }
-    assert.matches("taking it as " .. ARCHITECTURE, run.err)
+    assert.matches("taking it as regnetx_002", run.err)
     assert.matches(
-      "loaded 87 layers from bare.safetensors; new: classifier; unused: classifier",
+      "loaded 88 layers from regnet.safetensors; new: head.fc; unused: head.fc",
       run.err
     )
   end)

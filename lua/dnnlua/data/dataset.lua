@@ -53,6 +53,8 @@ local trace = require "dnnlua.graph.trace"
 ---@field target_names? string[]
 ---@field groups? string[] each example's, such as its patient
 ---@field stream? dnn.Stream the records that it reads, or was read from
+---@field reopen? fun(changes: table): dnn.Source reads those again, with changes to their decoding
+---@field empty_class? string why it cannot be trained on, if its numbers leave a class empty
 ---@field feed fun(self, pass: dnn.Pass, pipeline: dnn.Pipeline): fun(): dnn.RawBatch?
 ---@field unpack fun(self, raw: dnn.RawBatch, pipeline: dnn.Pipeline): dnn.Tensor, dnn.Tensor
 ---@field labels_of fun(self, indices: dnn.Tensor): dnn.Tensor on the CPU
@@ -67,8 +69,10 @@ local trace = require "dnnlua.graph.trace"
 ---@field source dnn.Source internal
 ---@field pipeline dnn.Pipeline internal
 ---@field sizes? dnn.SizeSchedule internal
----@field package members? dnn.Tensor the source's examples that it has, unless it has all
----@field package balanced_groups? integer[][]
+---@field members? dnn.Tensor internal: the source's examples that it has, unless it has all
+---@field balanced_groups? integer[][] internal
+---@field cut? { whole: dnn.Dataset, share: number, seed: integer, side: 1|2 } internal: its split
+---@field release? string internal: the earlier release by whose rules it is read
 ---@field package has_checked_order? boolean
 ---@field package passes integer how often `batches` has chosen the epoch itself
 ---@field package compiled_prepare dnn.Compiled
@@ -292,6 +296,10 @@ function Dataset:groups()
   return labels and labels:dim() == 1 and sampling.groups(self:indices(), labels) or nil
 end
 
+---The groups that a split divides alike: the classes, or else the whole set. Internal.
+---@return integer[][]
+function Dataset:strata() return self:groups() or sampling.groups(self:indices()) end
+
 ---From now on, a shuffled epoch has equally many samples of each class. Its length stays.
 ---@return dnn.Dataset self
 function Dataset:balance()
@@ -306,9 +314,8 @@ end
 ---@return dnn.Dataset held_out
 function Dataset:split(settings)
   settings = options.read("split", settings, SPLIT_OPTIONS)
-  local groups = self:groups() or sampling.groups(self:indices())
   local parts =
-    { sampling.split(groups, settings.share, settings.seed, duplicates.companions(self)) }
+    { sampling.split(self:strata(), settings.share, settings.seed, duplicates.companions(self)) }
   if #parts[2] == 0 then
     errors.raise("split: a share of %g of these %d examples holds out none", settings.share, #self)
   end
@@ -316,6 +323,7 @@ function Dataset:split(settings)
   for i, members in ipairs(parts) do
     sets[i] = Dataset.new(self.source, self.classes, sampling.indices(members))
     sets[i].normalization = self.normalization
+    sets[i].cut = { whole = self, share = settings.share, seed = settings.seed, side = i }
   end
   duplicates.tell_of_leaks(sets[1], sets[2])
   return sets[1], sets[2]

@@ -10,6 +10,7 @@ local data = {
   augment = require "dnnlua.data.transform.augment",
   fashion_mnist = require "dnnlua.data.read.fashion_mnist",
 
+  match_run = require("dnnlua.data.first_release").match_run,
   create_lmdb = tools.create_lmdb,
   mean = tools.mean,
   describe = tools.describe,

@@ -61,11 +61,10 @@ end
 ---@param steps dnn.Pipeline
 ---@return table
 local function describe_steps(steps)
-  -- The runs of release 0.1.0 must still match, though they rounded a centre crop's offset down.
   local list = {}
   for i, move in ipairs(steps.moves) do
     list[i] = options.merge(move)
-    list[i].rounds_to_even = nil
+    list[i].rounds_to_even = move.rounds_to_even or nil -- which release 0.1.0 did not store
   end
   for _, effect in ipairs(rawget(steps, "effects")) do
     local described = options.merge(effect.step, { kind = effect.step.name })
@@ -198,6 +197,7 @@ function fingerprint.of(settings, steps, device)
     better = settings.better ~= settings.task.better and settings.better or nil,
     patience = settings.patience,
     recipe = settings.recipe,
+    release = settings.train.release,
   }
 end
 

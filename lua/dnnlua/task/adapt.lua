@@ -1,7 +1,6 @@
 -- Brings a model and a user's images together, which is how any fine-tuning begins.
 local channels = require "dnnlua.nn.channels"
 local choose_task = require "dnnlua.task.choose"
-local decoding = require "dnnlua.data.source.decoding"
 local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"
 local lists = require "dnnlua.data.read.lists"
@@ -21,9 +20,6 @@ local adapt = {}
 ---@field std? number|number[] likewise
 ---@field classes? string[]|string their names, or a file of them
 ---@field channels? integer in place of the net's, such as 4 for colour and depth
----@field alpha? "white"|"drop" as `dnn.data.open` takes it, as are the next two
----@field exif? "all"|"jpeg"
----@field range? number[]|"auto"|false
 ---@field encoding? string of a list, or of that file
 ---@field skip_bad? boolean
 ---@field task? dnn.Task|string whose targets are read; "classify" by default
@@ -38,9 +34,6 @@ local OPTIONS = {
   std = { "number|table" },
   classes = { "table|string" },
   channels = { "count" },
-  alpha = { decoding.OPTIONS.alpha[1] },
-  exif = { decoding.OPTIONS.exif[1] },
-  range = decoding.OPTIONS.range,
   encoding = { "string" },
   skip_bad = { "boolean" },
   task = { "string|table" },
@@ -110,18 +103,18 @@ function adapt.open_data(net, path, given)
   if reading.targets and reader_for(path) ~= lists then
     errors.raise("%s is no list; this task needs a CSV file with each image's targets", path)
   end
-  local pixels = { alpha = settings.alpha, exif = settings.exif, range = settings.range }
-  how = options.merge(settings.resize and how or colours_alone(how), pixels)
-  local is_open, set, held_out = errors.try(preprocessing.open, how, path, {
-    targets = reading.targets,
-    root = settings.root,
-    path_column = settings.path_column,
-    label_column = settings.label_column,
-    group_column = settings.group_column,
-    classes = type(classes) == "string" and delimited.names(classes, settings.encoding) or classes,
-    encoding = reader_for(path).has_records and settings.encoding or nil,
-    skip_bad = settings.skip_bad,
-  })
+  local is_open, set, held_out =
+    errors.try(preprocessing.open, settings.resize and how or colours_alone(how), path, {
+      targets = reading.targets,
+      root = settings.root,
+      path_column = settings.path_column,
+      label_column = settings.label_column,
+      group_column = settings.group_column,
+      classes = type(classes) == "string" and delimited.names(classes, settings.encoding)
+        or classes,
+      encoding = reader_for(path).has_records and settings.encoding or nil,
+      skip_bad = settings.skip_bad,
+    })
   if is_open then return set, held_out end
   local meant = TASKS_BY_TARGETS[errors.failure(set).kind]
   if not meant then error(set, 0) end

@@ -9,7 +9,7 @@ local divergence = require "dnnlua.train.divergence"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local fingerprint = require "dnnlua.run.fingerprint"
-local first_release = require "dnnlua.run.first_release"
+local first_release = require "dnnlua.data.first_release"
 local folder = require "dnnlua.io.run_folder"
 local json = require "dnnlua.util.json"
 local model_metadata = require "dnnlua.run.model_metadata"
@@ -137,7 +137,7 @@ function Archive:read(path)
   local saved, why = checkpoint.read(path)
   if not saved then return nil, why end
   if not saved.training.digest then
-    first_release.update(saved.training.recipe, self.recipe, self.solver.settings)
+    first_release.update_recipe(saved.training.recipe, self.recipe, self.solver.settings)
   end
   local is_stretched = saved.training.steps ~= self.solver.loop.steps
   local differences = fingerprint.differences(saved.training.recipe, self.recipe, is_stretched)

@@ -3,6 +3,7 @@ local bundle = require "dnnlua.run.bundle"
 local choose_task = require "dnnlua.task.choose"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
+local first_release = require "dnnlua.data.first_release"
 local nn = require "dnnlua.nn"
 local options = require "dnnlua.util.options"
 local precision = require "dnnlua.device.precision"
@@ -165,6 +166,14 @@ return function(given)
   elseif settings.out == "" then
     errors.raise 'Solver: out must name a folder, such as "runs/first"'
   end
+  settings.out = settings.out and files.trim(settings.out)
+  if settings.out and not settings.restart then
+    first_release.match_run(settings.out, settings.train, settings.test)
+  end
+  local source = settings.train.source
+  if source and source.empty_class and not settings.train.release then
+    errors.raise("%s", source.empty_class)
+  end
   if settings.test and settings.test.held_out_from then
     share_levels(settings.train, settings.test)
     settings.test = settings.test:held_out_from(settings.train)
@@ -174,7 +183,6 @@ return function(given)
     choose_task.expect_targets(settings.train.target_names, settings.test, "the training set")
   end
   settle_task(settings)
-  settings.out = settings.out and files.trim(settings.out)
   settings.callbacks = options.read("Solver's callbacks", settings.callbacks, CALLBACKS)
   return settings
 end

@@ -114,10 +114,11 @@ local function find_ids(path, given, heading)
     end
     return files.sort(options.sorted_keys(codes))
   end
-  local message = "the labels of %s count from 0, so %d of its %d classes have no examples; "
-    .. "to name the classes by their numbers, list the %s"
-  if count > 1 then
-    console.tell(message, path, largest + 1 - count, largest + 1, errors.option "classes")
+  if count > 1 and largest == count and not seen[0] then
+    local message = "the labels of %s count from 1, so its classes are named 1 to %d; "
+      .. "if there is a class 0 as well, give the %s"
+    console.tell(message, path, largest, errors.option "classes")
+    return labels.names("dnn.data.open", count, 1)
   end
   return nil
 end

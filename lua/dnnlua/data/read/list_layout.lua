@@ -18,6 +18,7 @@ local splits = require "dnnlua.data.read.splits"
 
 local LINES_TRIED, LONGEST_PATH = 100, 4096
 local LABEL_NAMES = { "label", "labels", "class", "class_name", "category", "target" }
+local PATH_WORDS = { "path", "file", "image", "img", "photo", "picture" }
 
 -- Under these headings a column says yes or no, and yes means this part.
 local FLAG_COLUMNS = { is_valid = "val", is_val = "val", is_test = "test", is_train = "train" }
@@ -101,6 +102,44 @@ local function column_named(header, name)
       return column
     end
   end
+end
+
+---How much a row looks like a header: by its filled cells, and by the headings that it has.
+---@param row string[]
+---@param headings any[] that are usual, or have been asked for
+---@return number
+local function likeness_to_header(row, headings)
+  local score, joined = 0, table.concat(row, " "):lower()
+  for _, cell in ipairs(row) do
+    if cell:find "[%w\x80-\xff]" then score = score + 1 end
+  end
+  for _, name in ipairs(headings) do
+    if column_named(row, tostring(name)) then score = score + #row end
+  end
+  for _, word in ipairs(PATH_WORDS) do
+    if joined:find(word, 1, true) then return score + 0.5 end
+  end
+  return score
+end
+
+---A header may have titles above it, and units or explanations below it.
+---@param rows string[][] those before the first example
+---@param settings table
+---@return string[]?
+local function choose_header(rows, settings)
+  local headings = { "split", table.unpack(LABEL_NAMES) }
+  for _, option in ipairs { "path_column", "label_column", "split_column", "group_column" } do
+    local names = type(settings[option]) == "table" and settings[option] or { settings[option] }
+    table.move(names, 1, #names, #headings + 1, headings)
+  end
+  local best, highest = nil, 0
+  for _, row in ipairs(rows) do
+    local score = likeness_to_header(row, headings)
+    if score >= highest then
+      best, highest = row, score
+    end
+  end
+  return best
 end
 
 ---@param where string
@@ -194,18 +233,23 @@ end
 ---@param where string
 ---@param lines string[]
 ---@param locate fun(name: string): string? finds the file that a field names
----@param settings table the list's options, with at most one `label_column`
+---@param settings table the list's options
 ---@return dnn.ListLayout
 return function(where, lines, locate, settings)
-  local split, header = choose_splitter(lines, locate), nil
+  local split, above = choose_splitter(lines, locate), {}
   for number, line in ipairs(lines) do
     local fields = split(line)
     local column, score = find_path(fields, locate)
     if column and (score == 2 or not is_remark(line)) then
+      local header = choose_header(above, settings)
       local layout = { split = split, first = number, header = header }
       layout.width = math.max(#fields, #(header or {}))
       layout.path = given_column(where, header, settings.path_column) or column
-      layout.label = given_column(where, header, settings.label_column) or headed_label(layout)
+      if settings.targets == "label" then
+        layout.label = given_column(where, header, settings.label_column) or headed_label(layout)
+      else
+        layout.label = 0 -- target_columns.lua finds those of other targets
+      end
       if settings.split_column == nil or settings.split_column == true then
         layout.split_column = guess_split(layout, lines)
       elseif settings.split_column then
@@ -216,7 +260,7 @@ return function(where, lines, locate, settings)
       layout.label = layout.label or guess_label(where, layout, fields)
       return layout
     end
-    if fields[2] and not is_remark(line) then header = fields end
+    if fields[2] and not is_remark(line) then table.insert(above, fields) end
   end
   local advice = "each line needs a path, with its extension, and a label"
   return errors.raise("%s lists no images; %s", where, advice) --[[@as dnn.ListLayout]]

@@ -87,9 +87,8 @@ local function find_fault(row, fields, layout)
   if layout.label > 0 and row.label == "" then return ('"%s" has no label'):format(row.name) end
   if row.group == "" then return ('"%s" has no group'):format(row.name) end
   if layout.split_column and not row.split then
-    local message = '"%s" is not train, val or test; write those, or head a column of 0 and 1 "is_valid"; to read all lines as one set, '
-      .. ""
-      .. "pass "
+    local message = '"%s" is not train, val or test; write those, or head a column of 0 and 1 '
+      .. '"is_valid"; to read all lines as one set, pass '
       .. errors.option("split_column", "false")
     return message:format(fields[layout.split_column] or "")
   end
@@ -106,9 +105,7 @@ local function read_rows(path, settings)
   local first_try = locator.within(roots[1], settings.encoding)
   local second_try = locator.within(roots[#roots], settings.encoding)
   local function find_anywhere(name) return first_try(name) or second_try(name) end
-  local wishes = settings.targets == "label" and settings
-    or options.merge(settings, { label_column = 0 })
-  local layout, names, rows = find_layout(path, lines, find_anywhere, wishes), {}, {}
+  local layout, names, rows = find_layout(path, lines, find_anywhere, settings), {}, {}
   for line = layout.first, #lines do
     names[#names + 1] = layout.split(lines[line])[layout.path]
   end
@@ -229,6 +226,26 @@ local function new_part(path, rows, settings)
   return part
 end
 
+---A list that is only scored may lack a class, so this is an error once the list is trained on.
+---@param path string
+---@param rows dnn.ListRow[]
+---@param classes string[]
+---@return string? fault
+local function find_empty_class(path, rows, classes)
+  local is_filled = {}
+  for _, row in ipairs(rows) do
+    if not row.fault then is_filled[row.number + 1] = true end
+  end
+  for label, name in ipairs(classes) do
+    if not is_filled[label] then
+      local message = "the labels of %s count from 0, and no line has the class %s; list the "
+        .. "classes that there are with %s, or all %d if that is meant"
+      return message:format(path, name, errors.option "classes", #classes)
+    end
+  end
+  return nil
+end
+
 ---@param path string
 ---@param train dnn.ListRow[]
 ---@param held_out dnn.ListRow[]
@@ -292,8 +309,9 @@ function lists.open(path, settings)
     parts[i] = new_part(path, rows, settings)
     parts[i].classes = classes
   end
-  if divided[2] and classes and not settings.classes then
-    expect_trained_classes(path, divided[1], divided[2])
+  if classes and not settings.classes then
+    expect_trained_classes(path, divided[1], divided[2] or {})
+    parts[1].empty_class = find_empty_class(path, divided[1], classes)
   end
   tell_of_conflicts(path, used)
   return record_sets.open(parts, settings)

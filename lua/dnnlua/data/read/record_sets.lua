@@ -53,6 +53,7 @@ local RESIDENT_BYTES = 2 << 30
 ---@field targets? dnn.Targets if they are not labels or numbers
 ---@field target_names? string[]
 ---@field groups? string[] each record's
+---@field empty_class? string as a source has it
 
 ---Grey if every image is. A raw Datum settles the matter for those after it.
 ---@param parts dnn.Part[]
@@ -195,6 +196,11 @@ local function open_part(part, how, settings, room)
     if bytes <= room then source = preload.source(stream, facts, members) end
   end
   source.target_names, source.groups = part.target_names, part.groups
+  source.empty_class = part.empty_class
+  function source.reopen(changes)
+    local again = options.merge(part, { skipped = {} })
+    return open_part(again, options.merge(how, changes), settings, room).source
+  end
   local set = Dataset.new(source, not settings.raw_labels and part.classes or nil, members)
   return set, source == stream and 0 or bytes
 end

@@ -56,14 +56,14 @@ local function behaviour(name, tensors)
   return json.encode(zoo.plan(name, options.merge(zoo.sizes_of(name, tensors), { img_size = 0 })))
 end
 
----The `tf_` and antialiased forms have the tensors of the plain ones. They are published with a
----config, so weights without one are taken for the plain form.
+---A few rare antialiased forms have the tensors of the plain ones. They are published with a
+---config, so weights without one are not taken for them.
 ---@param tensors table<string, dnn.Tensor>
 ---@return string[] names
-function pretrained.likely_names(tensors)
+local function likely_names(tensors)
   local names, plain = zoo.recognise(tensors), {}
   for _, name in ipairs(names) do
-    if not (name:find "^tf_" or zoo.plan(name).pools_strides) then table.insert(plain, name) end
+    if not zoo.plan(name).pools_strides then table.insert(plain, name) end
   end
   return plain[1] and plain or names
 end
@@ -72,8 +72,7 @@ end
 ---@param path string
 ---@return string name
 local function guess_architecture(tensors, path)
-  local names, advice =
-    pretrained.likely_names(tensors), 'name one, as in dnn.models.load("%s", file)'
+  local names, advice = likely_names(tensors), 'name one, as in dnn.models.load("%s", file)'
   if #names == 0 then
     local message = "%s has no config.json beside it, and fits no model of the zoo; " .. advice
     errors.raise(message .. ", or use dnn.models.load_weights", path, "resnet50")

@@ -57,6 +57,36 @@ local function timm_preprocessing(steps, shape)
 end
 
 ---@param net dnn.Module
+---@return table<string, string> by path, what tells a layer from its twin with the same tensors
+local function describe_layers(net)
+  local described, layers, paths = {}, net:modules()
+  for i, layer in ipairs(layers) do
+    described[paths[i]] = json.encode { layer.kind, layer.eps or 0, layer.stride or 0 }
+  end
+  return described
+end
+
+---A model file does not name its architecture, and a `tf_` or antialiased form has the tensors of
+---the plain one. So the layers decide.
+---@param net dnn.Module
+---@param tensors table<string, dnn.Tensor> its own
+---@return string? name
+local function nearest_architecture(net, tensors)
+  local own, best, fewest = describe_layers(net), nil, math.huge
+  for _, name in ipairs(zoo.recognise(tensors)) do
+    local other = describe_layers(assert(zoo.sketch(name, zoo.sizes_of(name, tensors), tensors)))
+    local differences = 0
+    for path in pairs(options.merge(own, other)) do
+      if own[path] ~= other[path] then differences = differences + 1 end
+    end
+    if differences < fewest then
+      best, fewest = name, differences
+    end
+  end
+  return best
+end
+
+---@param net dnn.Module
 ---@return string? name of the zoo's model that it is
 ---@return table? arguments that make timm build it
 local function architecture_of(net)
@@ -64,7 +94,7 @@ local function architecture_of(net)
   for i, path in ipairs(paths) do
     tensors[path] = list[i]
   end
-  local name = net.architecture or pretrained.likely_names(tensors)[1]
+  local name = net.architecture or nearest_architecture(net, tensors)
   if not zoo.has(name) then return nil end
   local changes = options.merge(net.plan_changes or {}, zoo.sizes_of(name, tensors))
   if not zoo.fits(name, changes, tensors) then return nil end
