@@ -6,14 +6,19 @@ local output = require "dnnlua.cli.output"
 local PICTURE, ANCHORS = "predictions.jpg", "anchors.txt"
 
 local OPTIONS = {
-  { "action", { "train", "map", "test", "calc_anchors" }, argument = "1", help = "what to do" },
+  {
+    "action",
+    { "train", "map", "valid", "test", "calc_anchors" },
+    argument = "1",
+    help = "what to do",
+  },
   { "map", "boolean", help = "train: score now and then, and keep the best weights" },
   { "mAP_epochs", "count", 4, help = "train: the epochs between two scores" },
   { "thresh", "fraction", 0.25, help = "the score above which a box counts" },
   { "iou_thresh", "fraction", 0.5, help = "map: the overlap above which a box is right" },
   { "points", "whole", 0, help = "map: steps of recall, such as 11 or 101" },
   { "ext_output", "boolean", help = "test: print where each box is" },
-  { "out", "string", help = "test: a JSON file for the boxes" },
+  { "out", "string", help = "test: a JSON file for the boxes; valid: a name for its files" },
   { "letter_box", "boolean", help = "test: keep the image's aspect" },
   { "num_of_clusters", "count", 5, help = "calc_anchors: how many" },
   { "width", "count", help = "calc_anchors: the net's" },
@@ -99,6 +104,11 @@ end
 function actions.map(flags)
   local project = dnn.darknet.detector(flags.data, flags.cfg, flags.weights)
   print_map(score_map(project.net, project:valid_set(), flags), flags)
+end
+
+function actions.valid(flags)
+  local project = dnn.darknet.detector(flags.data, flags.cfg, flags.weights)
+  output.tell("wrote %s*", project:write_results(flags.out))
 end
 
 ---From left to right, as Darknet lists them.

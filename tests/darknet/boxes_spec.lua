@@ -25,6 +25,11 @@ describe("a set with boxes", function()
     return dnn.data.boxes(box.path(folder or "one"), { classes = { "red", "green" } })
   end
 
+  on_cpu("clips a box whose numbers are a little out of range", function()
+    local labels = with_labels("0 0.4 0.499 0.4 1.0025\n1 1.05 0.5 0.3 0.5"):labels()
+    expect.close({ 1, 0.4, 0.5, 0.4, 1, 2, 0.95, 0.5, 0.1, 0.5 }, labels:flatten(), 1e-6)
+  end)
+
   on_cpu("reads labels however they were saved", function()
     local wanted = { { { 1, 0.5, 0.25, 0.5, 0.5 }, { 2, 0.75, 0.5, 0.125, 1 } } }
     for _, text in ipairs {

@@ -128,6 +128,27 @@ describe("Darknet's commands", function()
     assert.same({ false, true, true }, { has_moved(0, 4), has_moved(2, 4), has_moved(3, 4) })
   end)
 
+  it("write the boxes of the validation set for VOC's and COCO's scorers", function()
+    local _, label = support.scene(102)
+    local x, y, w, h = label:match "^0 (%S+) (%S+) (%S+) (%S+)"
+    local left, top = 32 * (x - w / 2), 32 * (y - h / 2)
+    box.output(detector("valid", FINAL))
+    local first = box:read("results/comp4_det_test_red.txt"):match "102_red ([^\n]*)"
+    local _, voc_left, _, voc_right = first:match "^(%S+) (%S+) (%S+) (%S+) %S+$"
+    assert.near(left + 1, tonumber(voc_left), 4)
+    assert.near(left + 1 + 32 * w, tonumber(voc_right), 4)
+
+    box:write("coco.data", DATA .. "eval = coco\r\nresults = out/new")
+    box.output { "detector", "valid", "coco.data", "tiny.cfg", FINAL, "-out", "mine" }
+    local best = {}
+    for _, found in ipairs(json.decode(box:read "out/new/mine.json")) do
+      best[found.image_id] = best[found.image_id] or found
+    end
+    assert.same({ 1, 2 }, { best[102].category_id, best[101].category_id })
+    assert.near(tonumber(voc_left) - 1, best[102].bbox[1], 1e-4)
+    assert.near(top, best[102].bbox[2], 4)
+  end)
+
   it("list, draw and store the boxes of images", function()
     local words = detector("test", FINAL, "-ext_output", "-out", "boxes.json", "-thresh", ".4")
     words.input = "valid/101_green.png\r\n\r\nvalid/102_red.png\r\n"
@@ -335,17 +356,11 @@ describe("Darknet's commands", function()
       "five.data:1: classes=5, but tiny.cfg has 2; in each [yolo] set classes=5, and before it filters=10",
       { "detector", "train", "five.data", "tiny.cfg" }
     )
-    box:write("blur.cfg", support.cfg(DETECTOR:gsub("batch=16", "blur=1 %0")))
+    box:write("track.cfg", support.cfg(DETECTOR:gsub("batch=16", "track=1 %0")))
     fails(
       1,
-      "blur.cfg:3: blur=1 in [net] is not supported in training",
-      { "detector", "train", "obj.data", "blur.cfg" }
-    )
-    box:write("mosaic.cfg", support.cfg(CLASSIFIER:gsub("batch=8", "mosaic=1 %0")))
-    fails(
-      1,
-      "mosaic.cfg:2: mosaic=1 is supported only for detectors",
-      { "classifier", "train", "kinds.data", "mosaic.cfg" }
+      "track.cfg:3: track=1 in [net] is not supported in training",
+      { "detector", "train", "obj.data", "track.cfg" }
     )
   end)
 end)

@@ -50,8 +50,12 @@ describe("a cfg", function()
 
   on_cpu("has each fault named with its line", function()
     for text, wanted in pairs {
-      ["[reorg] stride=2"] = "net.cfg:5: [reorg] is not supported",
-      ["[convolutional] size=1 xnor=1"] = "net.cfg:7: xnor=1 in [convolutional] is not supported",
+      ["[crnn] size=2"] = "net.cfg:5: [crnn] is not supported",
+      ["[reorg] stride=2"] = "net.cfg:6: stride=2 does not fit an input of 3x3",
+      ["[max] [avg] [sam] from=0"] = "net.cfg:8: to scale layer 0, the layer before this one must give [1, 3, 3]",
+      ["[max] [conv] share_index=0"] = "net.cfg:7: 0 names no earlier convolution",
+      ["[conv] filters=6 [region] classes=2 anchors=1,1"] = "needs (2 classes + 5) x 1 anchors; set filters=7",
+      ["[convolutional] size=1 sway=1"] = "net.cfg:7: sway=1 in [convolutional] is not supported",
       ["[convolutional] activation=leaki"] = 'net.cfg:6: activation must be "elu" or',
       ["[convolutional] filters=0,5"] = 'net.cfg:6: filters must be a whole number of 1 or more, not "0,5"',
       ["[convolutional] size=5"] = "net.cfg:6: the window is too large for its input of 3x3",

@@ -300,7 +300,7 @@ add {
   file = "input.cfg",
   is_text = true,
   is_net = true,
-  seeds = function() return { samples.CFG } end,
+  seeds = function() return { samples.CFG, samples.YOLOV2_CFG } end,
   read = load_and_run,
 }
 

@@ -66,6 +66,16 @@ neuralnet {
 }
 ]]
 
+samples.YOLOV2_CFG = ([[
+[net] width=8 height=8 channels=3 cutmix=1 blur=1 ema_alpha=.9
+[convolutional] filters=4 size=3 pad=1 stride=2 antialiasing=1 [batchnorm]
+[convolutional] filters=4 xnor=1 [convolutional] filters=4 share_index=-1 [sam] from=-2
+[shortcut] from=1 weights_type=per_channel weights_normalization=relu
+[avgpool] [scale_channels] from=-2 [reorg] stride=2 [local_avgpool] size=2
+[maxpool] maxpool_depth=1 out_channels=8 [region] classes=3 anchors=1,1 softmax=1
+[convolutional] filters=12 [Gaussian_yolo] classes=3 anchors=2,2 counters_per_class=1,2,3
+]]):gsub("%s+", "\n")
+
 samples.CFG = [[
 [net]
 batch=4

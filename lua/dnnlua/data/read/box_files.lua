@@ -8,7 +8,10 @@ local box_files = {}
 -- Folders of images, and those that hold their labels in Pascal VOC and COCO.
 local FOLDERS = { "JPEGImages", "images" }
 
--- Tools round, so a box that fills its image may be a hair larger.
+-- Labelling tools let a box reach past its image. One that is larger than this is in other units.
+local LARGEST_SIDE = 2
+
+-- They also round, so an empty box may have a size a hair below 0.
 local SLACK = 1e-3
 
 local FIELDS = { "class", "x", "y", "w", "h" }
@@ -50,6 +53,22 @@ local function split(line)
   return words
 end
 
+---Cuts a box to its image along one axis, if its centre or its size is not from 0 to 1.
+---@param box number[]
+---@param centre integer the field
+---@return integer? field that puts it outside the image, or shows that it is not in shares
+local function clip(box, centre)
+  local size = centre + 2
+  if math.abs(box[centre]) > LARGEST_SIDE then return centre end
+  if box[size] < -SLACK or box[size] > LARGEST_SIDE then return size end
+  if box[centre] >= 0 and box[centre] <= 1 and box[size] <= 1 then return nil end
+  local low, high = box[centre] - box[size] / 2, box[centre] + box[size] / 2
+  if high < -SLACK or low > 1 + SLACK then return centre end
+  low, high = math.max(low, 0), math.min(high, 1)
+  box[centre], box[size] = (low + high) / 2, high - low
+  return nil
+end
+
 ---@param words string[]
 ---@param classes integer
 ---@return number[]? box with its class from 1
@@ -62,10 +81,11 @@ local function read_box(words, classes)
   for i, word in ipairs(words) do
     box[i] = tonumber(word)
     if not box[i] then return nil, ('%s is "%s", which is not a number'):format(FIELDS[i], word) end
-    if i > 1 and (box[i] < -SLACK or box[i] > 1 + SLACK) then
-      return nil,
-        ("%s is %s, but a box is given in shares of the image, from 0 to 1"):format(FIELDS[i], word)
-    end
+  end
+  local wrong = math.min(clip(box, 2) or math.huge, clip(box, 3) or math.huge)
+  if FIELDS[wrong] then
+    local message = "%s is %s, but a box is given in shares of the image, from 0 to 1"
+    return nil, message:format(FIELDS[wrong], words[wrong])
   end
   if box[1] < 0 or not math.tointeger(box[1]) then
     return nil, ("class %s, but classes are whole numbers from 0"):format(words[1])

@@ -1,4 +1,4 @@
--- The writer of a job's .weights files: numbered ones, the last, the best and the final one.
+-- The writer of a job's .weights files: numbered, last, best, averaged and final ones.
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local ranks = require "dnnlua.device.ranks"
@@ -12,6 +12,7 @@ local weights = require "dnnlua.interop.darknet.weights"
 ---@field batch integer the images in an iteration
 ---@field numbered_every integer iterations
 ---@field last_every integer
+---@field average? dnn.darknet.Average
 
 ---@class dnn.darknet.Backups: dnn.Writer, dnn.darknet.BackupOptions
 ---@field package net dnn.darknet.Net
@@ -57,10 +58,16 @@ function Backups:tend(is_due)
   if not is_due then return end
   local step, every = self.loop.step, self.numbered_every
   if Backups.has_passed(step, every) then self:save(step * ranks.count // every * every) end
-  if Backups.has_passed(step, self.last_every) then self:save "last" end
+  if Backups.has_passed(step, self.last_every) then self:save_now() end
 end
 
-function Backups:save_now() self:save "last" end
+function Backups:save_now()
+  if self.average and self.average.is_started then
+    local _ <close> = self.average:lend()
+    self:save "ema"
+  end
+  self:save "last"
+end
 
 ---@return string
 function Backups:whereabouts() return self.folder:whereabouts() end

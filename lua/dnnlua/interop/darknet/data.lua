@@ -1,5 +1,6 @@
 -- A .data file, and the data sets that it names.
 local augment = require "dnnlua.data.transform.augment"
+local blur = require "dnnlua.interop.darknet.blur"
 local box_sets = require "dnnlua.data.read.box_sets"
 local classes_of = require "dnnlua.interop.darknet.class_paths"
 local decoding = require "dnnlua.data.source.decoding"
@@ -8,8 +9,8 @@ local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local list_images = require "dnnlua.data.read.image_lists"
 local locator = require "dnnlua.data.read.locator"
+local mixing = require "dnnlua.interop.darknet.mixing"
 local model = require "dnnlua.interop.darknet.model"
-local mosaic = require "dnnlua.interop.darknet.mosaic"
 local options = require "dnnlua.util.options"
 local preprocessing = require "dnnlua.data.transform.preprocessing"
 local record_sets = require "dnnlua.data.read.record_sets"
@@ -31,8 +32,10 @@ local SCHEMA = {
     top = { "count" },
     saveweights = { "count" },
     savelast = { "count", 100 },
+    results = { "string", "results" },
+    eval = { "string", "voc" },
   },
-  idle = "eval results test map",
+  idle = "test map",
   fixed = { difficult = false, leaves = false },
 }
 
@@ -72,9 +75,10 @@ end
 function Data:introduce(net)
   if (self.classes or net.class_count) ~= net.class_count then
     local head, own = net.definition.heads[1], net.class_count
-    local filters = head and yolo.channels(head.keys, self.classes)
+    local filters = head and yolo.channels(head.yolo, self.classes)
     local advice = head
-        and ("in each [yolo] set classes=%d, and before it filters=%d"):format(
+        and ("in each [%s] set classes=%d, and before it filters=%d"):format(
+          head.name,
           self.classes,
           filters
         )
@@ -178,13 +182,16 @@ function Data:train_set(net)
       }
     )
   end
-  if settings.mosaic and not head then
-    settings.section:reject("mosaic", "mosaic=1 is supported only for detectors; delete that line")
-  end
-  -- Darknet draws `max` of an image's boxes anew each time. Here all are kept, so that none is
-  -- lost.
   local set = self:open(net, "train")
-  if settings.mosaic then table.insert(steps, mosaic(math.max(head.max, set:labels():size(2)))) end
+  if head then
+    steps[#steps + 1] = blur.step(settings, true)
+    steps[#steps + 1] = blur.noise_step(settings)
+    -- Darknet draws `max` of an image's boxes anew each time. Here none of its own is lost.
+    steps[#steps + 1] = mixing.for_detector(settings, math.max(head.max, set:labels():size(2)))
+  else
+    steps[#steps + 1] = mixing.for_classifier(settings)
+    steps[#steps + 1] = blur.step(settings, false)
+  end
   steps.fill, steps.antialias, steps.align_corners = "edge", false, head ~= nil
   return set:augment(steps)
 end

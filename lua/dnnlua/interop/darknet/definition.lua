@@ -10,7 +10,7 @@ local sections = require "dnnlua.interop.darknet.sections"
 ---@field settings dnn.darknet.Settings
 ---@field input dnn.Shape
 ---@field layers dnn.darknet.Layer[]
----@field heads dnn.darknet.Layer[] the [yolo] ones
+---@field heads dnn.darknet.Layer[] those that end a detector's heads
 ---@field obstacle? string why the layers cannot be trained
 local Definition = {}
 Definition.__index = Definition
@@ -36,12 +36,12 @@ function Definition.new(text, path)
   self.layers = plan_layers(list, self.input)
   for _, layer in ipairs(self.layers) do
     self.obstacle = self.obstacle or layer.section.obstacle
-    if layer.name == "yolo" then table.insert(self.heads, layer) end
+    if layer.kind.is_head then table.insert(self.heads, layer) end
   end
   for _, head in ipairs(self.heads) do
     local classes, own = self.heads[1].keys.classes, head.keys.classes
     if own ~= classes then
-      head.section:reject("classes", "classes=%d, but the first [yolo] has %d", own, classes)
+      head.section:reject("classes", "classes=%d, but the first head has %d", own, classes)
     end
   end
   return self

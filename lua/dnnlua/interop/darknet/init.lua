@@ -2,9 +2,11 @@
 local Data = require "dnnlua.interop.darknet.data"
 local box_sets = require "dnnlua.data.read.box_sets"
 local errors = require "dnnlua.util.errors"
+local list_images = require "dnnlua.data.read.image_lists"
 local model = require "dnnlua.interop.darknet.model"
 local options = require "dnnlua.util.options"
 local preprocessing = require "dnnlua.data.transform.preprocessing"
+local results = require "dnnlua.interop.darknet.results"
 
 local darknet = {}
 
@@ -55,6 +57,19 @@ function Project:valid_set()
   return self.data:valid_set(self.net --[[@as dnn.darknet.Net]])
 end
 
+---Writes the boxes in the images that valid= names into the folder results=, in the format eval=.
+---@param name? string how the files' names begin
+---@return string stem how their paths begin
+function Project:write_results(name)
+  if name then options.check("write_results", "the name", name, "string") end
+  local where = { folder = self.data.results, format = self.data.eval, name = name }
+  return results.write(
+    self.net --[[@as dnn.darknet.Net]],
+    list_images(self.data:file "valid"),
+    where
+  )
+end
+
 ---Any image files, as the net takes them.
 ---@param paths string[]
 ---@return dnn.Dataset
@@ -74,7 +89,7 @@ local function open(owner, data, cfg, weights, wants_detector)
   local net = model.load(options.check(owner, "the cfg", cfg, "string"), weights, {})
   if (net.definition.heads[1] ~= nil) ~= wants_detector then
     local other = wants_detector and "no [yolo]; use dnnlua classifier"
-      or "a [yolo]; use dnnlua detector"
+      or ("a [%s]; use dnnlua detector"):format(net.definition.heads[1].name)
     errors.raise("%s has %s", cfg, other)
   end
   keys:introduce(net)

@@ -2,6 +2,7 @@
 --
 -- As in Darknet, each of N GPUs takes a whole batch, so a step counts as N iterations, at N times
 -- the rate.
+local Average = require "dnnlua.interop.darknet.average"
 local Backups = require "dnnlua.interop.darknet.backups"
 local Display = require "dnnlua.train.display"
 local Health = require "dnnlua.train.health"
@@ -15,6 +16,8 @@ local optim = require "dnnlua.optim"
 local ranks = require "dnnlua.device.ranks"
 local rates = require "dnnlua.interop.darknet.rates"
 local sizes = require "dnnlua.interop.darknet.sizes"
+local state = require "dnnlua.tensor.state"
+local trace = require "dnnlua.graph.trace"
 
 ---@class dnn.darknet.JobOptions
 ---@field show fun(line: dnn.darknet.Line)
@@ -34,6 +37,7 @@ local sizes = require "dnnlua.interop.darknet.sizes"
 ---@field package settings dnn.darknet.Settings
 ---@field package loss dnn.Loss
 ---@field package backups? dnn.darknet.Backups on rank 0 alone
+---@field package average? dnn.darknet.Average
 ---@field package valid? dnn.Dataset
 ---@field package next_score? integer
 ---@field package next_thaw number the iteration after which more layers learn
@@ -64,22 +68,30 @@ local function check_trainable(net)
 end
 
 ---@param net dnn.darknet.Net
----@param done integer iterations
+---@param batch integer
 ---@return dnn.Optimizer
-local function new_optimizer(net, done)
-  local settings = net.definition.settings
+local function new_optimizer(net, batch)
+  local settings, done = net.definition.settings, net.seen // batch
   if done >= settings.max_batches then
     local message =
       "the weights have had %d iterations, and max_batches is %d; raise it, or pass -clear to count from 0"
     settings.section:reject("max_batches", message, done, settings.max_batches)
   end
   local rate, count = rates(settings), ranks.count
-  local optimizer = optim.SGD(net, {
+  local given = {
     lr = function(steps) return count * rate(count * steps) end,
-    momentum = settings.momentum,
     weight_decay = settings.decay,
     accumulate = settings.subdivisions,
-  })
+  }
+  local optimizer
+  if settings.adam then
+    -- Darknet's Adam decays every parameter, and its epsilon stands beside the sum over a batch.
+    given.beta1, given.beta2, given.eps = settings.B1, settings.B2, settings.eps / batch
+    optimizer = optim.Adam(net:set_multipliers { decay_mult = 1 }, given)
+  else
+    given.momentum = settings.momentum
+    optimizer = optim.SGD(net, given)
+  end
   optimizer:resume(done // count, {})
   return optimizer
 end
@@ -91,12 +103,10 @@ end
 function Job.new(net, data, given)
   check_trainable(net)
   local settings, heads = net.definition.settings, net.definition.heads
-  local self = setmetatable(
-    { net = net, data = data, options = given, settings = settings, loss = objective(net) },
-    Job
-  )
+  local self = setmetatable({ net = net, data = data, options = given, settings = settings }, Job)
+  self.loss = objective(net, function() return self:seen() end)
   self.batch = settings.batch // settings.subdivisions * settings.subdivisions
-  self.optimizer = new_optimizer(net, net.seen // self.batch)
+  self.optimizer = new_optimizer(net, self.batch)
   self.train, self.valid = data:train_set(net), given.score and data:valid_set(net)
   if heads[1] and heads[#heads].keys.random > 0 then
     local size_after = sizes(settings, heads[#heads].keys.random, self:iteration())
@@ -111,6 +121,14 @@ end
 ---@return integer done
 ---@package
 function Job:iteration() return self.optimizer.iteration * ranks.count end
+
+---@return dnn.Tensor images that the net has had by the end of the iteration that reads this
+---@package
+function Job:seen()
+  local device = self.net:parameters()[1].device
+  local function provide() return (self:iteration() + ranks.count) * self.batch end
+  return state.wrap(trace.feed(device, "f32", provide), device)
+end
 
 ---`stopbackward=N` freezes a layer and all before it for the first N iterations; 1 means for good.
 ---@package
@@ -220,6 +238,7 @@ function Job:open_folder(loop)
     batch = self.batch,
     numbered_every = given.save_every,
     last_every = self.data.savelast,
+    average = self.average,
   }
   return folder
 end
@@ -233,6 +252,10 @@ function Job:run()
     if self:iteration() >= self.next_thaw then self:freeze_layers() end
   end
   loop.listeners = { Progress.new(loop, self.options.show, self.batch, #self.train), health, thaw }
+  if self.settings.ema_alpha > 0 then
+    self.average = Average.new(loop)
+    table.insert(loop.listeners, self.average)
+  end
   local folder <close> = ranks.rank == 0 and self:open_folder(loop) or nil
   loop.writer = self.backups
   local _ <close> = loop:seed_random()

@@ -1,7 +1,9 @@
 -- What each section of a cfg means: its keys, its output's shape, and its module.
-local head = require "dnnlua.interop.darknet.head"
+local heads = require "dnnlua.interop.darknet.heads"
+local joins = require "dnnlua.interop.darknet.joins"
 local modules = require "dnnlua.interop.darknet.modules"
 local nn = require "dnnlua.nn"
+local options = require "dnnlua.util.options"
 local shapes = require "dnnlua.graph.shape"
 local weighted = require "dnnlua.interop.darknet.weighted"
 
@@ -16,52 +18,73 @@ local weighted = require "dnnlua.interop.darknet.weighted"
 
 ---@class dnn.darknet.Kind: dnn.darknet.Schema
 ---@field plan dnn.darknet.Plan gives the layer's `shape` and `make`
----@field size_key? string sets the number of outputs, if the layer has weights
+---@field tensors? fun(module: dnn.Module): dnn.Tensor[] in the order of a .weights file
+---@field size_key? string sets the number of outputs, if the layer has filters
+---@field is_head? boolean it ends one of a detector's heads
 ---@field sources_key? string lists the layers that it reads
 ---@field takes_vectors? boolean
 
 ---@type table<string, dnn.darknet.Kind>
-local KINDS =
-  { convolutional = weighted.convolutional, connected = weighted.connected, yolo = head }
-
-local SOURCES = { "integer", required = true, is_list = true }
+local KINDS = options.merge(weighted.KINDS, joins, heads)
 
 ---@param shape dnn.Shape
 ---@return string
 local function sides(shape) return ("%dx%d"):format(shape[3], shape[2]) end
 
----@param layer dnn.darknet.Layer
----@return string? mismatch between the sizes of its inputs
-local function find_mismatch(layer)
-  local first = sides(layer.inputs[1])
-  for i, shape in ipairs(layer.inputs) do
-    if sides(shape) ~= first then
-      local message = "layer %d is %s, but layer %d is %s"
-      return message:format(layer.sources[1], first, layer.sources[i], sides(shape))
-    end
+local WINDOW = {
+  stride = { "count", 1 },
+  stride_x = { "count" },
+  stride_y = { "count" },
+  size = { "count" },
+  padding = { "whole" },
+}
+
+---@param keys table of a WINDOW
+---@return integer[] { down, across }
+local function stride_of(keys) return { keys.stride_y or keys.stride, keys.stride_x or keys.stride } end
+
+---@param keys table of a WINDOW
+---@param input dnn.Shape
+---@param stride integer[]
+---@param Pool fun(size: integer, stride: integer[], padding: integer): dnn.Module
+---@return dnn.Shape
+---@return fun(): dnn.Module
+local function plan_pool(keys, input, stride, Pool)
+  local size = keys.size or keys.stride
+  local padding, shape = keys.padding or size - 1, { input[1] }
+  for axis = 1, 2 do
+    shape[axis + 1] = (input[axis + 1] + padding - size) // stride[axis] + 1
   end
-  return nil
+  return shape, function() return Pool(size, stride, padding) end
 end
 
 KINDS.maxpool = {
-  keys = {
-    stride = { "count", 1 },
-    stride_x = { "count" },
-    stride_y = { "count" },
-    size = { "count" },
-    padding = { "whole" },
-  },
-  idle = "out_channels",
-  fixed = { maxpool_depth = 0, antialiasing = 0, maxpool_zero_nonmax = 0 },
-  plan = function(keys, input)
-    local size, stride =
-      keys.size or keys.stride, { keys.stride_y or keys.stride, keys.stride_x or keys.stride }
-    local padding, shape = keys.padding or size - 1, { input[1] }
-    for axis = 1, 2 do
-      shape[axis + 1] = (input[axis + 1] + padding - size) // stride[axis] + 1
+  keys = options.merge(WINDOW, {
+    antialiasing = { "whole", 0 },
+    maxpool_depth = { "boolean", false },
+    out_channels = { "count", 1 },
+  }),
+  fixed = { maxpool_zero_nonmax = 0 },
+  plan = function(keys, input, section)
+    if keys.maxpool_depth then
+      local channels = keys.out_channels
+      if input[1] % channels ~= 0 then
+        section:reject("out_channels", "out_channels must divide the input's %d", input[1])
+      end
+      return shapes.with(input, 1, channels), function() return modules.ChannelMax(channels) end
     end
-    return shape, function() return modules.MaxPool(size, stride, padding) end
+    if keys.antialiasing == 0 then
+      return plan_pool(keys, input, stride_of(keys), modules.MaxPool)
+    end
+    local dense, make = plan_pool(keys, input, { 1, 1 }, modules.MaxPool)
+    local shape, make_blur = weighted.plan_blur(keys.antialiasing, dense, stride_of(keys))
+    return shape, function() return nn.Sequential { make(), make_blur() } end
   end,
+}
+
+KINDS.local_avgpool = {
+  keys = WINDOW,
+  plan = function(keys, input) return plan_pool(keys, input, stride_of(keys), modules.LocalAvgPool) end,
 }
 
 KINDS.avgpool = {
@@ -69,46 +92,42 @@ KINDS.avgpool = {
   plan = function(_, input) return { input[1], 1, 1 }, nn.GlobalAvgPool end,
 }
 
-KINDS.route = {
-  sources_key = "layers",
-  keys = { layers = SOURCES, groups = { "count", 1 }, group_id = { "whole", 0 } },
-  plan = function(keys, input, section, context)
-    local layer, groups, channels = context.layers[#context.layers], keys.groups, 0
-    local mismatch = find_mismatch(layer)
-    if mismatch then
-      local message = "%s, and they must match; are width and height multiples of 32?"
-      section:reject("layers", message, mismatch)
-    elseif keys.group_id >= groups then
-      section:reject("group_id", "group_id must be below groups, which is %d", groups)
-    end
-    for _, shape in ipairs(layer.inputs) do
-      if shape[1] % groups ~= 0 then
-        section:reject("groups", "%d groups must divide %d channels", groups, shape[1])
-      end
-      channels = channels + shape[1] // groups
-    end
-    return shapes.with(input, 1, channels),
-      function() return modules.Route(groups, keys.group_id) end
+KINDS.activation = {
+  takes_vectors = true,
+  keys = { activation = { weighted.ACTIVATIONS, "linear" } },
+  plan = function(keys, input)
+    return input,
+      function() return weighted.activate(nn.Sequential { nn.Identity() }, keys.activation) end
   end,
 }
 
-KINDS.shortcut = {
-  sources_key = "from",
-  keys = { from = SOURCES, activation = { weighted.ACTIVATIONS, "linear" } },
-  idle = "weights_normalization",
-  fixed = { weights_type = "none" },
-  plan = function(keys, input, section, context)
-    local mismatch = find_mismatch(context.layers[#context.layers])
-    if mismatch then
-      local message = "%s: %s; their pixels are matched by a stride, as in the first Darknet"
-      table.insert(section.warnings, message:format(section:place "from", mismatch))
+---[reorg3d] moves each block of pixels into channels, or back. YOLOv2's [reorg] does the same to
+---its input's numbers as if they had another shape, and the published weights depend on that.
+---@param is_old boolean
+---@return dnn.darknet.Kind
+local function reorg(is_old)
+  local function plan(keys, input, section)
+    local stride, is_scrambled = keys.stride, is_old ~= keys.reverse
+    local channels, height, width = table.unpack(input)
+    local block = 1.0 * stride * stride -- as a float, it cannot overflow
+    local divisor = (is_scrambled and block or 1) * (keys.reverse and block or 1)
+    if
+      channels % divisor ~= 0
+      or not keys.reverse and (height % stride ~= 0 or width % stride ~= 0)
+    then
+      local message = "stride=%d does not fit an input of %s with %d channels"
+      section:reject("stride", message, stride, sides(input), channels)
     end
-    return input,
-      function()
-        return weighted.activate(nn.Sequential():add(modules.Add(), "sum"), keys.activation)
-      end
-  end,
-}
+    local shape = { channels * stride * stride, height // stride, width // stride }
+    if keys.reverse then
+      shape = { channels // (stride * stride), height * stride, width * stride }
+    end
+    return shape, function() return modules.Reorg(stride, keys.reverse, is_scrambled) end
+  end
+  return { keys = { stride = { "count", 1 }, reverse = { "boolean", false } }, plan = plan }
+end
+
+KINDS.reorg, KINDS.reorg3d = reorg(true), reorg(false)
 
 -- A negative stride shrinks, by summing each block.
 KINDS.upsample = {
@@ -143,15 +162,19 @@ KINDS.crop = {
     crop_width = { "count", 1 },
     flip = { "boolean", false },
     noadjust = { "boolean", false },
+    saturation = { "positive", 1 },
+    exposure = { "positive", 1 },
+    shift = { "amount", 0 },
   },
-  fixed_in_training = { angle = 0, saturation = 1, exposure = 1, shift = 0 },
+  fixed_in_training = { angle = 0 },
   plan = function(keys, input, section)
     local shape = { input[1], keys.crop_height, keys.crop_width }
     if shape[2] > input[2] or shape[3] > input[3] then
       section:reject(nil, "a crop of %s does not fit into %s", sides(shape), sides(input))
     end
+    local colours = { saturation = keys.saturation, exposure = keys.exposure, shift = keys.shift }
     return shape,
-      function() return modules.Crop({ shape[2], shape[3] }, keys.flip, not keys.noadjust) end
+      function() return modules.Crop({ shape[2], shape[3] }, keys.flip, not keys.noadjust, colours) end
   end,
 }
 

@@ -1,4 +1,4 @@
--- Reads a cfg's sections as layers, and works out their shapes. Their kinds are in kinds.lua.
+-- Reads a cfg's sections as layers, and works out their shapes. kinds.lua lists their kinds.
 local KINDS = require "dnnlua.interop.darknet.kinds"
 local options = require "dnnlua.util.options"
 
@@ -13,6 +13,8 @@ local options = require "dnnlua.util.options"
 ---@field inputs dnn.Shape[] theirs
 ---@field shape dnn.Shape
 ---@field make fun(): dnn.Module
+---@field yolo? dnn.YoloOptions if it is a head
+---@field shares? dnn.darknet.Layer the convolution whose weights it uses
 
 local SHORT_NAMES =
   { conv = "convolutional", conn = "connected", max = "maxpool", avg = "avgpool", soft = "softmax" }

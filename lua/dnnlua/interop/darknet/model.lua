@@ -85,7 +85,7 @@ function model.revive(stored)
     if not (given[i] and shapes.equal(given[i].shape, tensor.shape)) then return stored end
   end
   for _, layer in ipairs(net.definition.layers) do
-    if layer.kind.size_key then net[layer.index] = stored[layer.index] end
+    if layer.kind.tensors then net[layer.index] = stored[layer.index] end
   end
   net.classes, net.preprocessing = stored.classes, stored.preprocessing or net.preprocessing
   net.input_shape = stored.input_shape or net.input_shape

@@ -7,6 +7,7 @@ local nn = require "dnnlua.nn"
 local options = require "dnnlua.util.options"
 local preprocessing = require "dnnlua.data.transform.preprocessing"
 local shapes = require "dnnlua.graph.shape"
+local weighted = require "dnnlua.interop.darknet.weighted"
 local weights = require "dnnlua.interop.darknet.weights"
 local yolo = require "dnnlua.task.detect.yolo"
 
@@ -44,7 +45,8 @@ end
 local function adopt(self, definition)
   local layers, head = definition.layers, definition.heads[1]
   for _, layer in ipairs(layers) do
-    if not (self[layer.index] and layer.kind.size_key) then self[layer.index] = layer.make() end
+    if not (self[layer.index] and layer.kind.tensors) then self[layer.index] = layer.make() end
+    if layer.shares then weighted.share(self[layer.index], self[layer.shares.index]) end
   end
   self.definition, self.cfg = definition, definition.text
   self.class_count = head and head.keys.classes or shapes.count(layers[#layers].shape)
@@ -71,7 +73,7 @@ function Net:init(definition)
 end
 
 ---@param x dnn.Tensor
----@return dnn.Tensor ... the outputs of the [yolo] layers, or else of the last
+---@return dnn.Tensor ... the outputs of a detector's heads, or else of the last layer
 function Net:forward(x)
   local definition, outputs, heads = self.definition, { [-1] = x }, {}
   if self.training and definition.obstacle then errors.raise("%s", definition.obstacle) end
@@ -83,7 +85,7 @@ function Net:forward(x)
       inputs[i] = is_vector and input:unsqueeze(3):unsqueeze(4) or input
     end
     outputs[layer.index] = self[layer.index](table.unpack(inputs))
-    if layer.name == "yolo" then table.insert(heads, outputs[layer.index]) end
+    if layer.kind.is_head then table.insert(heads, outputs[layer.index]) end
   end
   if heads[1] then return table.unpack(heads) end
   return outputs[#definition.layers - 1]
@@ -105,7 +107,7 @@ local function resize_heads(definition, classes)
     if not (before and before.kind.size_key) then
       head.section:reject(nil, "replace_head needs a [convolutional] before it")
     end
-    resize(before, yolo.channels(head.keys, classes))
+    resize(before, yolo.channels(head.yolo, classes))
     edits[#edits + 1] = { section = head.section, key = "classes", value = classes }
   end
   for i = #layers, 1, -1 do
@@ -144,10 +146,15 @@ function Net:set_anchors(anchors)
   if #options.check("set_anchors", "the anchors", anchors, "table") ~= count then
     errors.raise("set_anchors: the net has %d anchors, not %d", count, #anchors)
   end
-  for i, anchor in ipairs(anchors) do
-    texts[i] = ("%.6g,%.6g"):format(yolo.check_anchor("set_anchors", anchor))
-  end
   for i, head in ipairs(heads) do
+    local down, across = 1, 1
+    if head.yolo.region then
+      down, across = table.unpack(head.yolo.stride --[[@as number[] ]]) -- it counts in cells
+    end
+    for j, anchor in ipairs(anchors) do
+      local width, height = yolo.check_anchor("set_anchors", anchor)
+      texts[j] = ("%.6g,%.6g"):format(width / across, height / down)
+    end
     edits[i] = { section = head.section, key = "anchors", value = table.concat(texts, ", ") }
   end
   adopt(self, self.definition:edited(edits))

@@ -1,18 +1,21 @@
 -- What a cfg trains for. Each loss has Darknet's gradient, and as its value the figure that Darknet
 -- prints.
-local create = require "dnnlua.ops.create"
 local detection_loss = require "dnnlua.task.detect.loss"
+local effects = require "dnnlua.data.transform.effects"
 local errors = require "dnnlua.util.errors"
 local nn = require "dnnlua.nn"
 
----@param labels dnn.Tensor
+---@param labels dnn.Tensor classes, or the probabilities of mixed images
 ---@param classes integer
 ---@param smoothing number the share that the wrong classes divide
 ---@return dnn.Tensor
 local function targets_of(labels, classes, smoothing)
-  local is_right = labels:unsqueeze(2):eq(create.range(1, classes, { device = labels.device }))
-  return is_right:to "f32" * (1 - smoothing)
-    + (1 - is_right:to "f32") * (smoothing / math.max(classes - 1, 1))
+  local shares = labels
+  if labels:dim() == 1 then
+    local column = labels:unsqueeze(2):to "f32"
+    shares = column:eq(effects.places(column, 2, classes) + 1):to "f32"
+  end
+  return shares * (1 - smoothing) + (1 - shares) * (smoothing / math.max(classes - 1, 1))
 end
 
 ---A [cost] after a [softmax] adds the same gradient again.
@@ -41,7 +44,8 @@ local function classification(net)
 end
 
 ---@param net dnn.darknet.Net
+---@param seen fun(): dnn.Tensor the images that it has had by the end of this iteration
 ---@return dnn.Loss
-return function(net)
-  return net.definition.heads[1] and detection_loss.of(net) or classification(net)
+return function(net, seen)
+  return net.definition.heads[1] and detection_loss.of(net, nil, seen) or classification(net)
 end

@@ -15,6 +15,11 @@ local SCHEMA = {
     max_batches = { "whole", 0 },
     momentum = { "fraction", 0.9 },
     decay = { "amount", 0.0001 },
+    adam = { "boolean", false },
+    B1 = { "fraction", 0.9 },
+    B2 = { "fraction", 0.999 },
+    eps = { "amount", 0.000001 },
+    ema_alpha = { "fraction", 0 },
 
     learning_rate = { "amount", 0.001 },
     policy = { POLICIES, "constant" },
@@ -34,6 +39,10 @@ local SCHEMA = {
     saturation = { "positive", 1 },
     exposure = { "positive", 1 },
     mosaic = { "boolean", false },
+    cutmix = { "boolean", false },
+    mixup = { "whole", 0 },
+    blur = { "whole", 0 },
+    gaussian_noise = { "whole", 0 },
     resize_step = { "count", 32 },
     angle = { "amount", 0 },
     aspect = { "positive", 1 },
@@ -42,12 +51,11 @@ local SCHEMA = {
     label_smooth_eps = { "fraction", 0 },
   },
   idle = [[inputs loss_scale use_cuda_graph optimized_memory workspace_size_limit_MB try_fix_nan
-    max_chart_loss show_receptive_field B1 B2 eps mosaic_bound augment_speed seq_scales
+    max_chart_loss show_receptive_field mosaic_bound augment_speed seq_scales
     sequential_subdivisions contrastive_jit_flip contrastive_color]],
   fixed = { time_steps = 1 },
   -- stylua: ignore
   fixed_in_training = {
-    adam = 0, mixup = 0, cutmix = 0, blur = 0, gaussian_noise = 0, ema_alpha = 0,
     dynamic_minibatch = 0, adversarial_lr = 0, attention = 0, track = 0, contrastive = 0,
     unsupervised = 0, weights_reject_freq = 0, equidistant_point = 0,
     badlabels_rejection_percentage = 0, num_sigmas_reject_badlabels = 0,

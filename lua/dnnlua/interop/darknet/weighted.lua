@@ -1,10 +1,15 @@
 -- The sections that have weights, and the activations.
 local devices = require "dnnlua.device"
+local modules = require "dnnlua.interop.darknet.modules"
 local nn = require "dnnlua.nn"
 local options = require "dnnlua.util.options"
 local shapes = require "dnnlua.graph.shape"
 
 local weighted = {}
+
+---@type table<string, dnn.darknet.Kind>
+local KINDS = {}
+weighted.KINDS = KINDS
 
 ---@param f fun(x: dnn.Tensor): dnn.Tensor
 ---@return fun(): fun(x: dnn.Tensor): dnn.Tensor
@@ -50,6 +55,32 @@ end
 -- The weight of a pass in the running statistics differs between Darknet's builds.
 local GPU_MOMENTUM, CPU_MOMENTUM = 0.01, { conv = 0.1, linear = 0.05 }
 
+---@param channels integer
+---@param after "conv"|"linear"
+---@return dnn.Module
+local function new_norm(channels, after)
+  local momentum = devices.is_gpu(devices.default()) and GPU_MOMENTUM or CPU_MOMENTUM[after]
+  local norm = nn.BatchNorm(channels, { momentum = momentum })
+  norm.running_var:zero_()
+  return norm
+end
+
+---@param norm dnn.Module
+---@return dnn.Tensor[]
+local function norm_tensors(norm)
+  return { norm.bias, norm.weight, norm.running_mean, norm.running_var }
+end
+
+---@param layer dnn.Module a convolution or a connected layer
+---@return dnn.Tensor[]
+local function filter_tensors(layer)
+  local main = layer.conv or layer.linear
+  if not layer.norm then return { main.bias, main.weight } end
+  local tensors = norm_tensors(layer.norm)
+  table.insert(tensors, layer.conv and 5 or 2, main.weight)
+  return tensors
+end
+
 ---Starts a layer as Darknet does, and gives it what follows. Only weights decay.
 ---@param layer dnn.Module a Sequential
 ---@param name "conv"|"linear" of its part with the weights
@@ -60,9 +91,7 @@ local function complete(layer, name, keys)
   local bound = math.sqrt(2 / shapes.count(main.weight.shape, 2))
   main.weight:uniform_(-bound, bound)
   if keys.batch_normalize then
-    local momentum = devices.is_gpu(main.weight.device) and GPU_MOMENTUM or CPU_MOMENTUM[name]
-    layer:add(nn.BatchNorm(main.outputs, { momentum = momentum }), "norm")
-    layer.norm.running_var:zero_()
+    layer:add(new_norm(main.outputs, name), "norm")
   else
     main.bias:zero_()
   end
@@ -78,9 +107,50 @@ local COMMON = {
   activation = { weighted.ACTIVATIONS, "logistic" },
 }
 
----@type dnn.darknet.Kind
-weighted.convolutional = {
+---What `antialiasing` puts after a layer, which itself then has a stride of 1.
+---@param antialiasing integer
+---@param input dnn.Shape
+---@param stride integer[]
+---@return dnn.Shape
+---@return fun(): dnn.Module
+function weighted.plan_blur(antialiasing, input, stride)
+  local taps, shape = antialiasing == 2 and 2 or 3, { input[1] }
+  for axis = 1, 2 do
+    shape[axis + 1] = (input[axis + 1] - (taps == 2 and 2 or 1)) // stride[axis] + 1
+  end
+  return shape, function() return modules.BlurPool(taps, stride) end
+end
+
+---@param layers dnn.darknet.Layer[] up to a convolution that has `share_index`
+---@return dnn.darknet.Layer owner of its weights
+local function find_shared(layers)
+  local layer = layers[#layers]
+  local given = layer.keys.share_index
+  local other = layers[(given < 0 and layer.index + given or given) + 1]
+  local is_alike = other and other ~= layer and other.name == layer.name
+  for _, key in ipairs { "filters", "size", "groups", "batch_normalize" } do
+    is_alike = is_alike and other.keys[key] == layer.keys[key]
+  end
+  if not is_alike or other.inputs[1][1] ~= layer.inputs[1][1] then
+    layer.section:reject("share_index", "%d names no earlier convolution of the same shape", given)
+  end
+  return other.shares or other
+end
+
+---Makes a convolution use the tensors of another.
+---@param layer dnn.Module
+---@param owner dnn.Module
+function weighted.share(layer, owner)
+  layer.conv.weight, layer.conv.bias = owner.conv.weight, owner.conv.bias
+  if not layer.norm then return end
+  for _, name in ipairs { "weight", "bias", "running_mean", "running_var" } do
+    layer.norm[name] = owner.norm[name]
+  end
+end
+
+KINDS.convolutional = {
   size_key = "filters",
+  tensors = filter_tensors,
   keys = options.merge(COMMON, {
     filters = { "count", 1 },
     size = { "count", 1 },
@@ -91,19 +161,23 @@ weighted.convolutional = {
     padding = { "whole", 0 },
     dilation = { "count", 1 },
     groups = { "count", 1 },
+    antialiasing = { "whole", 0 },
+    xnor = { "boolean", false },
+    share_index = { "integer" },
   }),
   idle = "dot angle bin_output",
   -- stylua: ignore
   fixed = {
-    antialiasing = 0, binary = 0, xnor = 0, flipped = 0, cbn = 0, coordconv = 0, sway = 0,
-    rotate = 0, stretch = 0, stretch_sway = 0, share_index = false,
+    binary = 0, flipped = 0, cbn = 0, coordconv = 0, sway = 0, rotate = 0, stretch = 0,
+    stretch_sway = 0,
   },
   fixed_in_training = { assisted_excitation = 0, grad_centr = 0, reverse = 0 },
-  plan = function(keys, input, section)
-    local size, groups = keys.size, keys.groups
+  plan = function(keys, input, section, context)
+    local size, groups, layers = keys.size, keys.groups, context.layers
+    if keys.share_index then layers[#layers].shares = find_shared(layers) end
     local pad, dilation = keys.pad and size // 2 or keys.padding, size > 1 and keys.dilation or 1
-    local stride, shape =
-      { keys.stride_y or keys.stride, keys.stride_x or keys.stride }, { keys.filters }
+    local given_stride = { keys.stride_y or keys.stride, keys.stride_x or keys.stride }
+    local stride, shape = keys.antialiasing > 0 and { 1, 1 } or given_stride, { keys.filters }
     if input[1] % groups ~= 0 or keys.filters % groups ~= 0 then
       local message = "%d groups must divide %d inputs and %d filters"
       section:reject("groups", message, groups, input[1], keys.filters)
@@ -125,17 +199,20 @@ weighted.convolutional = {
       groups = groups,
       bias = not keys.batch_normalize,
     }
-    return shape,
-      function()
-        local conv = nn.Conv2d(input[1], keys.filters, size, settings)
-        return complete(nn.Sequential():add(conv, "conv"), "conv", keys)
-      end
+    local function make()
+      local conv = nn.Conv2d(input[1], keys.filters, size, settings)
+      if keys.xnor then conv = modules.BinaryConv(conv) end
+      return complete(nn.Sequential():add(conv, "conv"), "conv", keys)
+    end
+    if keys.antialiasing == 0 then return shape, make end
+    local blurred, make_blur = weighted.plan_blur(keys.antialiasing, shape, given_stride)
+    return blurred, function() return make():add(make_blur(), "blur") end
   end,
 }
 
----@type dnn.darknet.Kind
-weighted.connected = {
+KINDS.connected = {
   size_key = "output",
+  tensors = filter_tensors,
   takes_vectors = true,
   keys = options.merge(COMMON, { output = { "count", 1 } }),
   plan = function(keys, input)
@@ -151,16 +228,14 @@ weighted.connected = {
   end,
 }
 
----A layer's tensors in the order of a .weights file.
----@param layer dnn.Module
----@return dnn.Tensor[]
-function weighted.tensors(layer)
-  local main, norm = layer.conv or layer.linear, layer.norm
-  if not main then return {} end
-  if not norm then return { main.bias, main.weight } end
-  local tensors = { norm.bias, norm.weight, norm.running_mean, norm.running_var }
-  table.insert(tensors, layer.conv and 5 or 2, main.weight)
-  return tensors
-end
+KINDS.batchnorm = {
+  takes_vectors = true,
+  keys = {},
+  tensors = norm_tensors,
+  plan = function(keys, input)
+    local multipliers = { lr_mult = keys.learning_rate, decay_mult = 0 }
+    return input, function() return new_norm(input[1], "conv"):set_multipliers(multipliers) end
+  end,
+}
 
 return weighted

@@ -4,7 +4,6 @@ local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local lfs = require "lfs"
 local numbers = require "dnnlua.util.numbers"
-local weighted = require "dnnlua.interop.darknet.weighted"
 
 local weights = {}
 
@@ -13,6 +12,16 @@ local NUMBER_BYTES = 4
 
 local ADVICE = "For other classes, start from a partial file such as yolov3-tiny.conv.15, or load "
   .. "this one with its own cfg and call replace_head"
+
+---What a file holds of a layer.
+---@param net dnn.darknet.Net
+---@param index integer
+---@return dnn.Tensor[]
+local function tensors_of(net, index)
+  local layer = net.definition.layers[index + 1]
+  if not layer.kind.tensors or layer.shares then return {} end
+  return layer.kind.tensors(net[index])
+end
 
 ---@param path string
 ---@param file file*
@@ -34,7 +43,7 @@ local function count_layers(net, path, bytes)
   local layers, left = net.definition.layers, bytes
   for i, layer in ipairs(layers) do
     local before = left
-    for _, tensor in ipairs(weighted.tensors(net[layer.index])) do
+    for _, tensor in ipairs(tensors_of(net, layer.index)) do
       left = left - tensor:numel() * NUMBER_BYTES
     end
     if left < 0 and before == 0 and bytes > 0 then return i - 1 end
@@ -59,7 +68,7 @@ function weights.load(net, path)
   local seen, is_transposed = read_header(path, file)
   local count = count_layers(net, path, lfs.attributes(path, "size") - file:seek())
   for index = 0, count - 1 do
-    for _, tensor in ipairs(weighted.tensors(net[index])) do
+    for _, tensor in ipairs(tensors_of(net, index)) do
       local shape, turns = tensor.shape, is_transposed and tensor:dim() == 2
       local bytes = files.read(path, file, tensor:numel() * NUMBER_BYTES)
       local stored = create.from_bytes(
@@ -82,7 +91,7 @@ function weights.save(net, path, seen, layers)
   files.write(path, function(write)
     write(VERSION:pack(table.unpack(WRITTEN)) .. ("<i8"):pack(seen))
     for index = 0, math.min(layers or math.huge, #net.definition.layers) - 1 do
-      for _, tensor in ipairs(weighted.tensors(net[index])) do
+      for _, tensor in ipairs(tensors_of(net, index)) do
         write(tensor:detach():flatten():tobytes()) -- the device reorders it faster than the host
       end
     end

@@ -76,7 +76,7 @@ function detect.score_boxes(net, outputs)
   for i, head in ipairs(yolo.heads(net)) do
     local grid, rows = yolo.grid(head, outputs[i]), yolo.rows(head, outputs[i])
     local box = yolo.decode(head, grid, rows, grid.cells)
-    local scores = rows:slice(3, yolo.FIELDS, yolo.FIELDS) * rows:slice(3, yolo.FIELDS + 1)
+    local scores = yolo.scores(head, outputs[i])
     parts[i] = rearrange.cat({ box.x, box.y, box.w, box.h, scores }, 3)
   end
   return rearrange.cat(parts, 2)

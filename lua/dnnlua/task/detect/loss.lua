@@ -3,40 +3,25 @@
 -- Truths claim predictions. Nothing is scattered to those: each prediction sums over the claims
 -- that name it, which fuses into a sweep and adds in a fixed order. Tensors are [images, items,
 -- fields].
-local boxes = require "dnnlua.data.transform.boxes"
+local claims = require "dnnlua.task.detect.claims"
 local create = require "dnnlua.ops.create"
 local errors = require "dnnlua.util.errors"
 local iou = require "dnnlua.task.detect.iou"
 local rearrange = require "dnnlua.ops.rearrange"
+local region_deltas = require "dnnlua.task.detect.region_loss"
 local shapes = require "dnnlua.graph.shape"
 local state = require "dnnlua.tensor.state"
 local yolo = require "dnnlua.task.detect.yolo"
 
 local loss = {}
 
-local KEEP, UNCHECKED = { keep_dims = true }, { checked = false }
+local KEEP = { keep_dims = true }
 
 -- A box on a truth is spared from being background only if it names some class this surely.
 local SURE = 0.25
 
----1, 2 and so on. Unlike `range`, it brings no f64 into the sweeps that read it.
----@param count integer
----@param device dnn.Device
----@return dnn.Tensor
-local function counting(count, device)
-  local numbers = {}
-  for i = 1, count do
-    numbers[i] = i
-  end
-  return create.tensor(numbers, { device = device })
-end
-
----@param truths dnn.Boxes
----@return dnn.TensorBox
-local function box_of(truths)
-  local _, x, y, w, h = boxes.columns(truths)
-  return { x = x, y = y, w = w, h = h }
-end
+-- A Gaussian head widens each deviation by the first in its density, and adds the second to that.
+local DEVIATION_FLOOR, DENSITY_FLOOR = 0.3, 1e-9
 
 ---Each truth claims, in the cell of its centre, the anchor that fits it best if this head has that,
 ---and those that fit it better than `iou_thresh`.
@@ -46,14 +31,10 @@ end
 ---@return dnn.Boxes claimants
 ---@return dnn.Tensor places of their predictions, from 1; 0 for no claim
 local function claim(head, grid, truths)
-  local class, x, y, w, h = boxes.columns(truths)
+  local class, truth = truths:slice(3, 1, 1), claims.box_of(truths)
   local anchors = create.tensor(grid.anchors, { device = truths.device })
-  local anchor_w, anchor_h = anchors:select(2, 1), anchors:select(2, 2)
-  local shared = w:minimum(anchor_w) * h:minimum(anchor_h)
-  local fits = shared / (w * h + anchor_w * anchor_h - shared)
-  local best = fits:argmax(3, KEEP)
-  local function cell_of(centre, cells) return (centre * cells):floor():clamp(0, cells - 1) end
-  local before = (cell_of(y, grid.height) * grid.width + cell_of(x, grid.width)) * #head.mask
+  local fits = claims.fit(truth, anchors:select(2, 1), anchors:select(2, 2))
+  local best, before = fits:argmax(3, KEEP), claims.before_cell(head, grid, truth)
   local claimants, places = {}, {}
   for slot, i in ipairs(head.mask) do
     local takes = best:eq(i):maximum(fits:slice(3, i, i):gt(head.iou_thresh)) * class:gt(0)
@@ -63,81 +44,79 @@ local function claim(head, grid, truths)
   return truths, rearrange.cat(places, 3):max(3, KEEP)
 end
 
----@param table dnn.Tensor a matrix
----@param places dnn.Tensor [N, claims, 1]
----@return dnn.Tensor rows [N, claims, columns]
-local function pick(table, places)
-  return table:index_select(1, places:flatten(), UNCHECKED):reshape(#places, places:size(2), -1)
+---@param head dnn.YoloOptions
+---@param truths dnn.Boxes
+---@return dnn.Tensor|number weights of their classes
+local function weights_of(head, truths)
+  if not head.class_weights then return 1 end
+  local weights = create.tensor(head.class_weights, { device = truths.device }):unsqueeze(2)
+  return claims.look_up(weights, truths:slice(3, 1, 1):maximum(1))
 end
 
 ---@param head dnn.YoloOptions
----@param grid dnn.YoloGrid
----@param truth dnn.TensorBox
----@param rows dnn.Tensor the claimed ones
----@param cells dnn.Tensor theirs
----@return dnn.Tensor[] deltas for x, y, w and h
-local function regress(head, grid, truth, rows, cells)
-  local column, row, anchor_w, anchor_h = boxes.columns(cells)
-  local function encode(growth) return head.new_coords and (growth / 4):sqrt() or growth:log() end
-  local deltas = {
-    truth.x * grid.width - column,
-    truth.y * grid.height - row,
-    encode(truth.w / anchor_w),
-    encode(truth.h / anchor_h),
-  }
-  for i, target in ipairs(deltas) do
-    deltas[i] = head.iou_normalizer * (2 - truth.w * truth.h) * (target - rows:slice(3, i, i))
-  end
-  return deltas
+---@param delta dnn.Tensor
+---@return dnn.Tensor
+local function limit(head, delta)
+  local most = head.max_delta
+  return delta:isfinite():where(most and delta:clamp(-most, most) or delta, 0)
 end
 
 ---@param head dnn.YoloOptions
 ---@param box dnn.TensorBox
 ---@param truth dnn.TensorBox
 ---@param rows dnn.Tensor the claimed ones
----@return dnn.Tensor[] deltas for x, y, w and h
+---@return dnn.Tensor[] steps up an IoU, for x, y, w and h
 local function climb(head, box, truth, rows)
-  local deltas, most = iou.ascent(head.iou_loss --[[@as "iou"]], box, truth), head.max_delta
-  for i, step in ipairs(deltas) do
-    step = head.iou_normalizer
-      * (i > 2 and not head.new_coords and step * rows:slice(3, i, i):exp() or step)
-    deltas[i] = step:isfinite():where(most and step:clamp(-most, most) or step, 0)
+  local steps = iou.ascent(head.iou_loss --[[@as "iou"]], box, truth)
+  if head.new_coords then return steps end
+  for i = 3, 4 do
+    steps[i] = steps[i] * rows:slice(3, i, i):exp()
   end
-  return deltas
+  return steps
+end
+
+---The steps up the log of a Gaussian's density.
+---@param miss dnn.Tensor
+---@param deviation dnn.Tensor
+---@return dnn.Tensor for_mean
+---@return dnn.Tensor for_deviation
+local function likelihood_steps(miss, deviation)
+  local distance, widened = miss / deviation, deviation + DEVIATION_FLOOR
+  local density = (-distance * distance / 2):exp() / (math.sqrt(2 * math.pi) * widened)
+  local share = density / (density + DENSITY_FLOOR) / 2
+  return share * distance / deviation, share * (distance * distance / deviation - 1 / widened)
 end
 
 ---@param head dnn.YoloOptions
 ---@param grid dnn.YoloGrid
----@param rows dnn.Tensor
+---@param output dnn.Tensor
 ---@param claimants dnn.Boxes
 ---@param places dnn.Tensor
----@return dnn.Tensor[] deltas of each claim, for x, y, w and h
----@return dnn.Tensor? cost the mean over the claims, for an IoU loss
-local function box_deltas(head, grid, rows, claimants, places)
-  local earlier = (counting(#rows, rows.device):reshape(-1, 1, 1) - 1) * rows:size(2)
-  local claimed, cells =
-    pick(rows:reshape(-1, rows:size(3)), earlier + places), pick(grid.cells, places)
-  local truth = box_of(claimants)
-  if head.iou_loss == "mse" then return regress(head, grid, truth, claimed, cells) end
-  local box, is_claim = yolo.decode(head, grid, claimed, cells), places:gt(0)
-  local misses = is_claim:where(1 - iou.iou(box, truth, head.iou_loss == "giou"), 0)
-  return climb(head, box, truth, claimed),
-    head.iou_normalizer * misses:sum() / is_claim:to("f32"):sum():maximum(1)
-end
-
----@param head dnn.YoloOptions
----@param grid dnn.YoloGrid
----@param rows dnn.Tensor
----@param truths dnn.Boxes
----@return dnn.Tensor is_ignored for each prediction
----@return dnn.Tensor iou with the truth that it overlaps most
-local function find_ignored(head, grid, rows, truths)
-  local truth = box_of(truths)
-  for name, column in pairs(truth) do
-    truth[name] = column:transpose()
+---@return dnn.Tensor[] deltas of each claim, for the channels before the objectness
+---@return dnn.Tensor? cost the mean over the claims, if Darknet prints that of an IoU loss
+local function box_deltas(head, grid, output, claimants, places)
+  local rows, cells =
+    claims.pick(yolo.rows(head, output), places), claims.look_up(grid.cells, places)
+  local truth, box = claims.box_of(claimants), yolo.decode(head, grid, rows, cells)
+  local weight, smallness = head.iou_normalizer * weights_of(head, claimants), 2 - truth.w * truth.h
+  local steps = head.iou_loss ~= "mse" and climb(head, box, truth, rows)
+  local deviations = head.uc_normalizer and claims.pick(yolo.deviations(head, output), places)
+  local deltas = {}
+  for i, miss in ipairs(claims.misses(head, grid, truth, rows, cells)) do
+    if deviations then
+      local for_mean, for_deviation = likelihood_steps(miss, deviations:slice(3, i, i))
+      deltas[2 * i - 1] = limit(head, weight * (steps and steps[i] or smallness * for_mean))
+      deltas[2 * i] = limit(head, head.uc_normalizer * smallness * for_deviation)
+    elseif steps then
+      deltas[i] = limit(head, weight * steps[i])
+    else
+      deltas[i] = weight * smallness * miss
+    end
   end
-  local best = iou.iou(yolo.decode(head, grid, rows, grid.cells), truth):max(3, KEEP)
-  return best:gt(head.ignore_thresh) * rows:slice(3, yolo.FIELDS + 1):max(3, KEEP):gt(SURE), best
+  if deviations or not steps then return deltas end
+  local is_claim = places:gt(0)
+  local misses = is_claim:where(1 - iou.iou(box, truth, head.iou_loss == "giou"), 0)
+  return deltas, head.iou_normalizer * misses:sum() / is_claim:to("f32"):sum():maximum(1)
 end
 
 ---@param head dnn.YoloOptions
@@ -146,37 +125,57 @@ end
 ---@param matches dnn.Tensor [N, predictions, claims]
 ---@return dnn.Tensor deltas as if each prediction had been claimed
 local function class_deltas(head, scores, claimants, matches)
-  local named = claimants:slice(3, 1, 1):eq(counting(head.classes, scores.device))
-  local is_named = matches:to("f32"):matmul(named:to "f32"):gt(0) -- exact in any precision
+  local classes = claims.counting(head.classes, scores.device)
+  local named = claimants:slice(3, 1, 1):eq(classes):to "f32"
+  local votes = matches:to("f32"):matmul(named) -- exact in any precision
   local smoothing = head.label_smooth_eps / 2
-  return is_named:where(1 - smoothing - scores, smoothing - scores)
+  local up, down = 1 - smoothing - scores, smoothing - scores
+  if not (head.focal_loss or head.class_weights) then return votes:gt(0):where(up, down) end
+
+  -- The first claim sets all of a prediction's deltas, and each later one resets its own class's.
+  if head.class_weights then up = up * create.tensor(head.class_weights, { device = up.device }) end
+  local is_first = claims.first(claimants, matches):slice(3, 1, 1):eq(classes)
+  local by_first
+  if head.focal_loss then
+    by_first = (is_first:to "f32" - scores) * claims.focus(scores, is_first)
+  else
+    by_first = is_first:where(up * (head.cls_normalizer or 1), down)
+  end
+  return votes:gt(is_first:to "f32"):where(up, by_first)
 end
 
 ---@param head dnn.YoloOptions
 ---@param output dnn.Tensor of the Yolo layer
 ---@param truths dnn.Boxes
----@return dnn.Tensor deltas in the form of `yolo.rows`
+---@return dnn.Tensor deltas in the form of `yolo.predictions`
 ---@return dnn.Tensor cost what Darknet prints, before it divides by the images and the heads
 function loss.deltas(head, output, truths)
-  local grid, rows = yolo.grid(head, output), yolo.rows(head, output:detach())
+  output = output:detach()
+  local grid, rows = yolo.grid(head, output), yolo.rows(head, output)
   local claimants, places = claim(head, grid, truths)
-  local matches = counting(rows:size(2), rows.device):unsqueeze(2):eq(places:transpose())
+  local matches = claims.matches(rows, places)
   local is_claimed = matches:max(3, KEEP)
 
-  local objectness = rows:slice(3, yolo.FIELDS, yolo.FIELDS)
-  local is_ignored, best_iou = find_ignored(head, grid, rows, truths)
-  local target = head.objectness_smooth and is_ignored:where(best_iou, 0)
-    or is_claimed:where(1, is_ignored:where(objectness, 0))
-  local presence = head.obj_normalizer * (target - objectness)
-  local classes =
-    is_claimed:where(class_deltas(head, rows:slice(3, yolo.FIELDS + 1), claimants, matches), 0)
+  local objectness, scores = rows:slice(3, yolo.FIELDS, yolo.FIELDS), rows:slice(3, yolo.FIELDS + 1)
+  local best_iou = claims.best_overlap(head, grid, rows, truths)
+  local is_ignored = best_iou:gt(head.ignore_thresh) * scores:max(3, KEEP):gt(SURE)
+  local presence
+  if head.objectness_smooth then
+    presence = is_ignored:where(best_iou, 0) - objectness
+  else
+    local weight = weights_of(head, claims.last(claimants, matches))
+    presence = is_claimed:where(weight * (1 - objectness), is_ignored:where(0, -objectness))
+  end
+  local classes = is_claimed:where(class_deltas(head, scores, claimants, matches), 0)
 
-  local parts, box_cost = box_deltas(head, grid, rows, claimants, places)
-  local sharers = head.iou_thresh < 1 and classes:gt(0):to("f32"):sum(3, KEEP):maximum(1) or 1
+  local parts, box_cost = box_deltas(head, grid, output, claimants, places)
+  local is_averaged = head.iou_thresh < 1 or head.uc_normalizer ~= nil
+  local sharers = is_averaged and classes:gt(0):to("f32"):sum(3, KEEP):maximum(1) or 1
   for i, delta in ipairs(parts) do
     parts[i] = matches:where(delta:transpose(), 0):sum(3, KEEP) / sharers
   end
-  parts[5], parts[6] = presence, classes
+  table.insert(parts, head.obj_normalizer * presence)
+  table.insert(parts, classes)
   local deltas = rearrange.cat(parts, 3)
   if not box_cost then return deltas, (deltas * deltas):sum() end
   local scoring = deltas:slice(3, yolo.FIELDS)
@@ -186,8 +185,9 @@ end
 ---A detector's loss, in the form that the Solver takes.
 ---@param net dnn.Module
 ---@param classes? string[] those of the data, to check the net against
+---@param seen? fun(): dnn.Tensor the images trained on so far, for the warm-up of a region
 ---@return dnn.Loss
-function loss.of(net, classes)
+function loss.of(net, classes, seen)
   yolo.expect_classes(net, classes)
   return function(outputs, truths)
     local heads, zero = yolo.heads(net), create.zeros({}, { device = truths.device })
@@ -201,9 +201,14 @@ function loss.of(net, classes)
       errors.raise(message, shapes.format(truths.shape))
     end
     for i, head in ipairs(heads) do
-      local deltas, own_cost = loss.deltas(head, outputs[i], truths)
+      local deltas, own_cost
+      if head.region then
+        deltas, own_cost = region_deltas(head, outputs[i], truths, seen and seen())
+      else
+        deltas, own_cost = loss.deltas(head, outputs[i], truths)
+      end
       cost = cost + own_cost / #heads
-      pull = pull - head.delta_normalizer * (deltas * yolo.rows(head, outputs[i])):sum()
+      pull = pull - head.delta_normalizer * (deltas * yolo.predictions(head, outputs[i])):sum()
     end
     -- The deltas are not the gradient of the cost, so a term of 0 carries them.
     return (cost + (pull - pull:detach())) / #truths

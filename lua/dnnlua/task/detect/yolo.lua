@@ -1,10 +1,12 @@
 -- The last layer of a YOLO head, and what its channels mean. For each of the head's anchors they
--- are x, y, w, h, the objectness, and a score for each class.
+-- are x, y, w, h, the objectness, and a score for each class. In a Gaussian head, each of the first
+-- four is followed by its standard deviation.
 local boxes = require "dnnlua.data.transform.boxes"
 local create = require "dnnlua.ops.create"
 local errors = require "dnnlua.util.errors"
 local module = require "dnnlua.nn.module"
 local options = require "dnnlua.util.options"
+local rearrange = require "dnnlua.ops.rearrange"
 local shapes = require "dnnlua.graph.shape"
 
 local yolo = {}
@@ -25,7 +27,21 @@ local yolo = {}
 ---@field delta_normalizer? number the weight of the head
 ---@field max_delta? number clips the gradient of an IoU loss
 ---@field label_smooth_eps? number
+---@field focal_loss? boolean classes that are nearly right count for less
+---@field class_weights? number[] for each class, the weight of the predictions that it claims
+---@field cls_normalizer? number with `class_weights`, a further weight on the true class's score
 ---@field nms_beta? number the `beta` of suppression
+---@field uc_normalizer? number makes the head a Gaussian one, with this weight on its deviations
+---@field region? dnn.YoloRegion makes the head YOLOv2's
+
+---@class dnn.YoloRegion The names are those of Darknet's [region].
+---@field softmax? boolean the classes' scores go through a softmax, and else stay as they are
+---@field bias_match? boolean truths choose among the anchors' sizes, and else the predicted ones
+---@field rescore? boolean the objectness learns the box's IoU, and else 1
+---@field coord_scale? number the weight of the box
+---@field object_scale? number the weight of the objectness, where there is a truth
+---@field noobject_scale? number and where there is none
+---@field class_scale? number
 
 local OPTIONS = {
   classes = { "count", required = true },
@@ -43,18 +59,41 @@ local OPTIONS = {
   delta_normalizer = { "amount", 1 },
   max_delta = { "positive" },
   label_smooth_eps = { "fraction", 0 },
+  focal_loss = { "boolean" },
+  class_weights = { "table" },
+  cls_normalizer = { "amount" },
   nms_beta = { "positive" },
+  uc_normalizer = { "amount" },
+  region = { "table" },
 }
 yolo.OPTIONS = OPTIONS
 
----The channels of an anchor that come before its classes.
+yolo.REGION_OPTIONS = {
+  softmax = { "boolean", false },
+  bias_match = { "boolean", false },
+  rescore = { "boolean", false },
+  coord_scale = { "amount", 1 },
+  object_scale = { "amount", 1 },
+  noobject_scale = { "amount", 1 },
+  class_scale = { "amount", 1 },
+}
+
+---The fields of a row that come before its classes.
 yolo.FIELDS = 5
 
+-- What an anchor's channels before its classes are. A deviation is squashed as a score is.
+local PLAIN = { "centre", "centre", "size", "size", "score" }
+local GAUSSIAN = { "centre", "score", "centre", "score", "size", "score", "size", "score", "score" }
+
+---@param head { uc_normalizer: number? }
+---@return string[]
+local function layout(head) return head.uc_normalizer and GAUSSIAN or PLAIN end
+
 ---What a head takes and gives.
----@param head { mask: integer[] }
+---@param head { mask: integer[], uc_normalizer: number? }
 ---@param classes integer
 ---@return integer
-function yolo.channels(head, classes) return #head.mask * (yolo.FIELDS + classes) end
+function yolo.channels(head, classes) return #head.mask * (#layout(head) + classes) end
 
 ---@param owner string
 ---@param anchor any
@@ -78,6 +117,15 @@ local function read_options(given)
     options.check("Yolo", "each entry of the mask", head.mask[i], all)
   end
   if type(head.stride) == "number" then head.stride = { head.stride, head.stride } end
+  if head.class_weights then
+    for class = 1, head.classes do
+      options.check("Yolo", "the weight of class " .. class, head.class_weights[class], "amount")
+    end
+  end
+  if head.region then
+    if head.uc_normalizer then errors.raise "Yolo: a region cannot be a Gaussian head" end
+    head.region = options.read("Yolo's region", head.region, yolo.REGION_OPTIONS)
+  end
   return head
 end
 
@@ -89,11 +137,25 @@ end
 ---@param score number
 ---@return dnn.Tensor
 local function by_channel(head, device, centre, size, score)
-  local numbers, each = {}, yolo.FIELDS + head.classes
+  local numbers, kinds, given = {}, layout(head), { centre = centre, size = size, score = score }
   for i = 0, yolo.channels(head, head.classes) - 1 do
-    numbers[i + 1] = i % each < 2 and centre or i % each < 4 and size or score
+    numbers[i + 1] = given[kinds[i % (#kinds + head.classes) + 1] or "score"]
   end
   return create.tensor(numbers, { device = device }):reshape(1, #numbers, 1, 1)
+end
+
+---@param head dnn.YoloOptions of a region
+---@param x dnn.Tensor its input
+---@param y dnn.Tensor what another head would give
+---@return dnn.Tensor y with the classes' scores of a region
+local function with_region_scores(head, x, y)
+  local parts, each = {}, yolo.FIELDS + head.classes
+  for before = 0, x:size(2) - 1, each do
+    local scores = x:slice(2, before + yolo.FIELDS + 1, before + each)
+    table.insert(parts, y:slice(2, before + 1, before + yolo.FIELDS))
+    table.insert(parts, head.region.softmax and scores:softmax(2) or scores)
+  end
+  return rearrange.cat(parts, 2)
 end
 
 ---Ends a detector's head: it puts a sigmoid on all channels but the sizes.
@@ -113,6 +175,7 @@ yolo.Layer = module.define("Yolo", {
       or x:sigmoid() * by_channel(head, x.device, scale, 0, 1)
         + x * by_channel(head, x.device, 0, 1, 0)
     if scale ~= 1 then y = y + by_channel(head, x.device, (1 - scale) / 2, 0, 0) end
+    if head.region then y = with_region_scores(head, x, y) end
     return self.training and y:detach() + (x - x:detach()) or y
   end,
   describe = function(self)
@@ -155,12 +218,39 @@ function yolo.expect_classes(net, classes)
   errors.raise(message, #classes, count, #classes)
 end
 
----An output as [N, predictions, fields and classes], cell by cell. That is how it lies in memory.
+---An output as [N, predictions, an anchor's channels], cell by cell. That is how it lies in memory.
+---@param head dnn.YoloOptions
+---@param output dnn.Tensor
+---@return dnn.Tensor
+function yolo.predictions(head, output)
+  return output:permute(1, 3, 4, 2):reshape(#output, -1, #layout(head) + head.classes)
+end
+
+---The predictions without any deviations: [N, predictions, fields and classes].
 ---@param head dnn.YoloOptions
 ---@param output dnn.Tensor
 ---@return dnn.Tensor
 function yolo.rows(head, output)
-  return output:permute(1, 3, 4, 2):reshape(#output, -1, yolo.FIELDS + head.classes)
+  local all = yolo.predictions(head, output)
+  if not head.uc_normalizer then return all end
+  return rearrange.cat({ all:slice(3, 1, 7, 2), all:slice(3, #GAUSSIAN) }, 3)
+end
+
+---A Gaussian head's deviations of x, y, w and h: [N, predictions, 4].
+---@param head dnn.YoloOptions
+---@param output dnn.Tensor
+---@return dnn.Tensor
+function yolo.deviations(head, output) return yolo.predictions(head, output):slice(3, 2, 8, 2) end
+
+---Each prediction's score for each class. A Gaussian head marks down boxes that it is unsure of.
+---@param head dnn.YoloOptions
+---@param output dnn.Tensor
+---@return dnn.Tensor
+function yolo.scores(head, output)
+  local rows = yolo.rows(head, output)
+  local scores = rows:slice(3, yolo.FIELDS, yolo.FIELDS) * rows:slice(3, yolo.FIELDS + 1)
+  if not head.uc_normalizer then return scores end
+  return scores * (1 - yolo.deviations(head, output):mean(3, { keep_dims = true }))
 end
 
 ---@class dnn.YoloGrid

@@ -1,0 +1,115 @@
+-- The options of [net] that change training: mixing, blur, noise, Adam and the average of weights.
+local blur = require "dnnlua.interop.darknet.blur"
+local dnn = require "dnnlua"
+local expect = require "tests.support.expect"
+local gpu = require "tests.support.gpu"
+local mixing = require "dnnlua.interop.darknet.mixing"
+local support = require "tests.darknet.support"
+
+local COUNT = 32
+
+local function settings(keys)
+  return support.net("[net] width=8 height=8 channels=1 " .. keys .. " [avg]").definition.settings
+end
+
+describe("Darknet's augmentation", function()
+  local _, everywhere = gpu.declare(it)
+  local box, list
+
+  setup(function()
+    box = support.sandbox()
+    list = box.scenes("scenes", 1, 16)
+  end)
+  teardown(function() box:remove() end)
+
+  local function scenes(step)
+    return dnn.data.boxes(list, { classes = 2 }):augment({ step }):batches { size = 16 }()
+  end
+
+  for _, case in ipairs { { "mixup=1", 2 }, { "cutmix=1", 2 }, { "mosaic=1", 4 } } do
+    everywhere("mixes labels as it mixes pixels, with " .. case[1], function()
+      local classes = dnn.range(1, COUNT)
+      local images = classes:reshape(COUNT, 1, 1, 1) * dnn.ones(1, 1, 20, 20)
+      local set = dnn.data.tensors(images:to "f32", classes:to "i32")
+      local x, targets =
+        set:augment({ mixing.for_classifier(settings(case[1])) }):batches { size = COUNT }()
+      expect.close(x:mean { 2, 3, 4 }, (targets * classes):sum(2), 1e-4)
+      local parts = targets:gt(0):sum(2)
+      assert.same({ 1, case[2] }, { parts:min():item(), parts:max():item() })
+    end)
+  end
+
+  everywhere("keeps the boxes of both images that a detector's mixup joins", function()
+    local plain, own = scenes()
+    local x, boxes = scenes(mixing.for_detector(settings "mixup=1", 200))
+    local is_mixed = boxes[{ {}, 2, 1 }]:gt(0):reshape(-1, 1, 1, 1)
+    assert.is_true(is_mixed:any():item() ~= 0 and is_mixed:all():item() == 0)
+    expect.close(is_mixed:where((plain + plain:roll(-1, 1)) / 2, plain), x, 1e-6)
+    expect.close(is_mixed:flatten(3):where(own:roll(-1, 1), 0), boxes:slice(2, 2, 2), 1e-6)
+  end)
+
+  everywhere("blurs as OpenCV's GaussianBlur does, up to the edges", function()
+    local x = dnn.zeros(2, 1, 1, 12)
+    x[{ {}, 1, 1, 2 }] = 100
+    local blurred = blur.gaussian(x * dnn.ones(12, 1), dnn.tensor({ 11, 0 }):reshape(2, 1, 1, 1))
+    expect.close(
+      { 35.4, 32.22, 24.21, 14.88, 7.393, 2.714, 0.8812, 0 },
+      blurred[{ 1, 1, 3, { 1, 8 } }],
+      1e-3
+    )
+    expect.close(x[{ 2, 1, 1 }], blurred[{ 2, 1, 3 }], 0)
+  end)
+
+  everywhere("spares the boxes when it blurs the background", function()
+    local plain, boxes = scenes()
+    local changes = (scenes(blur.step(settings "blur=1", true)) - plain):abs():gt(1e-4)
+    local _, cx, cy, w, h = table.unpack(boxes:reshape(16, 5, 1, 1):split(1, 2))
+    local middles = dnn.range(0.5, 32) / 32
+    local is_inside = (middles - cx):abs():lt(w / 2) * (middles:unsqueeze(2) - cy):abs():lt(h / 2)
+    assert.equal(0, (changes * is_inside):sum():item())
+    local blurred = changes:max({ 2, 3, 4 }):sum():item()
+    assert.is_true(blurred > 0 and blurred < 16)
+  end)
+
+  everywhere("adds noise that only brightens", function()
+    local noise = scenes(blur.noise_step(settings "gaussian_noise=20")) - scenes()
+    assert.equal(0, noise:min():item())
+    assert.near(20 / 255 / math.sqrt(2 * math.pi), noise:mean({ 2, 3, 4 }):max():item(), 0.004)
+  end)
+end)
+
+describe("Darknet's solver", function()
+  local box
+
+  setup(function()
+    box = support.sandbox()
+    box.scenes("train", 1, 2)
+    box:write("obj.names", "red\ngreen\n")
+  end)
+  teardown(function() box:remove() end)
+
+  -- Gives a function from a backup's suffix to its first layer's weights.
+  local function train(name, keys, every)
+    local body =
+      " batch=2 width=4 height=4 channels=3 [conv] filters=2 activation=linear [avg] [soft]"
+    box:write(name .. ".cfg", support.cfg("[net] " .. keys .. body))
+    box:write("obj.data", "train=train.txt\nlabels=obj.names\nsavelast=2000\nsaveweights=" .. every)
+    box.output { "classifier", "train", "obj.data", name .. ".cfg" }
+    return function(suffix)
+      local weights = box.path(("backup/%s_%s.weights"):format(name, suffix))
+      return dnn.models.load(box.path(name .. ".cfg"), weights)[0].conv.weight:detach()
+    end
+  end
+
+  it("moves each weight by the rate with adam=1 and no memory", function()
+    local after = train("adam", "adam=1 B1=0 B2=0 eps=0 learning_rate=.125 max_batches=2", 1)
+    expect.close(dnn.full({ 2, 3, 1, 1 }, 0.125), (after(2) - after(1)):abs(), 1e-5)
+  end)
+
+  it("takes up the average of the weights 1,000 iterations before the end", function()
+    -- With an alpha of 1, the average stays as it was half way through.
+    local after = train("ema", "ema_alpha=1 learning_rate=.1 max_batches=2004", 1004)
+    assert.equal(after("ema"):tobytes(), after(1004):tobytes())
+    assert.are_not.equal(after("ema"):tobytes(), after("last"):tobytes())
+  end)
+end)
