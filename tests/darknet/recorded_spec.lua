@@ -59,7 +59,7 @@ describe("Darknet's own results come from", function()
         local net, x = prepare(sections)
         local found
         if net.definition.heads[1] then
-          local cost = loss.of(net, nil, function() return dnn.tensor(0) end)
+          local cost = loss.with_warm_up(net, function() return dnn.tensor(0) end)
           local total = cost(net(x), dnn.tensor { TRUTHS })
           total:backward()
           local box = net:detect(x:detach(), { threshold = 0.1 })[1][1]

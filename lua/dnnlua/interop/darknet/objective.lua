@@ -47,5 +47,5 @@ end
 ---@param seen fun(): dnn.Tensor the images that it has had by the end of this iteration
 ---@return dnn.Loss
 return function(net, seen)
-  return net.definition.heads[1] and detection_loss.of(net, nil, seen) or classification(net)
+  return net.definition.heads[1] and detection_loss.with_warm_up(net, seen) or classification(net)
 end

@@ -182,13 +182,10 @@ function loss.deltas(head, output, truths)
   return deltas, box_cost + head.obj_normalizer * (scoring * scoring):sum()
 end
 
----A detector's loss, in the form that the Solver takes.
 ---@param net dnn.Module
----@param classes? string[] those of the data, to check the net against
 ---@param seen? fun(): dnn.Tensor the images trained on so far, for the warm-up of a region
 ---@return dnn.Loss
-function loss.of(net, classes, seen)
-  yolo.expect_classes(net, classes)
+function loss.with_warm_up(net, seen)
   return function(outputs, truths)
     local heads, zero = yolo.heads(net), create.zeros({}, { device = truths.device })
     local cost, pull = zero, zero
@@ -213,6 +210,15 @@ function loss.of(net, classes, seen)
     -- The deltas are not the gradient of the cost, so a term of 0 carries them.
     return (cost + (pull - pull:detach())) / #truths
   end
+end
+
+---A detector's loss, in the form that the Solver takes.
+---@param net dnn.Module
+---@param classes? string[] those of the data, to check the net against
+---@return dnn.Loss
+function loss.of(net, classes)
+  yolo.expect_classes(net, classes)
+  return loss.with_warm_up(net)
 end
 
 return loss
