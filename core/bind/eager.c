@@ -1,5 +1,6 @@
-// What lets eager ops reuse their programs: a digest of a graph's structure, and tensors that stand
-// in for the memory of each run. Both are in C because every eager op pays for them.
+// What lets eager ops reuse their programs: digests of a call's arguments and of a graph's
+// structure, and tensors that stand in for the memory of each run. They are in C because every
+// eager op pays for them.
 #include <stdlib.h>
 #include <string.h>
 
@@ -31,6 +32,25 @@ static void mix_text(digest *d, const char *text, size_t length) {
     mix(d, word ^ (uint64_t)length << 56);
 }
 
+// Returns false for anything but nil, a boolean, a number or a string.
+static bool mix_scalar(lua_State *L, digest *d, int index) {
+    int type = lua_type(L, index);
+    if (type == LUA_TNUMBER) {
+        double number = lua_tonumber(L, index);
+        uint64_t bits;
+        memcpy(&bits, &number, sizeof bits);
+        mix(d, bits);
+    } else if (type == LUA_TSTRING) {
+        size_t length;
+        const char *text = lua_tolstring(L, index, &length);
+        mix_text(d, text, length);
+    } else {
+        mix(d, (uint64_t)lua_toboolean(L, index) + 2 * (uint64_t)type);
+        return type == LUA_TNIL || type == LUA_TBOOLEAN;
+    }
+    return true;
+}
+
 // Adds the object on top of the stack to a list unless it is there, and mixes in its place.
 static void mix_listed(lua_State *L, digest *d, int list) {
     lua_pushvalue(L, -1);
@@ -60,16 +80,7 @@ static void mix_fields(lua_State *L, digest *d, int depth);
 // Pops an item, and mixes it in.
 static void mix_item(lua_State *L, digest *d, int depth) {
     int type = lua_type(L, -1);
-    if (type == LUA_TNUMBER) {
-        double number = lua_tonumber(L, -1);
-        uint64_t bits;
-        memcpy(&bits, &number, sizeof bits);
-        mix(d, bits);
-    } else if (type == LUA_TSTRING) {
-        size_t length;
-        const char *text = lua_tolstring(L, -1, &length);
-        mix_text(d, text, length);
-    } else if (type == LUA_TTABLE) {
+    if (type == LUA_TTABLE) {
         if (is_value(L)) mix_listed(L, d, VALUES);
         else mix_fields(L, d, depth + 1);
     } else if (type == LUA_TUSERDATA) {
@@ -77,7 +88,7 @@ static void mix_item(lua_State *L, digest *d, int depth) {
         mix_listed(L, d, tensor ? BUFFERS : OTHERS);
         mix(d, tensor ? (uint64_t)tensor->offset : (uintptr_t)lua_touserdata(L, -1));
     } else {
-        mix(d, (uint64_t)lua_toboolean(L, -1) + 2 * (uint64_t)type);
+        mix_scalar(L, d, -1);
     }
     lua_pop(L, 1);
 }
@@ -146,6 +157,71 @@ static int digest_graph(lua_State *L) {
     return 4;
 }
 
+// The tensors of a call, which is what `signature` lists.
+enum { MOST_TENSORS = 64 };
+typedef struct {
+    digest digest;
+    const dnn_storage *storages[MOST_TENSORS];
+    int count, list;
+} call;
+
+// The program for `x * x` says nothing about `x * y`, so it counts which tensors share memory.
+static bool sign_tensor(lua_State *L, call *c, const dnn_tensor *tensor, int index) {
+    if (!tensor->storage || c->count == MOST_TENSORS) return false;
+    int first = 0;
+    c->storages[c->count] = tensor->storage;
+    while (c->storages[first] != tensor->storage) first++;
+    mix(&c->digest, (uintptr_t)tensor->storage->device);
+    mix(&c->digest, (uint64_t)(first << 16 | tensor->rank << 8 | (int)tensor->dtype));
+    mix(&c->digest, (uint64_t)tensor->offset);
+    for (int i = 0; i < tensor->rank; i++) {
+        mix(&c->digest, (uint64_t)tensor->shape[i]);
+        mix(&c->digest, (uint64_t)tensor->stride[i]);
+    }
+    lua_pushvalue(L, index);
+    lua_rawseti(L, c->list, ++c->count);
+    return true;
+}
+
+// A shape hides its metatable, and is plain too.
+static bool is_plain(lua_State *L, int table) {
+    if (!lua_getmetatable(L, table)) return true;
+    bool is_hidden = lua_getfield(L, -1, "__metatable") == LUA_TBOOLEAN && !lua_toboolean(L, -1);
+    lua_pop(L, 2);
+    return is_hidden;
+}
+
+// If this fails, it may leave more on the stack.
+static bool sign(lua_State *L, call *c, int index, int depth) {
+    int type = lua_type(L, index);
+    mix(&c->digest, (uint64_t)(type << 1 | lua_isinteger(L, index)));
+    if (type == LUA_TUSERDATA) {
+        const dnn_tensor *tensor = luaL_testudata(L, index, "dnn.Tensor");
+        if (tensor) return sign_tensor(L, c, tensor, index);
+        mix(&c->digest, (uintptr_t)lua_touserdata(L, index)); // a device stays open for ever
+        return luaL_testudata(L, index, "dnn.Device") != NULL;
+    }
+    if (type != LUA_TTABLE) return mix_scalar(L, &c->digest, index);
+    if (depth == DEEPEST || !lua_checkstack(L, 5) || !is_plain(L, index)) return false;
+    for (lua_pushnil(L); lua_next(L, index); lua_pop(L, 1)) {
+        int top = lua_gettop(L);
+        if (!sign(L, c, top - 1, depth + 1) || !sign(L, c, top, depth + 1)) return false;
+    }
+    mix(&c->digest, UINT64_MAX);
+    return true;
+}
+
+static int signature(lua_State *L) {
+    call c;
+    lua_createtable(L, 4, 0);
+    c.digest.halves[0] = c.digest.halves[1] = 0, c.count = 0, c.list = lua_gettop(L);
+    for (int i = 1; i < c.list; i++)
+        if (!sign(L, &c, i, 0)) return 0;
+    lua_pushinteger(L, (lua_Integer)(c.digest.halves[0] ^ c.digest.halves[1]));
+    lua_insert(L, -2);
+    return 2;
+}
+
 static void lend(const dnn_tensor *stand_in, const dnn_tensor *owner) {
     stand_in->storage->data = owner->storage->data;
     stand_in->storage->bytes = owner->storage->bytes;
@@ -162,13 +238,31 @@ static int new_stand_in(lua_State *L) {
     return 1;
 }
 
+static lua_Integer read_place(lua_State *L, lua_Integer index) {
+    lua_rawgeti(L, 4, index);
+    lua_Integer place = lua_tointeger(L, -1);
+    lua_pop(L, 1);
+    return place;
+}
+
+static const dnn_tensor *push_owner(lua_State *L, const dnn_tensor *like, lua_Integer place) {
+    if (lua_rawgeti(L, 3, place) != LUA_TNIL) return bind_tensor(L, -1);
+    lua_pop(L, 1);
+    const dnn_tensor *owner =
+        bind_push_tensor(L, like->storage->device, like->dtype, like->rank, like->shape);
+    lua_pushvalue(L, -1);
+    lua_rawseti(L, 3, place);
+    return owner;
+}
+
 static int run_on(lua_State *L) {
     dnn_program *program = luaL_checkudata(L, 1, "dnn.Program");
     luaL_argcheck(L, program->device, 1, "the program is closed");
     for (int i = 2; i <= 3; i++) luaL_checktype(L, i, LUA_TTABLE);
+    bool has_places = lua_istable(L, 4);
     for (lua_Integer i = 1; lua_rawgeti(L, 2, i) != LUA_TNIL; i++) {
-        lua_rawgeti(L, 3, i);
-        const dnn_tensor *stand_in = bind_tensor(L, -2), *owner = bind_tensor(L, -1);
+        const dnn_tensor *stand_in = bind_tensor(L, -1);
+        const dnn_tensor *owner = push_owner(L, stand_in, has_places ? read_place(L, i) : i);
         if (!stand_in->storage->is_borrowed || owner->storage->device != stand_in->storage->device)
             luaL_error(L, "a tensor on %s cannot be used on %s", owner->storage->device->name,
                        program->device->name);
@@ -181,7 +275,10 @@ static int run_on(lua_State *L) {
 }
 
 void bind_open_eager(lua_State *L) {
-    static const luaL_Reg functions[] = {
-        {"digest", digest_graph}, {"stand_in", new_stand_in}, {"run_on", run_on}, {NULL, NULL}};
+    static const luaL_Reg functions[] = {{"digest", digest_graph},
+                                         {"signature", signature},
+                                         {"stand_in", new_stand_in},
+                                         {"run_on", run_on},
+                                         {NULL, NULL}};
     luaL_setfuncs(L, functions, 0);
 }

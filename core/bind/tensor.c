@@ -158,17 +158,31 @@ static int from_numbers(lua_State *L) {
     return 1;
 }
 
+static void push_number(lua_State *L, dnn_dtype dtype, const void *elements, int64_t index) {
+    double value = dnn_read_number(dtype, elements, index);
+    if (dtype >= DNN_I32) lua_pushinteger(L, (lua_Integer)value);
+    else lua_pushnumber(L, value);
+}
+
 static int to_numbers(lua_State *L) {
     const dnn_tensor *tensor = unpacked(L, host_tensor(L, 1));
     void *row_major = lua_newuserdatauv(L, dnn_tensor_bytes(tensor), 0);
     dnn_tensor_export(tensor, row_major);
     lua_newtable(L);
     for (int64_t i = 0, count = dnn_tensor_count(tensor); i < count; i++) {
-        double value = dnn_read_number(tensor->dtype, row_major, i);
-        if (tensor->dtype >= DNN_I32) lua_pushinteger(L, (lua_Integer)value);
-        else lua_pushnumber(L, value);
+        push_number(L, tensor->dtype, row_major, i);
         lua_rawseti(L, -2, i + 1);
     }
+    return 1;
+}
+
+static int first_number(lua_State *L) {
+    const dnn_tensor *tensor = unpacked(L, bind_tensor(L, 1));
+    dnn_device *device = tensor->storage->device;
+    double element; // has room for any dtype
+    size_t bytes = (size_t)dnn_dtype_bytes(tensor->dtype, 1);
+    bind_check(L, device->backend->download(device, &element, dnn_tensor_data(tensor), bytes));
+    push_number(L, tensor->dtype, &element, 0);
     return 1;
 }
 
@@ -191,6 +205,7 @@ void bind_open_tensor(lua_State *L) {
         {"to_bytes", to_bytes},
         {"from_numbers", from_numbers},
         {"to_numbers", to_numbers},
+        {"first_number", first_number},
         {NULL, NULL},
     };
     bind_class(L, TENSOR, methods);

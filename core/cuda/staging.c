@@ -61,6 +61,12 @@ static dnn_status upload_through_slot(gpu_device *gpu, char *to, const char *fro
 
 dnn_status gpu_upload(dnn_device *device, void *to, const void *from, size_t bytes) {
     gpu_device *gpu = gpu_enter(device);
+    uint32_t word;
+    if (bytes == sizeof word && (uintptr_t)to % sizeof word == 0) { // it travels in the command
+        memcpy(&word, from, sizeof word);
+        CU(cuMemsetD32Async((CUdeviceptr)to, word, 1, gpu->stream));
+        return DNN_OK;
+    }
     if (!gpu->upload_ring) {
         gpu->upload_ring = calloc(1, sizeof *gpu->upload_ring);
         if (!gpu->upload_ring) return dnn_no_host_memory();

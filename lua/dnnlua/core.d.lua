@@ -95,6 +95,17 @@ function core.view(view) end
 ---@return integer start in its storage, in bytes
 function core.describe(tensor) end
 
+---Reads a tensor's first element, on any device, and waits for that.
+---@param tensor dnn.Tensor
+---@return number
+function core.first_number(tensor) end
+
+---Hashes a call's arguments, with how its tensors lie in memory but not what they hold.
+---@param ... any
+---@return integer? key nil if one is more than plain data, a device or a tensor with memory
+---@return dnn.Tensor[] tensors among them and in their tables
+function core.signature(...) end
+
 ---Hashes a table, the values that it holds and all that those refer to, but not what tensors hold.
 ---@param roots table
 ---@param class table the metatable of values
@@ -112,8 +123,9 @@ function core.stand_in(like) end
 
 ---@param program dnn.core.Program
 ---@param stand_ins dnn.Tensor[] that it was built on
----@param buffers dnn.Tensor[] one for each
-function core.run_on(program, stand_ins, buffers) end
+---@param buffers dnn.Tensor[] one for each; any that is missing is made, like its stand-in
+---@param places? integer[] of those in `buffers`, unless they are in order
+function core.run_on(program, stand_ins, buffers, places) end
 
 ---Turns symmetric matrices [B, N, N] in f64 on the CPU into diagonal ones.
 ---@param matrices dnn.Tensor

@@ -1,9 +1,11 @@
 -- Eager ops keep their programs. One that is used again must do what a new one would.
+local build = require "dnnlua.compile.build"
 local core = require "dnnlua.core"
 local dnn = require "dnnlua"
 local driver = require "tests.ops.driver"
 local expect = require "tests.support.expect"
 local gpu = require "tests.support.gpu"
+local options = require "dnnlua.util.options"
 local samples = require "tests.ops.samples"
 local scope = require "dnnlua.util.scope"
 
@@ -23,6 +25,42 @@ describe("an eager op", function()
         assert.is_true(result:tobytes() == again[i]:tobytes(), case.name)
       end
     end
+  end)
+
+  everywhere("gives the same gradients when it is remembered, in every case", function()
+    for _, case in ipairs(require "tests.ops.cases") do
+      local function run(round)
+        dnn.seed(round)
+        local inputs =
+          driver.load(case, samples.inputs(case, round, "f32"), "f32", dnn.device(), {})
+        local _, total = driver.forward(case, inputs)
+        if not total then return {} end
+        total:backward()
+        local gradients = {}
+        for i, input in ipairs(inputs) do
+          gradients[i] = input.requires_grad and input.grad
+        end
+        return gradients
+      end
+      run(2)
+      local remembered = run(1)
+      local _ <close> = scope.set(build, "poisons", true) -- so that every op is lowered
+      for i, lowered in ipairs(run(1)) do
+        if lowered then expect.close(lowered, remembered[i], 1e-5) end
+      end
+    end
+  end)
+
+  everywhere("draws, checks and moves statistics anew each time", function()
+    local x, norm, draws = dnn.range(1, 4), dnn.nn.BatchNorm(1, { momentum = 0.5 }), {}
+    for round = 1, 3 do
+      draws[dnn.ops.dropout(dnn.ones(64), 0.5):tobytes()] = true
+      holds({ round }, x:index_select(1, tensor { round }))
+      expect.fails("got index " .. 4 + round, x.index_select, x, 1, tensor { 4 + round })
+      norm(dnn.full({ 2, 1 }, 8))
+      holds({ 8 - 8 / 2 ^ round }, norm.running_mean)
+    end
+    assert.equal(3, #options.sorted_keys(draws))
   end)
 
   everywhere("tells apart what only looks the same", function()

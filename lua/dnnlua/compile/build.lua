@@ -12,6 +12,7 @@ local plan = require "dnnlua.compile.plan"
 local prune = require "dnnlua.compile.prune"
 local shapes = require "dnnlua.graph.shape"
 local switches = require "dnnlua.compile.switches"
+local trace = require "dnnlua.graph.trace"
 
 local build = {}
 
@@ -175,7 +176,7 @@ function build.now(device, outputs, keep_all)
     eager.keep(device, key, prepared)
   end
   core.run_on(prepared.program, prepared.stand_ins, buffers)
-  if eager.runs then table.insert(eager.runs, { prepared = prepared, buffers = buffers }) end
+  trace.note { prepared = prepared, buffers = buffers }
   for i = 1, #prepared.allocations do
     local place = prepared.allocations[i].place
     if place then settle(values[place], buffers[given + i]) end

@@ -18,12 +18,6 @@ local eager = {}
 ---@field stores integer[] the places of the values that overwrite others, in order of evaluation
 ---@field others userdata[] whose addresses are in its key, so they must stay alive
 
----@alias dnn.EagerRun { prepared: dnn.EagerProgram, buffers: dnn.Tensor[] }
-
----While this is a list, each run is added to it.
----@type dnn.EagerRun[]?
-eager.runs = nil
-
 -- The fields of a value that make no difference to its program. Any other is part of the key.
 local IGNORED = { id = 1, stage = 1, site = 1, cell = 1, device = 1, notes = 1 }
 

@@ -25,6 +25,7 @@ end
 ---@param b integer[]
 ---@return boolean
 function shapes.equal(a, b)
+  if a == b then return true end
   if #a ~= #b then return false end
   for i = 1, #a do
     if a[i] ~= b[i] then return false end
@@ -91,12 +92,15 @@ function shapes.dims(first, last)
   return dims
 end
 
-local NHWC = { 1, 3, 4, 2 }
+local MEMORY_ORDERS = {}
+for rank = 0, shapes.MAX_RANK do
+  MEMORY_ORDERS[rank] = rank == 4 and { 1, 3, 4, 2 } or shapes.dims(1, rank)
+end
 
 ---The dimensions from outermost to innermost in memory: as they read, except that NCHW is NHWC.
 ---@param rank integer
----@return integer[]
-function shapes.memory_order(rank) return rank == 4 and NHWC or shapes.dims(1, rank) end
+---@return integer[] dims which are not to be changed
+function shapes.memory_order(rank) return MEMORY_ORDERS[rank] or shapes.dims(1, rank) end
 
 ---The strides of dense memory in that order, by default the order of a new tensor.
 ---@param shape dnn.Shape
@@ -104,7 +108,7 @@ function shapes.memory_order(rank) return rank == 4 and NHWC or shapes.dims(1, r
 ---@return integer[]
 function shapes.strides(shape, order)
   order = order or shapes.memory_order(#shape)
-  local strides, step = shapes.filled(#shape, 0), 1
+  local strides, step = shapes.copy(shape), 1
   for i = #order, 1, -1 do
     strides[order[i]] = step
     step = step * shape[order[i]]
@@ -122,14 +126,19 @@ function shapes.row_major(shape) return shapes.strides(shape, shapes.dims(1, #sh
 ---@param strides integer[]
 ---@return integer[]?
 function shapes.order_of(shape, strides)
-  local usual, slots, dims, is_usual = shapes.memory_order(#shape), {}, {}, true
-  for slot, dim in ipairs(usual) do
+  local usual, least, is_usual = shapes.memory_order(#shape), math.huge, true
+  for _, dim in ipairs(usual) do
     if shape[dim] > 1 and strides[dim] ~= 0 then
-      is_usual = is_usual and (#dims == 0 or strides[dims[#dims]] >= strides[dim])
-      slots[#slots + 1], dims[#dims + 1] = slot, dim
+      is_usual, least = is_usual and strides[dim] <= least, strides[dim]
     end
   end
   if is_usual then return nil end
+  local slots, dims = {}, {}
+  for slot, dim in ipairs(usual) do
+    if shape[dim] > 1 and strides[dim] ~= 0 then
+      slots[#slots + 1], dims[#dims + 1] = slot, dim
+    end
+  end
   table.sort(
     dims,
     function(a, b) return strides[a] > strides[b] or strides[a] == strides[b] and a < b end
@@ -158,6 +167,7 @@ end
 ---@param b dnn.Shape
 ---@return dnn.Shape?
 function shapes.broadcast(a, b)
+  if a == b then return a end
   if #a < #b then
     a, b = b, a
   end

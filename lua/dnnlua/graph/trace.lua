@@ -1,7 +1,7 @@
 -- The record of one function being traced. Besides values, it holds what the host has to do around
 -- each run: the Lua state to check, the numbers to feed, the state to change.
 --
--- The functions below also work when nothing is traced, and then act at once. So code that uses
+-- The functions below also work when nothing is traced, and then act eagerly. So code that uses
 -- them needs no second path.
 local Value = require "dnnlua.graph.value"
 local core = require "dnnlua.core"
@@ -29,6 +29,27 @@ local trace = {}
 
 ---@type dnn.Trace?
 trace.active = nil
+
+---@alias dnn.Feed { device: dnn.Device, format: string, provide: fun(): number }
+
+---Something that an eager op has done. It has one of these groups of fields.
+---@class dnn.EagerEvent
+---@field prepared? dnn.EagerProgram that ran on `buffers`
+---@field buffers? dnn.Tensor[]
+---@field feed? dnn.Feed whose number went to `buffer`
+---@field buffer? dnn.Tensor
+---@field kept? dnn.Tensor memory of its own, which its later calls may share
+---@field written? dnn.Tensor memory that it changed in place
+---@field action? fun() that was given to `trace.after`
+
+---While this is a list, it gains what eager ops do.
+---@type dnn.EagerEvent[]?
+trace.log = nil
+
+---@param event dnn.EagerEvent
+function trace.note(event)
+  if trace.log and not trace.active then table.insert(trace.log, event) end
+end
 
 ---@param device dnn.Device
 ---@param precision dnn.Precision
@@ -75,6 +96,7 @@ function trace.after(action)
   if trace.active then
     table.insert(trace.active.after, action)
   else
+    trace.note { action = action }
     action()
   end
 end
@@ -94,6 +116,16 @@ end
 -- Every fed number has eight bytes. A random key uses them all.
 trace.FEED_BYTES = 8
 local FEED_FORMATS = { f32 = "fxxxx", f64 = "d", i32 = "i8" }
+local FEED_SHAPE = { trace.FEED_BYTES }
+
+---New memory that holds a feed's next number.
+---@param feed dnn.Feed
+---@return dnn.Tensor
+function trace.fed_buffer(feed)
+  local buffer = core.empty(feed.device, "u8", FEED_SHAPE)
+  core.write(buffer, feed.format:pack(feed.provide()))
+  return buffer
+end
 
 ---A scalar that the host provides anew for each run, without waiting for the device.
 ---@param device dnn.Device
@@ -106,8 +138,9 @@ function trace.feed(device, dtype, provide)
   if trace.active then
     table.insert(trace.active.feeds, { value = value, format = format, provide = provide })
   else
-    value.buffer = core.empty(device, "u8", { trace.FEED_BYTES })
-    core.write(value.buffer, format:pack(provide()))
+    local feed = { device = device, format = format, provide = provide }
+    value.buffer = trace.fed_buffer(feed)
+    trace.note { feed = feed, buffer = value.buffer }
   end
   return value
 end

@@ -5,6 +5,7 @@ local arguments = require "dnnlua.ops.arguments"
 local core = require "dnnlua.core"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
+local memoise = require "dnnlua.ops.memo"
 local options = require "dnnlua.util.options"
 local public = require "dnnlua.ops.public"
 local random = require "dnnlua.ops.random"
@@ -91,18 +92,38 @@ function create.from_bytes(bytes, shape, settings)
 end
 
 ---@param name string
+---@param fill fun(shape: dnn.Shape, device: dnn.Device, ...: number): dnn.Operand
+---@return fun(sizes: any[], settings?: dnn.CreateOptions, ...: number): dnn.Tensor
+local function making(name, fill)
+  local make = memoise(function(sizes, dtype, device, ...)
+    local shape = arguments.list(name, "count", table.unpack(sizes))
+    return state.wrap(Value.of(fill(shape, device, ...)):cast(dtype):copy(shape), device)
+  end)
+  return function(sizes, settings, ...)
+    local dtype, device = read_options(name, settings)
+    return (make(sizes, dtype, device, ...))
+  end
+end
+
+---@param name string
 ---@param fill fun(shape: dnn.Shape, device: dnn.Device): dnn.Operand
 ---@return fun(...: integer|dnn.Shape|dnn.CreateOptions): dnn.Tensor
 local function filled(name, fill)
+  local make = making(name, fill)
   return function(...)
     local given = { ... }
     local last = given[#given]
     local has_options = type(last) == "table" and (#given > 1 or type(next(last)) == "string")
-    local dtype, device = read_options(name, has_options and table.remove(given) or nil)
-    local shape = arguments.list(name, "count", table.unpack(given))
-    return state.wrap(Value.of(fill(shape, device)):cast(dtype):copy(shape), device)
+    return make(given, has_options and table.remove(given) or nil)
   end
 end
+
+local make_full = making("dnn.full", function(_, _, number) return number end)
+
+local make_range = making(
+  "dnn.range",
+  function(shape, _, first, step) return Value.index(shape, 1):cast "f64" * step + first end
+)
 
 ---Sizes come as arguments or as one list, and options come last.
 create.zeros = filled("dnn.zeros", function() return 0 end)
@@ -123,7 +144,7 @@ create.randn = filled("dnn.randn", random.normal)
 ---@return dnn.Tensor
 function create.full(shape, number, settings)
   if type(number) ~= "number" then options.check("dnn.full", "the fill", number, "number") end
-  return filled("dnn.full", function() return number end)(shape, settings or {})
+  return make_full({ shape }, settings, number)
 end
 
 ---The numbers of `for i = first, last, step`.
@@ -141,8 +162,7 @@ function create.range(first, last, step, settings)
   if not count or count < 1 then
     errors.raise("dnn.range from %s to %s in steps of %s is empty or endless", first, last, step)
   end
-  local function numbers(shape) return Value.index(shape, 1):cast "f64" * step + first end
-  return filled("dnn.range", numbers)({ count }, settings or {})
+  return make_range({ count }, settings, first, step)
 end
 
 public.all(create) -- what follows is not an op

@@ -75,7 +75,7 @@ end
 ---@param lower fun(...: any): dnn.Value, dnn.Backward?
 ---@return fun(...: any): dnn.Tensor
 return function(name, kinds, lower)
-  local function op(...)
+  local evaluate = memoise(function(...)
     local arguments = table.pack(...)
     check_kinds(name, kinds, arguments)
     local values, device = unwrap(name, arguments)
@@ -85,13 +85,17 @@ return function(name, kinds, lower)
     else
       value, backward = lower(table.unpack(values, 1, arguments.n))
     end
-    local result = state.wrap(value, device)
-    if backward and value:is_float() then
-      local call = second_order.call(name, lower, values)
-      state.of(result).cell.is_derived = autograd.record(result, arguments, backward, call)
-    end
+    return state.wrap(value, device), value:is_float() and backward or nil, values
+  end)
+  local keeps_arguments = second_order.keeps_arguments(name)
+  local function op(...)
+    local result, backward, values = evaluate(...)
+    if not backward then return result end
+    local arguments = table.pack(...)
+    if keeps_arguments and not values then values = unwrap(name, arguments) end
+    local call = second_order.call(name, lower, values)
+    state.of(result).cell.is_derived = autograd.record(result, arguments, backward, call)
     return result
   end
-  local quick = memoise(op)
-  return arity.declare(ARITHMETIC[name] and feeding_numbers(quick) or quick, arity.of(lower))
+  return arity.declare(ARITHMETIC[name] and feeding_numbers(op) or op, arity.of(lower))
 end

@@ -1,166 +1,170 @@
--- Lets an eager op that needs no gradient skip its lowering. Each op remembers, for each kind of
--- call, the program that such a call came to, provided that it came to one program over nothing but
--- its arguments. Ops that draw random numbers or check indices do not, so they are always lowered.
+-- Lets an eager op skip its lowering. The first call of each kind is logged, and later ones replay
+-- that log on their own tensors. Calls are of one kind if their arguments differ only in what their
+-- tensors hold, so a lowering must depend on nothing else.
+--
+-- A call's buffers are listed by place: first the tensors among its arguments, and then the memory
+-- that it takes.
+local Template = require "dnnlua.graph.template"
 local autograd = require "dnnlua.tensor.autograd"
 local build = require "dnnlua.compile.build"
 local core = require "dnnlua.core"
-local eager = require "dnnlua.compile.eager"
 local scope = require "dnnlua.util.scope"
 local state = require "dnnlua.tensor.state"
 local trace = require "dnnlua.graph.trace"
 
----@class dnn.Memo
----@field prepared dnn.EagerProgram
----@field sources integer[] for each of the program's buffers, the argument that holds it
----@field result? integer the position of the result among its allocations, unless it is in place
----@field like dnn.TensorState the result's device, dtype and shape
+---One of a program, a number to feed and an action.
+---@class dnn.MemoStep
+---@field prepared? dnn.EagerProgram
+---@field places? integer[] of the program's buffers
+---@field feed? dnn.Feed
+---@field kept? dnn.Tensor the same for every call
+---@field place? integer of what is fed or kept
+---@field action? fun()
 
--- A tree has a level for each argument. These keys cannot be mistaken for one.
-local MEMO, NIL, FLOAT, TEXT, TABLE = {}, {}, {}, {}, {}
+---@class dnn.Memo
+---@field steps dnn.MemoStep[]
+---@field given integer how many of the buffers are arguments
+---@field written integer[] the places of the arguments that it changes
+---@field result integer its place
+---@field like dnn.TensorState the result's device, dtype and shape
+---@field gradient? dnn.Template
 
 -- Each new number is a new kind of call, so an op starts afresh after this many.
 local MOST_KINDS = 512
 
-local tensor_metatable, getmetatable, type = core.tensor_metatable, getmetatable, type
+local signature, state_of = core.signature, state.of
 
----The keys of an argument that is not a tensor. Lua's tables take 1.0 for 1 and -0.0 for 0.
----@param argument any
----@return any key nil if calls with it cannot be remembered
----@return any second_key
-local function keys_of(argument)
-  local kind = type(argument)
-  if argument == nil then return NIL end
-  if kind == "boolean" or math.type(argument) == "integer" then return argument end
-  if kind == "string" then return TEXT, argument end
-  if kind == "number" and argument == argument then
-    return FLOAT, argument == 0 and tostring(argument) or argument
+---Completes a call's signature with what only Lua knows of its tensors.
+---@param key? integer
+---@param tensors dnn.Tensor[]
+---@return integer? key nil if the call must be lowered
+---@return boolean? needs_gradient
+local function identify(key, tensors)
+  if not key then return nil end
+  local is_followed = false
+  for i = 1, #tensors do
+    local own = state_of(tensors[i])
+    if own.strides then key = signature(key, own.cell.buffer) end
+    is_followed = is_followed or own.requires_grad or own.node or own.is_cut
   end
-  if kind ~= "table" or getmetatable(argument) then return nil end
-  local is_described, key, _, buffers, others = pcall(eager.describe, argument)
-  if is_described and not buffers[1] and not others[1] then return TABLE, key end
-end
-
----@param tree table
----@param key any
----@return table
-local function branch(tree, key)
-  tree[key] = tree[key] or {}
-  return tree[key]
-end
-
----Finds the leaf for a call, and replaces the tensors among its arguments by their buffers.
----@param tree table
----@param arguments table
----@param count integer
----@return table? leaf nil if the call must be lowered
-local function find(tree, arguments, count)
-  for i = 1, count do
-    local argument = arguments[i]
-    local key, second_key
-    if getmetatable(argument) == tensor_metatable then
-      local own = state.of(argument)
-      local is_followed = own.requires_grad or own.is_cut or own.node and not own.is_parameter
-      if own.cell.trace or is_followed and autograd.enabled then return nil end
-      key, arguments[i] = own.layout_key or state.layout_key(own), own.cell.buffer
-    else
-      key, second_key = keys_of(argument)
-      if key == nil then return nil end
-    end
-    tree = tree[key] or branch(tree, key)
-    if second_key then tree = tree[second_key] or branch(tree, second_key) end
-  end
-  return tree
+  if is_followed and autograd.enabled then return ~key, true end
+  return key, false
 end
 
 ---@param memo dnn.Memo
----@param arguments table with buffers for tensors
----@return dnn.Tensor? result
-local function replay(memo, arguments)
-  local sources, allocations, like, buffers = memo.sources, memo.prepared.allocations, memo.like, {}
-  for i = 1, #sources do
-    buffers[i] = arguments[sources[i]]
+---@param buffers dnn.Tensor[]
+---@return dnn.Backward
+local function bind_gradient(memo, buffers)
+  local template, saved = memo.gradient, {}
+  ---@cast template -?
+  for i = 1, #template.reads do
+    local place = template.reads[i]
+    -- What users can change is saved as a value, which a write marks as superseded.
+    local is_theirs = place <= memo.given or place == memo.result
+    saved[place] = is_theirs and state.value(buffers[place]):root() or buffers[place]
   end
-  for i = 1, #allocations do
-    buffers[#sources + i] = core.empty(like.device, allocations[i].dtype, allocations[i].shape)
-  end
-  core.run_on(memo.prepared.program, memo.prepared.stand_ins, buffers)
-  return memo.result and state.adopt(buffers[#sources + memo.result], like)
+  return function(dy) return template:gradients(saved, dy) end
 end
 
----The program for `x * x` reads one buffer, so it says nothing about `x * y`.
----@param arguments table with buffers for tensors
----@param count integer
+---Whether the call changes a parameter whose 16-bit copy must change too.
+---@param memo dnn.Memo
+---@param tensors dnn.Tensor[]
 ---@return boolean
-local function has_aliases(arguments, count)
-  for i = 2, count do
-    for earlier = 1, i - 1 do
-      if state.is_tensor(arguments[i]) and arguments[earlier] == arguments[i] then return true end
-    end
+local function writes_twice(memo, tensors)
+  for i = 1, #memo.written do
+    if state_of(tensors[memo.written[i]]).cell.half then return true end
   end
   return false
 end
 
----What the program that has just run can do for later calls.
----@param run dnn.EagerRun
----@param arguments table with buffers for tensors
----@param count integer
+---@param memo dnn.Memo
+---@param buffers dnn.Tensor[] it has the arguments, and gains the rest
+---@return dnn.Tensor result
+---@return dnn.Backward?
+local function replay(memo, buffers)
+  local steps, written, result = memo.steps, memo.written, memo.result
+  for i = 1, #steps do
+    local step = steps[i]
+    if step.prepared then
+      core.run_on(step.prepared.program, step.prepared.stand_ins, buffers, step.places)
+    elseif step.action then
+      step.action()
+    else
+      buffers[step.place] = step.kept or trace.fed_buffer(step.feed)
+    end
+  end
+  for i = 1, #written do
+    state.invalidate(state_of(buffers[written[i]]).cell)
+  end
+  if result > memo.given then state.adopt(buffers[result], memo.like) end
+  return buffers[result], memo.gradient and bind_gradient(memo, buffers)
+end
+
+---@param log dnn.EagerEvent[]
+---@param tensors dnn.Tensor[] among the call's arguments
 ---@param result dnn.Tensor
----@return dnn.Memo|false
-local function learn(run, arguments, count, result)
-  local prepared, buffers = run.prepared, run.buffers
-  local positions, own, given = {}, state.of(result), #buffers - #prepared.allocations
-  for i = 1, count do
-    if state.is_tensor(arguments[i]) then positions[arguments[i]] = i end
-  end
+---@param backward? dnn.Backward
+---@return dnn.Memo|false memo false if the call used memory that a later one would not have
+local function learn(log, tensors, result, backward)
+  local own, places, count = state_of(result), {}, #tensors
   local like = { device = own.device, dtype = own.dtype, shape = own.shape }
-  local memo = { prepared = prepared, sources = {}, like = like }
-  for i, buffer in ipairs(buffers) do
-    if i <= given and not positions[buffer] then return false end
-    if i <= given then memo.sources[i] = positions[buffer] end
-    if i > given and buffer == result then memo.result = i - given end
+  local memo = { steps = {}, given = count, written = {}, like = like }
+  for place = count, 1, -1 do
+    places[tensors[place]], places[state_of(tensors[place]).cell.buffer] = place, place
   end
-  state.layout_key(like)
-  return memo
+  local function add(buffer)
+    count = count + 1
+    places[buffer] = count
+    return count
+  end
+  for _, event in ipairs(log) do
+    if event.prepared then
+      local own_places, given = {}, #event.buffers - #event.prepared.allocations
+      for i, buffer in ipairs(event.buffers) do
+        own_places[i] = i > given and add(buffer) or places[buffer]
+        if not own_places[i] then return false end
+      end
+      table.insert(memo.steps, { prepared = event.prepared, places = own_places })
+    elseif event.action then
+      table.insert(memo.steps, event)
+    elseif not event.written then
+      local place = add(event.buffer or event.kept)
+      table.insert(memo.steps, { feed = event.feed, kept = event.kept, place = place })
+    elseif places[event.written] <= memo.given then
+      table.insert(memo.written, places[event.written])
+    end
+  end
+  memo.result = places[result]
+  if not backward then return memo end
+  memo.gradient = Template.new(own, backward, places)
+  return memo.gradient ~= nil and memo
 end
 
----Whether a write may skip its checks: it changes a plain tensor, from another's memory.
----@param target any
----@param source any
----@return boolean
-local function is_plain_write(target, source)
-  if getmetatable(target) ~= tensor_metatable then return false end
-  local cell = state.of(target).cell
-  local overlaps = getmetatable(source) == tensor_metatable and state.of(source).cell == cell
-  return not (cell.is_derived or cell.half or overlaps)
-end
+---Wraps an op that gives a new tensor and its gradient, or that changes and returns an argument.
+---@param op fun(...: any): dnn.Tensor, dnn.Backward?, ...
+---@return fun(...: any): dnn.Tensor, dnn.Backward?, ... the rest only if it was lowered
+return function(op)
+  local memos, kinds = {}, 0
 
----Wraps an op that gives a new tensor, or one that changes and returns its first argument.
----@param op fun(...: any): dnn.Tensor
----@param is_write? boolean
----@return fun(...: any): dnn.Tensor
-return function(op, is_write)
-  local tree, kinds = {}, 0
+  local function log_call(key, needs_gradient, tensors, ...)
+    local log = {}
+    local _ <close> = scope.set(trace, "log", log)
+    local result, backward = op(...)
+    if kinds == MOST_KINDS then
+      memos, kinds = {}, 0
+    end
+    local memo = learn(log, tensors, result, needs_gradient and backward or nil)
+    memos[key], kinds = memo, kinds + 1
+    return result, backward
+  end
+
   return function(...)
-    if trace.active or build.poisons or is_write and not is_plain_write(...) then return op(...) end
-    local arguments, count = { ... }, select("#", ...)
-    local leaf = find(tree, arguments, count)
-    if not leaf then return op(...) end
-    if leaf[MEMO] then
-      local result = replay(leaf[MEMO], arguments)
-      if is_write then state.invalidate(state.of((...)).cell) end
-      return result or (...)
-    end
-    if leaf[MEMO] == false then return op(...) end
-    kinds = kinds + 1
-    if kinds > MOST_KINDS then
-      tree, kinds = {}, 0
-    end
-    local runs = {}
-    local _ <close> = scope.set(eager, "runs", runs)
-    local result = op(...)
-    if not has_aliases(arguments, count) then
-      leaf[MEMO] = #runs == 1 and learn(runs[1], arguments, count, result)
-    end
-    return result
+    if trace.active or trace.log or build.poisons then return op(...) end
+    local digest, tensors = signature(...)
+    local key, needs_gradient = identify(digest, tensors)
+    local memo = memos[key]
+    if memo and not writes_twice(memo, tensors) then return replay(memo, tensors) end
+    if key and memo == nil then return log_call(key, needs_gradient, tensors, ...) end
+    return op(...)
   end
 end

@@ -50,10 +50,12 @@ end
 ---@param device dnn.Device
 ---@return dnn.Value
 function random.uniform(shape, device)
-  local shard = random.shard
-  -- A rank's samples get the numbers that they would in the whole batch.
-  local before = shard and shape[1] == shard.count and shard.before * shapes.count(shape, 2) or 0
-  local function provide() return random.next_key() + before * STRIDE end
+  local function provide()
+    local shard, key = random.shard, random.next_key()
+    if not shard or shape[1] ~= shard.count then return key end
+    -- A rank's samples get the numbers that they would in the whole batch.
+    return key + shard.before * shapes.count(shape, 2) * STRIDE
+  end
   return Value.random(shape, trace.feed(device, "i32", provide))
 end
 

@@ -2,28 +2,50 @@
 local Value = require "dnnlua.graph.value"
 local arguments = require "dnnlua.ops.arguments"
 local autograd = require "dnnlua.tensor.autograd"
+local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
 local options = require "dnnlua.util.options"
 local public = require "dnnlua.ops.public"
 local shapes = require "dnnlua.graph.shape"
 local state = require "dnnlua.tensor.state"
+local trace = require "dnnlua.graph.trace"
 
 local ops = {}
 
----@param x dnn.Tensor
----@param pick fun(whole: dnn.Value): dnn.Value
----@return dnn.Tensor
-local function share(x, pick)
-  local own = state.of(options.check("slice", "its first argument", x, "tensor"))
-  local slice = state.share(x, pick(state.value(x)))
-  local shape, device = own.shape, own.device
-  autograd.record(
-    slice,
-    table.pack(x),
-    function(dy) return pick(Value.blank(shape, dy.dtype, device):assign(0)):assign(dy) end,
-    { name = "slice" }
-  )
-  return slice
+-- Each row of a set is a kind of call of its own, so the views start afresh after this many.
+local MOST_VIEWS = 4096
+
+---Makes a slice of `x`. Eagerly, it remembers the views that it has worked out.
+---@param pick fun(whole: dnn.Value, ...: any): dnn.Value
+---@return fun(x: dnn.Tensor, ...: any): dnn.Tensor
+local function slicing(pick)
+  local views, count = {}, 0
+  local function find_view(x, own, ...)
+    local key = not trace.active and core.signature(x, own.cell.buffer, ...)
+    if views[key] then return views[key] end
+    local part = pick(state.value(x), ...)
+    local _, strides, offset = part:layout()
+    local view = { shape = part.shape, strides = strides, offset = offset }
+    if count == MOST_VIEWS then
+      views, count = {}, 0
+    end
+    if key then
+      views[key], count = view, count + 1
+    end
+    return view
+  end
+  return function(x, ...)
+    local own = state.of(options.check("slice", "its first argument", x, "tensor"))
+    local slice = state.share(x, find_view(x, own, ...))
+    if not (own.is_cut or autograd.node(x)) then return slice end
+    local shape, device, given = own.shape, own.device, table.pack(...)
+    local function backward(dy)
+      local zeros = Value.blank(shape, dy.dtype, device):assign(0)
+      return pick(zeros, table.unpack(given, 1, given.n)):assign(dy)
+    end
+    autograd.record(slice, table.pack(x), backward, { name = "slice" })
+    return slice
+  end
 end
 
 ---@param x dnn.Value
@@ -63,6 +85,25 @@ local function take_one(x, dim, index)
   return x:view(shape, strides, offset)
 end
 
+local share_range = slicing(
+  function(x, dim, ...) return take_range(x, arguments.dim("slice", dim, #x.shape), { ... }) end
+)
+
+local share_one = slicing(
+  function(x, dim, index) return take_one(x, arguments.dim("select", dim, #x.shape), index) end
+)
+
+local share_entries = slicing(function(x, entries)
+  if #entries > #x.shape then
+    errors.raise("%d indices are too many for %s", #entries, shapes.format(x.shape))
+  end
+  for dim = #entries, 1, -1 do
+    local entry = entries[dim]
+    x = type(entry) == "table" and take_range(x, dim, entry) or take_one(x, dim, entry)
+  end
+  return x
+end)
+
 ---The entries of `dim` from `first` to `last` (by default the end), `step` apart.
 ---@param x dnn.Tensor
 ---@param dim integer
@@ -70,26 +111,14 @@ end
 ---@param last? integer
 ---@param step? integer
 ---@return dnn.Tensor
-function ops.slice(x, dim, first, last, step)
-  return share(
-    x,
-    function(whole)
-      return take_range(whole, arguments.dim("slice", dim, #whole.shape), { first, last, step })
-    end
-  )
-end
+function ops.slice(x, dim, first, last, step) return share_range(x, dim, first, last, step) end
 
 ---One entry of `dim`, without that dimension.
 ---@param x dnn.Tensor
 ---@param dim integer
 ---@param index integer
 ---@return dnn.Tensor
-function ops.select(x, dim, index)
-  return share(
-    x,
-    function(whole) return take_one(whole, arguments.dim("select", dim, #whole.shape), index) end
-  )
-end
+function ops.select(x, dim, index) return share_one(x, dim, index) end
 
 ---`x[{ 2, { 1, 3 }, {} }]`: for each leading dimension, an index or a range.
 ---@param x dnn.Tensor
@@ -100,16 +129,7 @@ function ops.index(x, given)
   for dim, entry in ipairs(given) do
     entries[dim] = type(entry) == "table" and { entry[1], entry[2], entry[3] } or entry
   end
-  return share(x, function(part)
-    if #entries > #part.shape then
-      errors.raise("%d indices are too many for %s", #entries, shapes.format(part.shape))
-    end
-    for dim = #entries, 1, -1 do
-      local entry = entries[dim]
-      part = type(entry) == "table" and take_range(part, dim, entry) or take_one(part, dim, entry)
-    end
-    return part
-  end)
+  return share_entries(x, entries)
 end
 
 return public.all(ops)

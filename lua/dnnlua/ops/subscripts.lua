@@ -86,6 +86,7 @@ end
 ---@param key any
 ---@return dnn.Tensor
 function subscripts.get(x, key)
+  if math.type(key) == "integer" then return slice.index(x, { key }) end
   local entries, has_tensor = read_key(key)
   if not has_tensor then return slice.index(x, entries) end
   local ranges, tensors, first, kept = {}, {}, nil, 0

@@ -25,9 +25,6 @@ local function read_source(name, target, source)
     local from, to = shapes.format(own.shape), shapes.format(target.shape)
     errors.reject(name, "cannot broadcast %s to %s", from, to)
   end
-  if not target.cell.is_parameter and not own.cell.is_parameter and autograd.node(source) then
-    errors.reject(name, "would cut off a gradient; write x = x + y, or pass y:detach()")
-  end
   if own.device ~= target.device and not trace.active then
     source = state.transfer(source, target.device)
   end
@@ -36,41 +33,62 @@ end
 
 ---@param name string
 ---@param x dnn.Tensor
----@param compute fun(old: dnn.Value, own: dnn.TensorState): dnn.Operand
----@return dnn.Tensor x
-local function write(name, x, compute)
-  local own = state.of(options.check(name, "its target", x, "tensor"))
-  if own.cell.is_derived then
+---@param source? any
+local function check_gradients(name, x, source)
+  local cell = state.of(options.check(name, "its target", x, "tensor")).cell
+  if cell.is_derived then
     errors.reject(name, "cannot change a tensor that gradients flow through; write x = x + y")
   end
-  state.update(x, function(old) return old:assign(compute(old, own)) end)
-  return x
+  if cell.is_parameter or not state.is_tensor(source) then return end
+  if not state.of(source).cell.is_parameter and autograd.node(source) then
+    errors.reject(name, "would cut off a gradient; write x = x + y, or pass y:detach()")
+  end
+end
+
+---@param name string
+---@param compute fun(old: dnn.Value, own: dnn.TensorState, ...: any): dnn.Operand
+---@return fun(x: dnn.Tensor, ...: any): dnn.Tensor
+local function writing(name, compute)
+  local write = memoise(function(x, a, b)
+    state.update(x, function(old) return old:assign(compute(old, state.of(x), a, b)) end)
+    return x
+  end)
+  return function(x, a, b)
+    check_gradients(name, x, a)
+    write(x, a, b)
+    return x
+  end
 end
 
 ---@param name string
 ---@param combine fun(old: dnn.Value, other: dnn.Operand): dnn.Operand
 ---@return fun(x: dnn.Tensor, other: dnn.Tensor|number): dnn.Tensor
 local function combining(name, combine)
-  local function op(x, other)
-    return write(name, x, function(old, own)
-      local source = read_source(name, own, other)
-      local new = combine(old, source)
-      local is_whole = name ~= "div_" and type(source) == "number" and source % 1 == 0
-      if
-        name ~= "copy_"
-        and name ~= "fill_"
-        and not old:is_float()
-        and Value.of(new):is_float()
-        and not is_whole
-      then
-        local message = 'would drop the fractions of its result in %s; use :to "f32" first, or //'
-        errors.reject(name, message, old.dtype)
-      end
-      return new
-    end)
-  end
-  return arity.declare(feeding_numbers(memoise(op, true)), 2)
+  local may_truncate = name == "copy_" or name == "fill_"
+  local op = writing(name, function(old, own, other)
+    local source = read_source(name, own, other)
+    local new = combine(old, source)
+    local is_whole = name ~= "div_" and type(source) == "number" and source % 1 == 0
+    if not (may_truncate or old:is_float() or is_whole) and Value.of(new):is_float() then
+      local message = 'would drop the fractions of its result in %s; use :to "f32" first, or //'
+      errors.reject(name, message, old.dtype)
+    end
+    return new
+  end)
+  return arity.declare(feeding_numbers(op), 2)
 end
+
+local clamp = writing("clamp_", function(old, _, low, high) return old:clamp(low, high) end)
+
+local uniform = writing(
+  "uniform_",
+  function(_, own, low, high) return random.uniform(own.shape, own.device) * (high - low) + low end
+)
+
+local normal = writing(
+  "normal_",
+  function(_, own, mean, std) return random.normal(own.shape, own.device) * std + mean end
+)
 
 ---Broadcasts and converts. The source may be on another device.
 ops.copy_ = combining("copy_", function(_, other) return other end)
@@ -97,7 +115,7 @@ function ops.zero_(x) return ops.fill_(x, 0) end
 function ops.clamp_(x, low, high)
   low = options.check("clamp_", "low", low or -math.huge, "number")
   high = options.check("clamp_", "high", high or math.huge, "number")
-  return write("clamp_", x, function(old) return old:clamp(low, high) end)
+  return clamp(x, low, high)
 end
 
 ---Fills with uniform random numbers.
@@ -108,11 +126,7 @@ end
 function ops.uniform_(x, low, high)
   low = options.check("uniform_", "low", low or 0, "number")
   high = options.check("uniform_", "high", high or 1, "number")
-  return write(
-    "uniform_",
-    x,
-    function(_, own) return random.uniform(own.shape, own.device) * (high - low) + low end
-  )
+  return uniform(x, low, high)
 end
 
 ---Fills with normal random numbers.
@@ -123,11 +137,7 @@ end
 function ops.normal_(x, mean, std)
   mean = options.check("normal_", "the mean", mean or 0, "number")
   std = options.check("normal_", "the deviation", std or 1, "amount")
-  return write(
-    "normal_",
-    x,
-    function(_, own) return random.normal(own.shape, own.device) * std + mean end
-  )
+  return normal(x, mean, std)
 end
 
 return public.all(ops)

@@ -12,7 +12,7 @@ local checks = {}
 ---@class dnn.Check
 ---@field note dnn.Tensor 0, or a faulty number plus BIAS
 ---@field explain fun(number: integer): string
----@field place string
+---@field place? string in the program, if it is read later than it runs
 
 -- Makes every faulty number positive, and leaves whole numbers exact in f32.
 local BIAS = 1 << 23
@@ -24,10 +24,11 @@ local unread = {}
 ---@param check dnn.Check
 local function verify(check)
   unread[check] = nil
-  local note = core.to_numbers(state.transfer(check.note, devices.get "cpu"))[1]
+  local note = core.first_number(check.note)
   if note == 0 then return end
   core.write(check.note, ("f"):pack(0))
-  errors.throw { text = check.explain(math.floor(note) - BIAS), place = check.place }
+  local text = check.explain(math.floor(note) - BIAS)
+  errors.throw { text = text, place = check.place or errors.place() }
 end
 
 ---Raises the error of any check that has failed. Waits for the devices that ran one.
@@ -44,20 +45,24 @@ end
 ---@param explain fun(number: integer): string given one of the faulty numbers
 function checks.reject(numbers, is_faulty, explain)
   local device = numbers.device --[[@as dnn.Device]]
-  local check = { note = core.empty(device, "f32", {}), explain = explain, place = errors.place() }
+  local check = { note = core.empty(device, "f32", {}), explain = explain }
   core.write(check.note, ("f"):pack(0))
+  trace.note { kept = check.note }
   local biased = numbers:clamp(1 - BIAS, BIAS) + BIAS
   local worst = is_faulty:where(biased, 0):max(shapes.dims(1, #numbers.shape))
   state.update(
     check.note,
     function(old) return old:reshape(worst.shape):assign(worst:maximum(old)) end
   )
+  if not trace.active then
+    return trace.after(function() verify(check) end)
+  end
   local has_run = false
+  check.place = errors.place()
   trace.after(function()
     -- The first run is checked everywhere, because most faults are in every batch.
     unread[check], has_run = not has_run or not devices.is_gpu(device), true
   end)
-  if not trace.active then verify(check) end
 end
 
 return checks

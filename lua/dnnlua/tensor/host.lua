@@ -10,18 +10,23 @@ local trace = require "dnnlua.graph.trace"
 local host = {}
 
 ---@param tensor dnn.Tensor
----@return dnn.Tensor
-local function on_cpu(tensor)
+local function check_is_readable(tensor)
   if trace.active then
     errors.raise(
       "a tensor cannot be read inside dnn.compile, which runs the function only to trace it; "
         .. "return the tensor and read it outside, or choose between values with where()"
     )
   end
-  local own = state.of(tensor)
-  if own.cell.trace then state.value(tensor) end -- raises, since that trace is over
+  if state.of(tensor).cell.trace then state.value(tensor) end -- raises, since that trace is over
   checks.verify()
-  return devices.is_gpu(own.device) and state.transfer(tensor, devices.get "cpu") or tensor
+end
+
+---@param tensor dnn.Tensor
+---@return dnn.Tensor
+local function on_cpu(tensor)
+  check_is_readable(tensor)
+  if not devices.is_gpu(state.of(tensor).device) then return tensor end
+  return state.transfer(tensor, devices.get "cpu")
 end
 
 ---All elements as one list, in row-major order.
@@ -42,7 +47,8 @@ function host.item(tensor)
   if shapes.count(shape) ~= 1 then
     errors.raise("item needs a tensor of one element, not %s; use totable", shapes.format(shape))
   end
-  return host.numbers(tensor)[1]
+  check_is_readable(tensor)
+  return core.first_number(tensor)
 end
 
 ---Nested tables of numbers, or a number for a tensor without dimensions.

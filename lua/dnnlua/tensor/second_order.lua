@@ -39,17 +39,18 @@ local BILINEAR = set "conv2d conv_transpose2d linear matmul"
 ---@field lower? fun(...: any): dnn.Value, dnn.Backward
 ---@field values? table its arguments, with a value for each tensor
 
+---@param name string
+---@return boolean
+function second_order.keeps_arguments(name) return MAPS[name] or not second_order.LINEAR[name] end
+
 ---What a node keeps of an op's call.
 ---@param name string
 ---@param lower function
----@param values table
+---@param values? table
 ---@return dnn.OpCall
 function second_order.call(name, lower, values)
-  if MAPS[name] then
-    values[1] = nil
-  elseif second_order.LINEAR[name] then
-    return { name = name }
-  end
+  if not second_order.keeps_arguments(name) then return { name = name } end
+  if MAPS[name] then values[1] = nil end
   return { name = name, lower = lower, values = values }
 end
 

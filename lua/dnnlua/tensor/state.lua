@@ -40,9 +40,10 @@ local trace = require "dnnlua.graph.trace"
 ---@field decay_mult? number
 ---@field traced_by? dnn.Trace the trace in which its node was made
 ---@field signature? string
----@field layout_key? string see `state.layout_key`
 
 local state = {}
+
+local getuservalue, setuservalue = debug.getuservalue, debug.setuservalue
 
 ---@param object any
 ---@return boolean
@@ -51,7 +52,7 @@ function state.is_tensor(object) return getmetatable(object) == core.tensor_meta
 ---@param tensor dnn.Tensor
 ---@return dnn.TensorState
 function state.of(tensor)
-  local known = debug.getuservalue(tensor, 1)
+  local known = getuservalue(tensor, 1)
   if known then return known end
   if not state.is_tensor(tensor) then
     errors.raise("expected a tensor and got %s; call methods as x:name()", errors.show(tensor))
@@ -59,22 +60,8 @@ function state.of(tensor)
   local device, dtype, shape, start = core.describe(tensor)
   known = { device = device, dtype = dtype, shape = shape, cell = { buffer = tensor } }
   if start > 0 then known.cell.start = start end
-  debug.setuservalue(tensor, known, 1)
+  setuservalue(tensor, known, 1)
   return known
-end
-
----Text that is the same for tensors that one program can read, each from its cell's buffer.
----@param own dnn.TensorState
----@return string
-function state.layout_key(own)
-  local key = own.device:name() .. own.dtype .. shapes.format(own.shape)
-  if own.cell and own.cell.start then key = key .. "@" .. own.cell.start end
-  if own.strides then
-    local whole = shapes.format(state.of(own.cell.buffer).shape)
-    key = key .. shapes.format(own.strides) .. own.offset .. whole
-  end
-  own.layout_key = key
-  return key
 end
 
 ---Gives new memory its state, without asking the core for it.
@@ -82,14 +69,9 @@ end
 ---@param like dnn.TensorState
 ---@return dnn.Tensor tensor
 function state.adopt(tensor, like)
-  local own = {
-    device = like.device,
-    dtype = like.dtype,
-    shape = like.shape,
-    layout_key = like.layout_key,
-    cell = { buffer = tensor },
-  }
-  return debug.setuservalue(tensor, own, 1)
+  local own =
+    { device = like.device, dtype = like.dtype, shape = like.shape, cell = { buffer = tensor } }
+  return setuservalue(tensor, own, 1)
 end
 
 ---@param cell dnn.Cell
@@ -164,7 +146,7 @@ function state.wrap(value, device)
   end
   local tensor = cell.buffer or core.placeholder()
   local own = { device = device, dtype = value.dtype, shape = value.shape, cell = cell }
-  debug.setuservalue(tensor, own, 1)
+  setuservalue(tensor, own, 1)
   return tensor
 end
 
@@ -188,11 +170,10 @@ end
 
 ---A tensor that shares memory with `tensor`.
 ---@param tensor dnn.Tensor
----@param view dnn.Value a view of what it holds
+---@param view { shape: dnn.Shape, strides: integer[], offset: integer } into its cell's memory
 ---@return dnn.Tensor
 function state.share(tensor, view)
-  local own = state.of(tensor)
-  local _, strides, offset = view:layout()
+  local own, strides, offset = state.of(tensor), view.strides, view.offset
   local slice = own.cell.buffer
       and core.view {
         buffer = own.cell.buffer,
@@ -202,7 +183,7 @@ function state.share(tensor, view)
         offset = offset * shapes.BYTES[own.dtype] --[[@as integer]],
       }
     or core.placeholder()
-  debug.setuservalue(slice, {
+  setuservalue(slice, {
     device = own.device,
     dtype = own.dtype,
     shape = view.shape,
@@ -249,7 +230,10 @@ function state.update(tensor, change)
     cell.is_private = true
   end
   local version = change(state.value(tensor))
-  if not trace.active then build.now(own.device, { version }, true) end
+  if not trace.active then
+    build.now(own.device, { version }, true)
+    trace.note { written = cell.buffer }
+  end
   state.advance(cell, version)
   if cell.is_parameter and trace.depend(function() return cell.half end) then
     state.update(cell.half, function(old) return old:assign(version) end)

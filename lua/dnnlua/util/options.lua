@@ -166,6 +166,8 @@ end
 ---@param kind dnn.Kind
 ---@return T
 function options.check(owner, name, value, kind)
+  local rule = KINDS[kind]
+  if rule and rule[2](value) then return normalized(rule, value) end
   local wanted = {}
   if type(kind) == "table" then
     for i, choice in ipairs(kind) do
@@ -209,6 +211,10 @@ local function suggest(key, names)
   return names[1] and "its options are " .. table.concat(names, ", ") or "it has none"
 end
 
+---The names of each spec's options in order, since ops read theirs on every call.
+---@type table<table, string[]>
+local NAMES = setmetatable({}, { __mode = "k" })
+
 ---Checks `given` against `spec`, and returns a copy with the defaults filled in.
 ---@param owner string the function whose options they are
 ---@param given? table
@@ -216,12 +222,13 @@ end
 ---@return table
 function options.read(owner, given, spec)
   if given == nil then given = {} end
-  local names, result = options.sorted_keys(spec), {}
+  NAMES[spec] = NAMES[spec] or options.sorted_keys(spec)
+  local names, result = NAMES[spec], {}
   if type(given) ~= "table" then
     local message = "%s takes a table of options, not %s; %s"
     errors.raise(message, owner, errors.show(given), suggest(nil, names))
   end
-  for _, key in ipairs(options.sorted_keys(given)) do
+  for key in pairs(given) do
     if not spec[key] then
       local facts = { kind = "unknown option", owner = owner, option = key }
       errors.fail(facts, "%s has no option %s; %s", owner, errors.show(key), suggest(key, names))

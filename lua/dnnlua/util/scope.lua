@@ -2,15 +2,17 @@
 
 local scope = {}
 
+local RESTORING = { __close = function(saved) saved[1][saved[2]] = saved[3] end }
+
 ---Sets `object[key]` until the result is closed: `local _ <close> = scope.set(object, key, value)`.
 ---@param object table
 ---@param key any
 ---@param value any
 ---@return table
 function scope.set(object, key, value)
-  local before = object[key]
+  local saved = { object, key, object[key] }
   object[key] = value
-  return setmetatable({}, { __close = function() object[key] = before end })
+  return setmetatable(saved, RESTORING)
 end
 
 ---Calls `action` when the result is closed: `local _ <close> = scope.defer(action)`.

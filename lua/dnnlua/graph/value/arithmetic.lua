@@ -16,8 +16,8 @@ local function promote(inputs, first)
   local dtype, most = nil, -1
   for i = first, #inputs do
     local input = inputs[i]
-    if input:is_float() then
-      local count = input.kind == "constant" and 0 or input:count()
+    if shapes.IS_FLOAT[input.dtype] then
+      local count = input.kind == "constant" and 0 or shapes.count(input.shape)
       if count > most then
         dtype, most = input.dtype, count
       elseif count == most and dtype ~= input.dtype then
@@ -45,15 +45,29 @@ local KEEPS_INTEGERS = set "add sub mul neg abs max min select floor trunc"
 ---@param value dnn.Value
 ---@return dnn.Value
 local function in_order_of_inputs(value)
-  for _, input in ipairs(value.inputs) do
+  local inputs, shape = value.inputs, value.shape
+  for i = 1, #inputs do
+    local input = inputs[i]
     local is_generated = input.kind == "index" or input.kind == "random" or input.takes_any_order
-    if not is_generated and shapes.equal(input.shape, value.shape) then
-      value.order = input.order
+    if not is_generated and shapes.equal(input.shape, shape) then
+      if input.order then value.order = input.order end
       return value
     end
   end
   value.takes_any_order = true
   return value
+end
+
+---@param fn string
+---@param inputs dnn.Value[]
+---@param shape dnn.Shape
+---@param dtype dnn.Dtype
+---@return dnn.Value
+local function new_map(fn, inputs, shape, dtype)
+  local value = Value.room()
+  value.kind, value.fn, value.inputs, value.shape, value.dtype = "map", fn, inputs, shape, dtype
+  if GIVES_MASK[fn] then value.is_mask = true end
+  return Value.new(value)
 end
 
 ---@param fn string a function of core/tensor/scalar.h
@@ -62,25 +76,18 @@ end
 local function map(fn, ...)
   local inputs, shape = { ... }, SCALAR
   for i = 1, #inputs do
-    inputs[i] = Value.of(inputs[i])
-    local wider = shapes.broadcast(shape, inputs[i].shape)
+    local input = Value.of(inputs[i])
+    local wider = shapes.broadcast(shape, input.shape)
     if not wider then
-      local a, b = shapes.format(shape), shapes.format(inputs[i].shape)
+      local a, b = shapes.format(shape), shapes.format(input.shape)
       errors.reject(fn, "cannot combine %s with %s: from the right, sizes must match or be 1", a, b)
     end
-    shape = wider --[[@as dnn.Shape]]
+    inputs[i], shape = input, wider --[[@as dnn.Shape]]
   end
   local dtype = GIVES_MASK[fn] and "u8"
     or promote(inputs, fn == "select" and 2 or 1)
     or (KEEPS_INTEGERS[fn] and "i32" or "f32")
-  return in_order_of_inputs(Value.new {
-    kind = "map",
-    fn = fn,
-    inputs = inputs,
-    shape = shape,
-    dtype = dtype,
-    is_mask = GIVES_MASK[fn],
-  })
+  return in_order_of_inputs(new_map(fn, inputs, shape, dtype))
 end
 
 Value.map = map
@@ -143,8 +150,7 @@ function Value:clamp(low, high) return self:maximum(low):minimum(high) end
 ---@param dtype? dnn.Dtype
 ---@return dnn.Value
 function Value:copy(shape, dtype)
-  shape, dtype = shape or self.shape, dtype or self.dtype
-  return Value.new { kind = "map", fn = "copy", inputs = { self }, shape = shape, dtype = dtype }
+  return new_map("copy", { self }, shape or self.shape, dtype or self.dtype)
 end
 
 ---@param shape dnn.Shape
@@ -247,6 +253,7 @@ end
 ---@param shape dnn.Shape
 ---@return dnn.Value
 function Value:sum_to(shape)
+  if shapes.equal(shape, self.shape) then return self end
   local full = self:expand(shapes.broadcast(self.shape, shape) --[[@as dnn.Shape]])
   local dims = {}
   for dim, size in ipairs(full.shape) do

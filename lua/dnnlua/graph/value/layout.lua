@@ -34,6 +34,7 @@ function Value:root() return self.kind == "view" and self.inputs[1] or self end
 ---@param value dnn.Value
 ---@return dnn.Value
 local function underlying(value)
+  if value.fn ~= "copy" then return value end
   local source, strides, offset = value:original():layout()
   local lasts = source.kind == "map" or source.kind == "fold" or source.kind == "result"
   if source == value or not lasts or source.base or value.pinned or offset ~= 0 then
@@ -159,6 +160,7 @@ end
 ---since primitives count on aligned memory.
 ---@return dnn.Value
 function Value:dense()
+  if self.kind == "buffer" and not self.order then return self end
   local source = self:original()
   local _, strides, offset = source:layout()
   local is_dense = offset == 0

@@ -79,21 +79,30 @@ local last_id = 0
 ---@type dnn.Site
 Value.current_site = {}
 
+---An empty table that a value's fields fit in without its having to grow.
+---@return table
+function Value.room()
+  -- stylua: ignore
+  return { kind = nil, shape = nil, dtype = nil, inputs = nil, device = nil, id = nil, stage = nil, site = nil, fn = nil }
+end
+
 ---Completes a table that has a kind, a shape and a dtype.
 ---@param value table
 ---@return dnn.Value
 function Value.new(value)
   last_id = last_id + 1
-  value.id, value.inputs, value.stage = last_id, value.inputs or NONE, 0
-  value.site = Value.current_site
-  for _, input in ipairs(value.inputs) do
-    value.device = value.device or input.device
-    value.stage = math.max(value.stage, input.stage)
+  local kind, inputs, device, stage = value.kind, value.inputs or NONE, value.device, 0
+  for i = 1, #inputs do
+    local input = inputs[i]
+    device = device or input.device
+    if input.stage > stage then stage = input.stage end
   end
-  if #value.inputs > 0 and value.kind ~= "map" and value.kind ~= "random" then
-    local of_memory = value.kind == "view" and value.inputs[1].kind ~= "map"
-    if not (of_memory or value.is_lane_fold) then value.stage = last_id end
+  if inputs[1] and kind ~= "map" and kind ~= "random" then
+    local of_memory = kind == "view" and inputs[1].kind ~= "map"
+    if not (of_memory or value.is_lane_fold) then stage = last_id end
   end
+  value.id, value.inputs, value.stage, value.site = last_id, inputs, stage, Value.current_site
+  if device then value.device = device end
   return setmetatable(value, Value)
 end
 
