@@ -7,47 +7,70 @@
 --   local score, model = finetune { model = "timm/resnet18.a1_in1k", data = "pets", epochs = 5 }
 local dnn = require "dnnlua"
 local arguments = require "dnnlua.cli.arguments"
+local output = require "dnnlua.cli.output"
 
 local aug = dnn.data.augment
 
-local OPTIONS = {
-  arguments.MODEL,
-  {
-    "data",
-    "string",
-    required = true,
-    help = "class folders, with or without train/ and val/; a list; an LMDB",
-  },
-  {
-    "task",
-    { "classify", "multilabel", "regress" },
-    "classify",
-    help = "one label, several, or numbers",
-  },
-  { "label_column", "words|string", help = "a CSV's columns of targets, joined by commas" },
-  { "group_column", "string", help = "its column of patients or the like, which no split divides" },
-  { "path_column", "string", help = "its column of images" },
-  { "root", "string", help = "the folder of a list's images" },
+---@param text string
+---@return string|integer|false column its heading or its number; "none" gives false
+local function read_column(text) return text ~= "none" and (arguments.to.count(text) or text) end
+
+---@param text string
+---@return (number[]|string)? range
+---@return string? problem
+local function read_range(text)
+  local low, high = text:match "^(.-),(.*)$"
+  if tonumber(low or "") and tonumber(high) then return { tonumber(low), tonumber(high) } end
+  if text == "auto" then return text end
+  return nil, ('"%s" is not LOW,HIGH or auto'):format(text)
+end
+
+-- These go to dnn.models.open_data.
+-- stylua: ignore
+local READING = {
   { "val", "string", excludes = "val_share", help = "the set that chooses the best weights" },
   { "test", "string", help = "a set that chooses nothing, and is scored at the end" },
-  { "size", "size", help = "the input, as SIDE or WIDTHxHEIGHT (default: the model's)" },
-  {
-    "channels",
-    "count",
-    help = "of the images, such as 4 for colour and depth (default: the model's)",
-  },
-  { "epochs", "count", 10, help = "passes over the data" },
-  {
-    "metric",
-    "string",
-    help = "the figure that chooses the weights, such as auc (default: the task's)",
-  },
+  { "label_column", "words|string|count", help = "a CSV's columns of targets, joined by commas" },
+  { "group_column", "string|count|boolean", convert = read_column,
+    help = "its column of patients or the like, which no split divides; or none" },
+  { "path_column", "string|count", convert = read_column, help = "its column of images" },
+  { "split_column", "string|count|boolean", convert = read_column,
+    help = "its column that says train, val or test; or none" },
+  { "root", "string", help = "the folder of a list's images" },
+  { "labels", "string", help = "the labels' file, for a file of IDX images" },
+  { "encoding", "string", help = "of a list or of --classes, unless it is UTF-8" },
+  { "skip_bad", "boolean", help = "leave out and count what cannot be read" },
+  { "channels", "count", help = "of the images, such as 4 for colour and depth (default: the model's)" },
+  { "short_side", "count", help = "scale images to this as they are read, so that large ones fit in memory" },
+  { "range", "table|string|boolean", convert = read_range,
+    help = "the 16-bit levels that become black and white, as LOW,HIGH (default: auto)" },
+  { "alpha", { "white", "drop" }, help = "what becomes of transparency (default: white)" },
+  { "exif", { "all", "jpeg" }, help = "the files that are turned upright (default: all)" },
+  { "raw_order", { "rgb", "bgr" }, help = "of the colours in an LMDB's raw Datums" },
+}
+
+-- stylua: ignore
+local OPTIONS = {
+  { "data", "string", required = true,
+    help = "class folders, a CSV or list, an LMDB, or images with masks or boxes" },
+  { "task", "string|table", help = "classify, multilabel, regress, segment or detect (default: the data's)" },
+  { "model", "string|table",
+    help = "a name such as timm/resnet18.a1_in1k, a run's folder, a file or a prototxt (default: the task's)" },
+  { table.unpack(arguments.MODEL, 2) },
+  READING,
+  { "stream", "boolean", help = "read the images in every epoch, even if they fit in memory" },
+  { "val_share", "fraction", help = "held out if there is no val set (default: 0.15)" },
+  { "folds", "count", excludes = "patience", help = "also cross-validate, over so many folds" },
+  { "metric", "string", help = "the figure that chooses the weights, such as auc (default: the task's)" },
   { "patience", "count", help = "stop after so many epochs without a better score" },
-  { "batch_size", "count", 32, flag = "--batch", help = "images in a step" },
-  { "lr", "positive", help = "AdamW's peak rate (default: a hundredth of the weights' size)" },
-  { "head_lr_mult", "amount", 5, help = "the head's rate, in units of that" },
-  { "layer_decay", "fraction", 1, help = "each block's rate, in units of the next block's" },
-  { "weight_decay", "amount", 0.05, help = "of filters" },
+  { "size", "size", help = "the input, as SIDE or WIDTHxHEIGHT (default: the model's)" },
+  { "epochs", "count", help = "passes over the data (default: 10, or the task's)" },
+  { "batch_size", "count", flag = "--batch", help = "images in a step (default: 32, or the task's)" },
+  { "lr", "positive", help = "AdamW's peak rate (default: by the model's family and its weights' size)" },
+  { "head_lr_mult", "amount", help = "the head's rate, in units of that (default: the family's)" },
+  { "layer_decay", "fraction", help = "each block's rate, in units of the next block's (likewise)" },
+  { "drop_path", "fraction", help = "how often the last block is skipped in training (likewise)" },
+  { "weight_decay", "amount", help = "of filters (default: 0.05)" },
   { "freeze", "words|string", help = "layers to leave alone: paths or globs, joined by commas" },
   { "head_only", "boolean", false, excludes = "freeze", help = "leave all alone but the head" },
   { "lora", "count", excludes = "head_only", help = "train adapters of this rank, and the head" },
@@ -55,23 +78,25 @@ local OPTIONS = {
   { "flip", "boolean", true, help = "never mirror images" },
   { "crop", "boolean", true, help = "stretch whole images" },
   { "balance", "boolean", false, help = "show rare classes as often as common ones" },
-  { "val_share", "fraction", help = "held out if there is no val set (default: 0.15)" },
-  { "encoding", "string", help = "of a list or of --classes, unless it is UTF-8" },
-  { "skip_bad", "boolean", help = "leave out and count what cannot be read" },
   { "seed", "integer", 0, help = "of the head, the split and the order" },
   { "restart", "boolean", help = "start afresh, in place of the run that is in the folder" },
 }
+
+-- What is used where the user, the task and the model's family all say nothing.
+local DEFAULTS = {
+  epochs = 10,
+  batch_size = 32,
+  relative_rate = 0.01,
+  head_lr_mult = 5,
+  layer_decay = 1,
+  weight_decay = 0.05,
+}
+local DEFAULT_MODEL = "timm/vit_small_patch16_224.augreg_in21k_ft_in1k"
 
 local VAL_SHARE = 0.15
 local CROP_AREA = { 0.7, 1 } -- of an image in training
 local CROP_SIDE = 0.875 -- of a held-out image's short side
 local MOST_IMBALANCE = 2 -- of the commonest class over the rarest, for accuracy to be a fair score
--- stylua: ignore
-local BETTER = { -- A task knows this of its own metric.
-  accuracy = "higher", balanced_accuracy = "higher", top5 = "higher", auc = "higher",
-  mean_ap = "higher", mean_auc = "higher", r2 = "higher", mae = "lower", rmse = "lower",
-}
-local RELATIVE_RATE = 0.01
 local RENEWALS, MOST_MOMENTUM = 2, 0.7 -- of batch norm's statistics in an epoch
 local WARM_UP, AVERAGED = 0.1, 0.03 -- parts of the run
 
@@ -80,6 +105,15 @@ local WARM_UP, AVERAGED = 0.1, 0.03 -- parts of the run
 ---@param ... any
 local function say(settings, format, ...)
   if not settings.quiet then io.stderr:write("dnnlua: " .. format:format(...) .. "\n") end
+end
+
+---Fills in what the user has left out. A task that cannot bear crops or flips turns them off.
+---@param settings table
+---@param defaults table
+local function fill_in(settings, defaults)
+  for name, value in pairs(defaults) do
+    if settings[name] == nil or value == false then settings[name] = value end
+  end
 end
 
 ---A model that is given by its name starts without the rates and the freezing of its last job.
@@ -115,66 +149,61 @@ local function describe_origin(model, source)
   return { model = source:match "([^/]*)/*$", size_of_weights = size }
 end
 
----@param model dnn.Model
----@param path string
 ---@param settings table
----@param classes? string[]|string
----@return dnn.Dataset
----@return dnn.Dataset? held_out
-local function open_set(model, path, settings, classes)
-  return dnn.models.open_data(model, path, {
-    resize = false,
-    mean = settings.mean,
-    std = settings.std,
-    classes = classes,
-    channels = settings.channels,
-    encoding = settings.encoding,
-    skip_bad = settings.skip_bad,
-    task = settings.task,
-    label_column = settings.label_column,
-    path_column = settings.path_column,
-    group_column = settings.group_column,
-    root = settings.root,
-  })
-end
-
----Opens a set that is only scored. It must be one set, with the training set's classes.
----@param model dnn.Model
----@param path string
----@param settings table
----@param train dnn.Dataset
----@return dnn.Dataset
-local function open_held_out(model, path, settings, train)
-  local set, second = open_set(model, path, settings, train.classes or train.target_names)
-  if second then error(path .. " holds two sets; name the one to score", 0) end
-  return set
-end
-
----@param model dnn.Model
----@param settings table
----@return dnn.Dataset train
----@return dnn.Dataset val
-local function open_data(model, settings)
-  local train, val = open_set(model, settings.data, settings, settings.classes)
-  if settings.val and val then
-    error(
-      settings.data .. " has a val set of its own; leave out --val, or name its training set",
-      0
-    )
+---@return dnn.Task
+local function choose_task(settings)
+  if settings.task then return dnn.task.get(settings.task) end
+  local columns = {}
+  for name in
+    ("root encoding classes path_column label_column split_column group_column"):gmatch "%S+"
+  do
+    columns[name] = settings[name]
   end
-  if settings.val then val = open_held_out(model, settings.val, settings, train) end
-  if train.target_names then
-    say(settings, "the targets are %s", table.concat(train.target_names, ", "))
-  elseif #train.classes < 2 then
+  return dnn.task.of_data(settings.data, columns)
+end
+
+---@param model dnn.Model
+---@param settings table
+---@return { train: dnn.Dataset, val: dnn.Dataset, test: dnn.Dataset?, whole: dnn.Dataset } sets
+local function open_data(model, settings)
+  local reading = { resize = false, task = settings.task, classes = settings.classes }
+  reading.mean, reading.std = settings.mean, settings.std
+  for _, option in ipairs(READING) do
+    reading[option[1]] = settings[option[1]]
+  end
+  if settings.stream then fill_in(reading, { resident = false }) end
+  local whole, val, test = dnn.models.open_data(model, settings.data, reading)
+  if whole.targets == "label" and #whole.classes < 2 then
     error(settings.data .. " has one class, and a classifier needs two", 0)
   end
+  local sets = { train = whole, val = val, test = test, whole = whole }
   if val and settings.val_share then
     say(settings, "%s has a val set of its own, so no share is held out", settings.data)
   elseif not val then
-    train, val = train:split { share = settings.val_share or VAL_SHARE, seed = settings.seed }
-    say(settings, "%s has no val set, so %d of its images are held out", settings.data, #val)
+    sets.train, sets.val =
+      whole:split { share = settings.val_share or VAL_SHARE, seed = settings.seed }
+    say(settings, "%s has no val set, so %d of its images are held out", settings.data, #sets.val)
   end
-  return settings.balance and train:balance() or train, val
+  return sets
+end
+
+---@param sets table
+---@param settings table
+local function tell_what_was_understood(sets, settings)
+  local names = sets.train.classes or sets.train.target_names
+  local listed = table.concat(names, ", ", 1, math.min(#names, 10)) .. (names[11] and ", ..." or "")
+  local kind = sets.train.classes and "classes" or "targets"
+  say(settings, "the task is %s, and the %s are %s (%d)", settings.task.name, kind, listed, #names)
+  local counts = ("%s images train, %s choose the weights"):format(
+    output.commas(#sets.train),
+    output.commas(#sets.val)
+  )
+  say(
+    settings,
+    sets.test and "%s, and %s test them" or "%s",
+    counts,
+    output.commas(#(sets.test or {}))
+  )
 end
 
 ---@param size integer[] { height, width }
@@ -199,14 +228,26 @@ local function scoring_steps(size, settings)
   return { resize, aug.center_crop { size = size } }
 end
 
+---@param sets table its `train`, `val` and `test` get their steps
+---@param settings table
+local function augment(sets, settings)
+  local size = settings.size
+  local training, scoring = training_steps(size, settings), scoring_steps(size, settings)
+  if settings.task.augment then
+    training, scoring = settings.task.augment(size, settings, sets.train)
+  end
+  if settings.balance then sets.train:balance() end
+  sets.train:augment(training)
+  sets.val:augment(scoring)
+  if sets.test then sets.test:augment(scoring) end
+end
+
 ---Chooses which layers learn, and how fast.
 ---@param model dnn.Model
----@param head string its path
+---@param head string|string[] its paths
 ---@param settings table
 local function set_rates(model, head, settings)
-  model
-    :set_multipliers { only = head, lr_mult = settings.head_lr_mult }
-    :decay_rates(settings.layer_decay)
+  model:set_multipliers { only = head, lr_mult = settings.head_lr_mult }
   for _, parameter in ipairs(model:parameters()) do
     local is_filter = parameter:dim() == 2 or parameter:dim() == 4 -- not a bias, a norm or a token
     if not is_filter then parameter.decay_mult = 0 end
@@ -220,15 +261,16 @@ end
 ---Adam moves a weight by about its rate, whatever its size, and sizes differ tenfold between one
 ---pretraining and another. So the default goes with the middle one of the layers' sizes.
 ---@param model dnn.Model
+---@param share number of that size
 ---@return number
-local function default_rate(model)
+local function default_rate(model, share)
   local sizes = {}
   for _, parameter in ipairs(model:parameters()) do
     local weights = parameter:dim() > 1 and parameter:detach():to "cpu"
     sizes[#sizes + 1] = weights and weights:norm():item() / math.sqrt(weights:numel()) or nil
   end
   table.sort(sizes)
-  local rate = tonumber(("%.1e"):format(RELATIVE_RATE * sizes[#sizes // 2 + 1])) or 0
+  local rate = tonumber(("%.1e"):format(share * sizes[#sizes // 2 + 1])) or 0
   if rate <= 0 then error("most of the model's weights are 0; give it --weights", 0) end
   return rate
 end
@@ -238,7 +280,19 @@ end
 ---@param settings table
 ---@return string? metric unless it is the task's own
 local function choose_metric(val, settings)
-  if settings.metric or val.targets ~= "label" then return settings.metric end
+  local known = settings.task.metrics
+  if settings.metric and not (known[settings.metric] or settings.metric == "loss") then
+    local names = { "loss" }
+    for name in pairs(known) do
+      table.insert(names, name)
+    end
+    table.sort(names)
+    local message = 'the task %s has no metric "%s"; choose among %s'
+    error(message:format(settings.task.name, settings.metric, table.concat(names, ", ")), 0)
+  end
+  if settings.metric or not (val.targets == "label" and known.balanced_accuracy) then
+    return settings.metric
+  end
   local counts, least, most = {}, math.huge, 0
   for _, label in ipairs(val:labels():totable()) do
     counts[label] = (counts[label] or 0) + 1
@@ -251,75 +305,163 @@ local function choose_metric(val, settings)
   return "balanced_accuracy"
 end
 
----@param model dnn.Model
----@param train dnn.Dataset
----@param val dnn.Dataset
+---@param backbone dnn.Model
+---@param sets table
 ---@param settings table
----@param origin? table
----@return dnn.Score score of the best weights
-local function train_model(model, train, val, settings, origin)
-  local batch = math.min(settings.batch_size, #train)
-  local steps = #train // batch * settings.epochs
+---@return dnn.Model model with its new head and its rates
+local function adapt(backbone, sets, settings)
+  if settings.drop_path then dnn.models.set_drop_path(backbone, settings.drop_path) end
+  backbone:decay_rates(settings.layer_decay)
+  local head, model =
+    dnn.models.adapt(backbone, sets.val, { task = settings.task, train = sets.train })
+  settings.lr = settings.lr or default_rate(model, settings.relative_rate)
+  if settings.lora then dnn.models.add_lora(model, settings.lora):unfreeze { only = head } end
+  set_rates(model, head, settings)
+  return model
+end
+
+---@param model dnn.Model
+---@param sets table
+---@param settings table
+---@param run table the Solver's options that differ between the run and its folds
+local function train(model, sets, settings, run)
+  local batch = math.min(settings.batch_size, #sets.train)
+  local epoch_steps = #sets.train // batch
+  local steps = epoch_steps * settings.epochs
   -- At their usual pace, the statistics would still be the old images' when a short epoch ends.
-  model:hasten_batch_norm(math.min(RENEWALS / (#train // batch), MOST_MOMENTUM))
+  model:hasten_batch_norm(math.min(RENEWALS / epoch_steps, MOST_MOMENTUM))
   local rate =
     dnn.schedule.warmup(dnn.schedule.cosine(settings.lr), { steps = math.ceil(WARM_UP * steps) })
-  local metric = choose_metric(val, settings)
-  local solver = dnn.Solver {
+  local cached = settings.head_only
+    and dnn.models.cache_features(model, sets.train, sets.val, { batch_size = batch })
+  if cached then
+    say(settings, "only the head learns, so the features have been computed once")
+  elseif settings.head_only and settings.crop and not settings.task.build then
+    say(settings, "with --no-crop, the frozen features would be computed only once")
+  end
+  fill_in(run, cached or { train = sets.train, test = sets.val })
+  fill_in(run, {
     net = model,
-    train = train,
-    test = val,
+    task = settings.task,
     batch_size = batch,
     epochs = settings.epochs,
     optimizer = dnn.optim.AdamW(model, { lr = rate, weight_decay = settings.weight_decay }),
     average = 1 - 1 / math.max(AVERAGED * steps, 2),
-    keep = "best",
-    metric = metric,
-    better = BETTER[metric],
-    patience = settings.patience,
+    metric = settings.metric,
+    better = settings.task.metrics[settings.metric],
     seed = settings.seed,
-    out = settings.out,
-    recipe = origin,
     restart = settings.restart,
     quiet = settings.quiet,
-  }
-  solver:run()
-  return dnn.evaluate(model, val, { batch_size = batch })
+  })
+  dnn.Solver(run):run()
+end
+
+---@param settings table
+---@param name string
+---@param score dnn.Score|dnn.PooledScore
+local function save_per_image(settings, name, score)
+  if settings.out and score.per_image and dnn.ranks.rank == 0 then
+    output.write(("%s/%s-predictions.csv"):format(settings.out, name), output.csv(score.per_image))
+  end
+end
+
+---Trains a copy of the backbone for each fold. A fold keeps its last weights, so that the images
+---which it holds out choose nothing.
+---@param backbone dnn.Model
+---@param folds table[]
+---@param settings table
+---@param origin? table
+---@return dnn.PooledScore
+local function cross_validate(backbone, folds, settings, origin)
+  local scores = {}
+  for i, sets in ipairs(folds) do
+    say(settings, "fold %d of %d holds out %s images", i, #folds, output.commas(#sets.val))
+    dnn.seed(settings.seed + i)
+    augment(sets, settings)
+    local model = adapt(backbone:clone(), sets, settings)
+    local out = settings.out and ("%s/fold-%d"):format(settings.out, i)
+    train(model, sets, settings, { keep = "last", out = out, checkpoints = 1, recipe = origin })
+    scores[i] =
+      dnn.evaluate(model, sets.val, { batch_size = settings.batch_size, per_image = true })
+  end
+  return dnn.task.pool(settings.task, scores)
+end
+
+---@param given table
+---@return table settings with the task and the model
+local function read_settings(given)
+  local settings =
+    arguments.check("finetune", given, { OPTIONS, { "out", "string" }, { "quiet", "boolean" } })
+  if arguments.same_file(settings.data, settings.out) then
+    error("--out is the data's folder; give the run one of its own", 0)
+  elseif settings.weights and not settings.model then
+    error("--weights needs the --model that they are for", 0)
+  end
+  if settings.group_column == nil then settings.group_column = true end
+  settings.task = choose_task(settings)
+  if not settings.model then
+    settings.model = settings.task.default_model or DEFAULT_MODEL
+    say(settings, "the model is %s; --model names another", settings.model)
+  end
+  return settings
+end
+
+---Gives the sets their augmentation, and the settings their defaults.
+---@param backbone dnn.Model
+---@param sets table
+---@param settings table
+local function settle_recipe(backbone, sets, settings)
+  local recipe = settings.task.recipe or {}
+  fill_in(settings, type(recipe) == "function" and recipe(sets.train, backbone) or recipe)
+  fill_in(settings, { size = { table.unpack(backbone.input_shape, 2) } })
+  augment(sets, settings)
+  -- Release 0.1.0 had one recipe for all families, and its runs go on with that.
+  local is_older = settings.out
+    and not settings.restart
+    and dnn.data.match_run(settings.out, sets.train, sets.val, sets.test)
+  local family = is_older and {} or dnn.models.recipe(backbone)
+  if settings.head_only or settings.lora then family = {} end
+  fill_in(settings, family)
+  fill_in(settings, DEFAULTS)
+  settings.metric = choose_metric(sets.val, settings)
 end
 
 ---@param given table
 ---@return dnn.Score score of the weights that were kept, on the held-out set
 ---@return dnn.Model model
 ---@return dnn.Score? test_score
+---@return dnn.PooledScore? folds_score
 local function finetune(given)
-  local settings =
-    arguments.check("finetune", given, { OPTIONS, { "out", "string" }, { "quiet", "boolean" } })
-  if arguments.same_file(settings.data, settings.out) then
-    error("--out is the data's folder; give the run one of its own", 0)
-  end
-  if settings.task == "regress" then -- A number may be a size or a place, which these would change.
-    settings.flip, settings.crop = false, false
-  end
+  local settings = read_settings(given)
   dnn.seed(settings.seed)
-  local model = load_model(settings)
-  local origin = type(settings.model) == "string" and describe_origin(model, settings.model) or nil
-  local train, val = open_data(model, settings)
-  local test = settings.test and open_held_out(model, settings.test, settings, train)
-  local size = settings.size or { table.unpack(model.input_shape, 2) }
-  train:augment(training_steps(size, settings))
-  val:augment(scoring_steps(size, settings))
-  if test then test:augment(scoring_steps(size, settings)) end
-  if settings.out and not settings.restart then
-    dnn.data.match_run(settings.out, train, val, test)
+  local backbone = load_model(settings)
+  local origin = type(settings.model) == "string" and describe_origin(backbone, settings.model)
+    or nil
+  local sets = open_data(backbone, settings)
+  local folds = settings.folds
+    and dnn.task.folds(sets.whole, settings.folds, { seed = settings.seed })
+  local untrained = folds and backbone:clone()
+  tell_what_was_understood(sets, settings)
+  settle_recipe(backbone, sets, settings)
+  local model = adapt(backbone, sets, settings)
+  local run = { keep = "best", patience = settings.patience, out = settings.out, recipe = origin }
+  train(model, sets, settings, run)
+
+  local scores = {}
+  for _, name in ipairs { "val", sets.test and "test" or nil } do
+    scores[name] = dnn.evaluate(model, sets[name], {
+      batch_size = math.min(settings.batch_size, #sets.train),
+      trained_on = name == "test" and sets.train or nil,
+      intervals = true,
+      per_image = true,
+    })
+    save_per_image(settings, name, scores[name])
   end
-  local head = dnn.models.adapt(model, val, { task = settings.task, train = train })
-  settings.lr = settings.lr or default_rate(model)
-  if settings.lora then dnn.models.add_lora(model, settings.lora) end
-  set_rates(model, head, settings)
-  local score = train_model(model, train, val, settings, origin)
-  return score,
-    model,
-    test and dnn.evaluate(model, test, { batch_size = settings.batch_size, trained_on = train })
+  if folds then
+    scores.folds = cross_validate(untrained, folds, settings, origin)
+    save_per_image(settings, "folds", scores.folds)
+  end
+  return scores.val, model, scores.test, scores.folds
 end
 
 -- `require` passes a module its name and its file.
@@ -333,8 +475,9 @@ return arguments.main({
     OPTIONS,
   },
   run = function(flags)
-    local score, _, test_score = finetune(flags)
+    local score, _, test_score, folds_score = finetune(flags)
     print(score)
+    if folds_score then print(folds_score) end
     if test_score then print(("the test set, which chose nothing:\n%s"):format(test_score)) end
   end,
 }, ...)

@@ -1,4 +1,4 @@
--- Tells the classes or boxes of images, or paints where a class is in a large one.
+-- Prints what a model of any task makes of images, or paints where a class is in a large one.
 local arguments = require "dnnlua.cli.arguments"
 local dnn = require "dnnlua"
 local lfs = require "lfs"
@@ -13,20 +13,22 @@ local OPTIONS = {
   {
     "threshold",
     "fraction",
-    help = "boxes count above this (default: 0.25); of two classes, the second does",
+    help = "boxes count above this (default: 0.25), labels (0.5), or the second of two classes",
   },
-  { "out", "string", help = "where boxes are drawn (default: predictions.jpg, or predictions/)" },
+  { "tta", "boolean", help = "average over each image and its mirror image" },
+  { "embeddings", "string", help = "save the features as this .npy, with a row for each result" },
+  { "explain", "boolean", help = "draw what the model has looked at" },
+  { "out", "string", help = "where pictures go (default: predictions.jpg, or predictions/)" },
   {
     "heat_map",
     "string",
-    excludes = "top threshold",
+    excludes = "top threshold tta embeddings explain out",
     help = "slide a window over one large image, and save a picture as this PNG",
   },
   {
     "class",
     "string",
-    needs = "heat_map",
-    help = "the class to paint (default: the second of two, else the likeliest)",
+    help = "the class to explain or paint (default: the likeliest; to paint, the second of two)",
   },
   { "window", "size", needs = "heat_map", help = "SIDE or WIDTHxHEIGHT (default: as in training)" },
   { "stride", "size", needs = "heat_map", help = "likewise (default: half the window)" },
@@ -40,10 +42,6 @@ local function fail(format, ...) error(format:format(...), 0) end
 ---@return boolean
 local function is_folder(path) return lfs.attributes(path, "mode") == "directory" end
 
----@param number number
----@return number? rounded to the digits that f32 has
-local function rounded(number) return tonumber(("%.6g"):format(number)) end
-
 ---@param places string[] files and folders
 ---@return string[] paths
 local function find_images(places)
@@ -54,72 +52,6 @@ local function find_images(places)
     table.move(found, 1, #found, #paths + 1, paths)
   end
   return paths
-end
-
----Prints each image's result. One that cannot be read is named, and fails the command at its end.
----@param runner dnn.Classifier|dnn.Predictor
----@param paths string[]
----@param flags table
----@param describe fun(result: any): table, string gives the fields of its JSON, and its text
-local function print_each(runner, paths, flags, describe)
-  local failures = 0
-  runner:each_file(paths, function(path, result, problem)
-    if not result then
-      failures = failures + 1
-      return output.tell("%s", problem)
-    end
-    local fields, text = describe(result)
-    fields.file = output.json_path(path)
-    print(flags.json and output.json(fields) or path .. ": " .. text)
-  end)
-  if failures > 0 then fail("%d of %d images could not be read", failures, #paths) end
-end
-
--- Classes
-
----@param probabilities number[]
----@param threshold? number of the second of two classes, above which that one comes first
----@return integer[] labels the likeliest first; of equal ones, the earlier
-local function ranked(probabilities, threshold)
-  if threshold then return probabilities[2] > threshold and { 2, 1 } or { 1, 2 } end
-  local labels = {}
-  for label in ipairs(probabilities) do
-    labels[label] = label
-  end
-  table.sort(labels, function(a, b)
-    if probabilities[a] == probabilities[b] then return a < b end
-    return probabilities[a] > probabilities[b]
-  end)
-  return labels
-end
-
----@param classifier dnn.Classifier
----@param paths string[]
----@param flags table
-local function print_classes(classifier, paths, flags)
-  print_each(classifier, paths, flags, function(probabilities)
-    for _, probability in ipairs(probabilities) do
-      if probability ~= probability then
-        fail("%s: the model gives NaN; its weights are damaged", flags.weights or flags.model)
-      end
-    end
-    local labels, top, words = ranked(probabilities, flags.threshold), {}, {}
-    for i = 1, math.min(flags.top, #labels) do
-      top[i] =
-        { class = classifier.classes[labels[i]], probability = rounded(probabilities[labels[i]]) }
-      words[i] = ("%s %.3f"):format(top[i].class, top[i].probability)
-    end
-    return { top = top }, table.concat(words, ", ")
-  end)
-end
-
----A task of another kind reads its own predictions, and may say how they print.
----@param prediction table
----@return table fields
----@return string text
-local function describe_prediction(prediction)
-  local prints = (getmetatable(prediction) or {}).__tostring or output.json
-  return prediction, prints(prediction)
 end
 
 -- Heat maps
@@ -172,7 +104,7 @@ local function paint_class(classifier, path, flags)
   print(("%s: %s in %s; see %s"):format(path, peak, windows, flags.heat_map))
 end
 
--- Boxes
+-- Pictures
 
 ---@param path string
 ---@return string key that all paths to one file share
@@ -181,107 +113,174 @@ local function identity(path)
   return lfs.attributes(path, "dev") .. ":" .. lfs.attributes(path, "ino")
 end
 
----Where each image's picture goes. None takes the place of an image, or of another picture.
+---Where each image's pictures go. None takes the place of an image, or of another picture.
 ---@param paths string[]
 ---@param out string a picture, or a folder for them
----@return string[]
-local function picture_paths(paths, out)
+---@param endings string[] of the names of an image's pictures
+---@return string[][]
+local function picture_paths(paths, out, endings)
   local is_picture = out:find "%.%a%a%a%a?$" and not is_folder(out)
   if is_picture and paths[2] then fail "for several images, --out must be a folder" end
-  local pictures, counts, is_input = {}, {}, {}
+  local all, is_taken, is_input = {}, {}, {}
+  for _, path in ipairs(paths) do
+    is_input[identity(path)] = true
+  end
+  local counts = {}
   for i, path in ipairs(paths) do
-    local stem = path:match("[^/]*$"):gsub("%.%w+$", "")
+    local stem = is_picture and out or out:gsub("/*$", "/", 1) .. path:match "[^/]*$"
+    stem, all[i] = stem:gsub("%.%w+$", ""), {}
     local name = stem
-    while counts[name] do
-      counts[stem] = counts[stem] + 1
+    while is_taken[name] do
+      counts[stem] = (counts[stem] or 1) + 1
       name = stem .. "-" .. counts[stem]
     end
-    counts[name], is_input[identity(path)] = 1, true
-    pictures[i] = is_picture and out or ("%s/%s.jpg"):format(out:gsub("/+$", ""), name)
-  end
-  for _, picture in ipairs(pictures) do
-    if is_input[identity(picture)] then
-      fail("%s is one of the images; choose another --out", picture)
+    for k, ending in ipairs(endings) do
+      local picture = is_picture and k == 1 and out or name .. ending
+      if is_input[identity(picture)] then
+        fail("%s is one of the images; choose another --out", picture)
+      end
+      all[i][k], is_taken[name], is_taken[picture:gsub("%.%w+$", "")] = picture, true, true
     end
   end
-  return pictures
+  return all
+end
+
+---Chooses the pictures' paths, and sets aside what is there unless the user has named that file.
+---@param paths string[]
+---@param flags table
+---@param endings string[]
+---@return string[][]
+local function place_pictures(paths, flags, endings)
+  local usual = paths[2] and "predictions" or "predictions" .. endings[1]
+  local all, unnamed = picture_paths(paths, flags.out or usual, endings), {}
+  for _, pictures in ipairs(all) do
+    for _, picture in ipairs(pictures) do
+      if picture ~= flags.out then table.insert(unnamed, picture) end
+    end
+  end
+  output.set_aside(unnamed, flags.out or "predictions")
+  return all
 end
 
 ---@param model dnn.Model
----@param path string
----@param picture string
 ---@param flags table
-local function show_boxes(model, path, picture, flags)
-  local found = dnn.detection.detect(model, path, { threshold = flags.threshold })
-  local pixels, entries = dnn.image.load(path), {}
-  local lines =
-    { ("%s: %d box%s; see %s"):format(path, #found, #found == 1 and "" or "es", picture) }
-  for i, box in ipairs(found) do
-    box.name = box.name or tostring(box.class - 1)
-    local width, height = box.w * pixels:size(3), box.h * pixels:size(2)
-    local left, top = (box.x - box.w / 2) * pixels:size(3), (box.y - box.h / 2) * pixels:size(2)
-    entries[i] = {
-      class = box.name,
-      probability = rounded(box.score),
-      left = rounded(left),
-      top = rounded(top),
-      width = rounded(width),
-      height = rounded(height),
-    }
-    local line = "  %s %.3f: %.0fx%.0f at %.0f,%.0f"
-    table.insert(lines, line:format(box.name, box.score, width, height, left, top))
+---@return string[]? endings of the pictures that each image gets, if it gets any
+---@return fun(prediction: table, path: string, pictures: string[])? draw
+local function choose_drawing(model, flags)
+  local task = dnn.task.of(model)
+  if not flags.explain then return task.pictures, task.draw end
+  local label = flags.class and label_of(dnn.models.classifier(model).classes, flags.class)
+  local function explain(_, path, pictures)
+    dnn.task.explain(model, path, pictures[1], { output = label })
   end
-  output.make_folder(picture:match "^(.+)/" or ".")
-  dnn.image.save(picture, dnn.detection.draw(pixels, found))
-  local fields = { file = output.json_path(path), picture = picture, boxes = entries }
-  print(flags.json and output.json(fields) or table.concat(lines, "\n"))
+  return { ".jpg" }, explain
 end
 
+-- Predictions
+
+---@param path string
+---@param prediction table
+---@param pictures string[]
+---@param flags table
+local function print_one(path, prediction, pictures, flags)
+  local fields = { picture = pictures[#pictures], pictures = pictures[2] and pictures }
+  for name, value in pairs(prediction) do
+    if not dnn.is_tensor(value) then fields[name] = value end
+  end
+  if flags.json then
+    fields.file = output.json_path(path)
+    return print(output.json(fields))
+  end
+  local text = (getmetatable(prediction) or {}).__tostring and tostring(prediction)
+  local first, rest = (text or output.json(fields)):match "^([^\n]*)(.*)"
+  if pictures[1] then first = first .. "; see " .. table.concat(pictures, " and ") end
+  print(path .. ": " .. first .. rest)
+end
+
+---Prints each image's result. One that cannot be read is named, and fails the command at its end.
 ---@param model dnn.Model
 ---@param paths string[]
 ---@param flags table
-local function print_boxes(model, paths, flags)
-  local pictures =
-    picture_paths(paths, flags.out or paths[2] and "predictions" or "predictions.jpg")
-  if pictures[1] ~= flags.out then output.set_aside(pictures, flags.out or "predictions") end
-  local failures = 0
-  for i, path in ipairs(paths) do
-    if not output.try(show_boxes, model, path, pictures[i], flags) then failures = failures + 1 end
+local function print_all(model, paths, flags)
+  local endings, draw = choose_drawing(model, flags)
+  local pictures = endings and place_pictures(paths, flags, endings) or {}
+  local predictor = dnn.task.predictor(model, {
+    batch_size = flags.batch,
+    top = flags.top,
+    threshold = flags.threshold,
+    tta = flags.tta,
+    embeddings = flags.embeddings ~= nil,
+  })
+  local count, printed, embeddings = 0, 0, {}
+  predictor:each_file(paths, function(path, prediction, problem)
+    count = count + 1
+    if not prediction then return output.tell("%s", problem) end
+    if draw then
+      output.make_folder(pictures[count][1]:match "^(.+)/" or ".")
+      if not output.try(draw, prediction, path, pictures[count]) then return end
+    end
+    print_one(path, prediction, pictures[count] or {}, flags)
+    printed = printed + 1
+    embeddings[printed] = prediction.embedding and prediction.embedding:tobytes()
+  end)
+  if embeddings[1] then
+    local shape, bytes = { printed, #embeddings[1] // 4 }, table.concat(embeddings)
+    dnn.save(flags.embeddings, dnn.from_bytes(bytes, shape, { device = "cpu" }))
   end
-  if failures > 0 then fail("%d of %d images failed", failures, #paths) end
+  if printed < #paths then
+    local message = draw and "%d of %d images failed" or "%d of %d images could not be read"
+    fail(message, #paths - printed, #paths)
+  end
+end
+
+---Refuses the flags that would do nothing for this model.
+---@param model dnn.Model
+---@param flags table
+---@param usage dnn.cli.Usage
+local function check_flags(model, flags, usage)
+  local task = dnn.task.of(model)
+  local why = ("is not for a model whose task is %s"):format(task.name)
+  for name in ("top threshold tta embeddings explain"):gmatch "%S+" do
+    if not (" " .. task.predict_options .. " "):find(" " .. name .. " ") then
+      usage:refuse(name, why)
+    end
+  end
+  if task.pictures then
+    usage:refuse("heat_map", why)
+  elseif not flags.explain then
+    usage:refuse("out", "is for pictures, which this model gives only with --explain")
+  end
+  local gives_features = flags.embeddings and not (model.class_count or flags.explain)
+  if task.name ~= "classify" or gives_features then return end
+  if #dnn.models.classifier(model).classes ~= 2 then
+    usage:refuse("threshold", "is for boxes, for several labels, and for models of two classes")
+  end
 end
 
 ---@param flags table
 ---@param usage dnn.cli.Usage
 local function predict(flags, usage)
-  if flags.heat_map then check_heat_map(flags, usage) end
+  if flags.heat_map then
+    check_heat_map(flags, usage)
+  elseif not flags.explain then
+    usage:refuse("class", "goes with --heat-map or --explain")
+  end
+  if flags.embeddings and not flags.embeddings:lower():find "%.npy$" then
+    usage:error "--embeddings must name a .npy file"
+  end
   local paths = find_images(flags.images)
   if arguments.lacks_weights(flags) then
     fail("%s has no weights; give --weights, or a name such as timm/resnet18.a1_in1k", flags.model)
   end
   local model = arguments.load_model(flags, true)
-  local task = dnn.task.of(model).name
-  if task == "detect" then
-    usage:refuse("heat_map top", "is for classifiers, and this is a detector")
-    return print_boxes(model, paths, flags)
-  end
-  usage:refuse("out", "is for detectors, and this is a classifier")
-  if task ~= "classify" and not flags.heat_map then
-    usage:refuse("top threshold", "is for classifiers and detectors")
-    local predictor = dnn.task.predictor(model, { batch_size = flags.batch })
-    return print_each(predictor, paths, flags, describe_prediction)
-  end
-  local classifier = dnn.models.classifier(model, { batch_size = flags.batch })
-  if #classifier.classes ~= 2 then
-    usage:refuse("threshold", "is for detectors, and for models of two classes")
-  end
-  if flags.heat_map then return paint_class(classifier, paths[1], flags) end
-  print_classes(classifier, paths, flags)
+  check_flags(model, flags, usage)
+  if not flags.heat_map then return print_all(model, paths, flags) end
+  paint_class(dnn.models.classifier(model, { batch_size = flags.batch }), paths[1], flags)
 end
 
 return arguments.main({
   name = "predict",
-  description = "Prints each image's likeliest classes, or its boxes.",
+  description = "Prints each image's classes, labels, numbers or boxes, or draws its mask.",
   options = OPTIONS,
   run = predict,
 }, ...)

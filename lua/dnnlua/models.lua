@@ -1,5 +1,6 @@
 -- dnn.models: the zoo, pretrained weights, and the nets of other tools.
 local adapt = require "dnnlua.task.adapt"
+local cache_features = require "dnnlua.task.cached_features"
 local caffe = require "dnnlua.interop.caffe.read.model"
 local classify = require "dnnlua.task.classify.classify"
 local darknet = require "dnnlua.interop.darknet.model"
@@ -14,6 +15,7 @@ local model_file = require "dnnlua.model"
 local nn = require "dnnlua.nn"
 local options = require "dnnlua.util.options"
 local pretrained = require "dnnlua.interop.pretrained"
+local sets = require "dnnlua.task.sets"
 local state_dict = require "dnnlua.interop.pretrained.state_dict"
 local torch = require "dnnlua.io.torch"
 local weights = require "dnnlua.zoo.weights"
@@ -47,8 +49,11 @@ models.list = zoo.list
 models.add_lora = lora.add
 models.save = model_file.save
 models.export = export.write
-models.open_data = adapt.open_data
-models.adapt = adapt.run
+models.open_data = sets.open
+models.adapt = adapt
+models.set_drop_path = zoo.set_drop_path
+models.recipe = zoo.recipe
+models.cache_features = cache_features
 models.classify = classify.files
 models.classifier = classify.new
 

@@ -1,6 +1,7 @@
 -- Writes a command's results as the rest of dnnlua does. All that this module returns is promised.
 local Aside = require "dnnlua.io.aside"
 local console = require "dnnlua.util.console"
+local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local json = require "dnnlua.util.json"
@@ -37,6 +38,17 @@ end
 ---@param value any
 ---@return string
 function output.json(value) return json.encode(value) end
+
+---A table with a `header` and a list of rows, as the text of a CSV file.
+---@param rows dnn.PerImage
+---@return string
+function output.csv(rows)
+  local lines = { delimited.line(rows.header) }
+  for i, row in ipairs(rows) do
+    lines[i + 1] = delimited.line(row)
+  end
+  return table.concat(lines, "\n") .. "\n"
+end
 
 ---Writes a file whole or not at all.
 ---@param path string

@@ -85,11 +85,12 @@ end
 ---only if your script needs their lengths or classes beforehand.
 ---@param out string the run's folder, which need not exist
 ---@param ... dnn.Dataset? with their augmentation
+---@return boolean is_older whether an earlier release began that run
 function first_release.match_run(out, ...)
   options.check("dnn.data.match_run", "the folder", out, "string")
   local own = ranks.rank == 0 and stored_recipe(out)
   local recipe = json.decode_figures(ranks.broadcast(own and json.encode(own) or ""))
-  if not recipe then return end
+  if not recipe then return false end
   local is_finetune = type(recipe.recipe) == "table" and recipe.recipe.size_of_weights ~= nil
   local reopened = {}
   for i = 1, select("#", ...) do
@@ -106,6 +107,7 @@ function first_release.match_run(out, ...)
       if set.balanced_groups then set:balance() end
     end
   end
+  return true
 end
 
 ---Fills in what that release did not store, or spelled in another way.

@@ -11,7 +11,8 @@ local reader_for = require "dnnlua.data.read"
 ---@field root? string the folder that a list's paths start from
 ---@field path_column? string|integer a list's, by heading or number
 ---@field label_column? string|integer|string[] likewise; several only with `targets`
----@field group_column? string|integer likewise; `split` keeps each of its groups on one side
+---@field group_column? string|integer|true|string[] likewise; `split` keeps each group on one side
+---@field split? dnn.Split the only lines to read, if the list has a column of splits
 ---@field targets? "label"|"labels"|"numbers" what a list gives each image; one label by default
 ---@field split_column? string|integer|false likewise; false reads all lines as one set
 ---@field labels? string the labels' file, for a file of IDX images

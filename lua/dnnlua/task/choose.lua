@@ -2,7 +2,9 @@
 local classify = require("dnnlua.task.classify").task
 local detect = require "dnnlua.task.detect.task"
 local errors = require "dnnlua.util.errors"
+local files = require "dnnlua.util.files"
 local multilabel = require "dnnlua.task.multilabel"
+local reader_for = require "dnnlua.data.read"
 local registry = require "dnnlua.task.registry"
 local regress = require "dnnlua.task.regress"
 local yolo = require "dnnlua.task.detect.yolo"
@@ -42,12 +44,40 @@ function choose.of_run(given, net, set, owner)
   return task
 end
 
+---@param path string of a data set
+---@param settings table how a list is read
+---@return dnn.Task
+function choose.of_data(path, settings)
+  path = files.trim(path)
+  local reader = reader_for(path)
+  local targets = reader.find_targets and reader.find_targets(path, settings) or reader.targets
+  for _, task in ipairs(registry.built_in()) do
+    if task.targets[1] == targets then return task end
+  end
+  return classify
+end
+
 ---The options with which dnn.data.open gives a task its targets.
 ---@param task dnn.Task
 ---@return table
 function choose.reading(task)
   local kind = task.targets[1]
-  return { targets = (kind == "labels" or kind == "numbers") and kind or nil }
+  return { targets = kind ~= "label" and kind or nil }
+end
+
+---A net that a task has built around a backbone has no head that another task could replace.
+---@param net dnn.Module
+---@param task dnn.Task
+function choose.expect_adaptable(net, task)
+  local name = choose.name_of(net)
+  if name == detect.name and not (task == detect and task.build) then
+    errors.raise "the model is a detector; `dnnlua detector train` fine-tunes those"
+  end
+  for _, own in ipairs(registry.built_in()) do
+    if own.name == name and own.build and own ~= task then
+      errors.raise('the model is for the task "%s", and cannot be made to %s', name, task.name)
+    end
+  end
 end
 
 ---Has a net name its task, unless it would be taken for that one anyway.

@@ -1,7 +1,7 @@
 -- Picks out and names single examples of a set that has been scored.
+local errors = require "dnnlua.util.errors"
 local host = require "dnnlua.tensor.host"
 local numbers = require "dnnlua.util.numbers"
-local sampling = require "dnnlua.data.sampling"
 
 local examples = {}
 
@@ -18,9 +18,9 @@ examples.MOST_LISTED = 24
 function examples.add_names(set, list)
   local stream = set.source and set.source.stream
   if not stream then return end
+  local indices = list[1] and host.numbers(set:indices())
   for _, example in ipairs(list) do
-    local index = set:indices(sampling.indices { example.index }):item()
-    example.name = select(2, stream.records:name(math.floor(index)))
+    example.name = select(2, stream.records:name(indices[example.index]))
   end
 end
 
@@ -36,6 +36,45 @@ function examples.worst(badness, context, describe)
   end
   examples.add_names(assert(context.set), list)
   return list
+end
+
+---@param row dnn.Tensor one example's probabilities
+---@return number[]
+function examples.probabilities(row)
+  local list = host.numbers(row)
+  for _, probability in ipairs(list) do
+    if probability ~= probability then
+      errors.raise "the model gives NaN; its weights are damaged"
+    end
+  end
+  return list
+end
+
+---A table with a row for each example, whose first cell is its name or else its place.
+---@class dnn.PerImage: { [integer]: { [integer]: string|number, doubt: number?, text: string? } }
+---@field header string[]
+
+---@param task dnn.Task
+---@param rows dnn.Tensor|table[] what the task has measured
+---@param context dnn.TaskContext
+---@return dnn.PerImage
+function examples.tabulate(task, rows, context)
+  local named, all = {}, { header = { "image" } }
+  for index = 1, #rows do
+    named[index] = { index = index }
+  end
+  examples.add_names(assert(context.set), named)
+  for index, example in ipairs(named) do
+    local row, cells = { example.name or index }, {}
+    if task.tabulate then
+      cells, row.doubt, row.text = task.tabulate(rows[index], context)
+    end
+    for i, cell in ipairs(cells) do
+      all.header[i + 1], row[i + 1] = cell[1], cell[2]
+    end
+    all[index] = row
+  end
+  return all
 end
 
 return examples

@@ -1,6 +1,8 @@
 -- The task of saying, for each of several labels, whether an example has it.
+local curves = require "dnnlua.task.curves"
 local errors = require "dnnlua.util.errors"
 local examples = require "dnnlua.task.examples"
+local json = require "dnnlua.util.json"
 local nn = require "dnnlua.nn"
 local numbers = require "dnnlua.util.numbers"
 local rearrange = require "dnnlua.ops.rearrange"
@@ -78,27 +80,51 @@ local function mean_of(labels, field)
   return count > 0 and sum / count or nil
 end
 
+---@param label integer
+---@param context dnn.TaskContext
+---@return string
+local function name_of(label, context)
+  return context.classes and context.classes[label] or tostring(label)
+end
+
+---@param row dnn.Tensor an example's logits, and then its targets
+---@param context dnn.TaskContext
+---@return table[] cells
+---@return number? doubt the log odds against the target that the net disputes most, if it does
+---@return string? text
+local function tabulate(row, context)
+  local values, count, cells, doubt, text = row:totable(), #row // 2, {}, 0, nil
+  for i = 1, count do
+    local name, has_label = name_of(i, context), values[count + i] > 0.5
+    local probability, against = roc.probability(values[i]), has_label and -values[i] or values[i]
+    table.insert(cells, { name, values[count + i] })
+    table.insert(cells, { "probability of " .. name, probability })
+    if against > doubt then
+      doubt = against
+      text = ("%s %s, but got %.2f"):format(has_label and "has" or "lacks", name, probability)
+    end
+  end
+  return cells, text and doubt, text
+end
+
 ---@param rows dnn.Tensor each example's logits, and then its targets
 ---@param context dnn.TaskContext
 ---@return table
 local function score(rows, context)
-  local count, labels = rows:size(2) // 2, {}
+  local count, names, labels = rows:size(2) // 2, {}, {}
   for i = 1, count do
-    local name = context.classes and context.classes[i] or tostring(i)
-    labels[i] = score_label(name, rows:select(2, i):totable(), rows:select(2, count + i):totable())
+    names[i] = name_of(i, context)
+    labels[i] =
+      score_label(names[i], rows:select(2, i):totable(), rows:select(2, count + i):totable())
   end
   local logits, has_label = rows:slice(2, 1, count), rows:slice(2, count + 1):gt(0.5)
   local wrongness = has_label:where(-logits, logits)
-  local function describe(index)
-    local i = math.floor(wrongness[index]:argmax():item())
-    local text = has_label[{ index, i }]:item() == 1 and "has %s, but got %.2f"
-      or "lacks %s, but got %.2f"
-    return text:format(labels[i].name, roc.probability(logits[{ index, i }]:item()))
-  end
+  local function describe(index) return select(3, tabulate(rows[index], context)) or "got NaN" end
   return {
     mean_ap = mean_of(labels, "ap"),
     mean_auc = mean_of(labels, "auc"),
     labels = labels,
+    curves = { curves.of_ranking(logits, has_label:to "f32", names) },
     worst = examples.worst(wrongness:max(2), context, describe),
   }
 end
@@ -120,13 +146,13 @@ local function summarise(figures)
   return table.concat(lines, "\n")
 end
 
-local PRINTS_LIKELY_LABELS = {}
-
+---@param labels { class: string, probability: number }[]
+---@param threshold number
 ---@return string
-function PRINTS_LIKELY_LABELS:__tostring()
+local function list_likely(labels, threshold)
   local words = {}
-  for _, label in ipairs(self.labels) do
-    if label.probability > 0.5 then
+  for _, label in ipairs(labels) do
+    if label.probability > threshold then
       table.insert(words, ("%s %.3f"):format(label.class, label.probability))
     end
   end
@@ -137,14 +163,12 @@ end
 ---@param context dnn.TaskContext
 ---@return { labels: { class: string, probability: number }[] } all the likeliest first
 local function read(row, context)
-  local probabilities, labels = row:totable(), {}
+  local probabilities, labels = examples.probabilities(row), {}
   for rank, i in ipairs(numbers.ranking(probabilities)) do
-    labels[rank] = {
-      class = context.classes and context.classes[i] or tostring(i),
-      probability = probabilities[i],
-    }
+    labels[rank] = { class = name_of(i, context), probability = json.rounded(probabilities[i]) }
   end
-  return setmetatable({ labels = labels }, PRINTS_LIKELY_LABELS)
+  local function as_text() return list_likely(labels, context.threshold or 0.5) end
+  return setmetatable({ labels = labels }, { __tostring = as_text })
 end
 
 return registry.build_in("multilabel", {
@@ -158,7 +182,11 @@ return registry.build_in("multilabel", {
   end,
   score = score,
   metric = "mean_ap",
+  metrics = { mean_auc = "higher" },
+  shares = { "mean_ap", "mean_auc" },
   summary = summarise,
+  tabulate = tabulate,
+  predict_options = "threshold tta embeddings explain",
   predict = function(output) return output:flatten(2):to("f32"):sigmoid() end,
   read = read,
 })

@@ -10,9 +10,9 @@ local registry = {}
 ---@field classes? string[] the names of the classes, or of the numbers that are predicted
 ---@field set? dnn.Dataset that is being scored
 ---@field counted? dnn.Tensor in `measure`: 0 for each label that the loss has ignored
----@field framing? number[] in `read`: the 2x3 affine map from the image file to the input
----@field mistakes? integer how many of the worst examples a score lists
+---@field mistakes? integer how many of the worst examples a score lists; 0 in a partial score
 ---@field top? integer the choices within which a classifier's `top_k` counts a label
+---@field threshold? number in `read`, if the user has given one
 ---@field has_own_loss? boolean the user's loss stands in for the task's
 
 ---@alias dnn.OnBatch fun(output: any, target: dnn.Tensor, context: dnn.TaskContext): any, any
@@ -28,11 +28,22 @@ local registry = {}
 ---@field score? fun(rows: any, context: dnn.TaskContext): table the figures of a whole set
 ---@field metric? string the figure by which the best weights are chosen; "loss" by default
 ---@field better? "higher"|"lower" by default "lower" for the loss, and otherwise "higher"
+---@field metrics? table<string, "higher"|"lower"> the figures that may stand in for that one
+---@field shares? string[] those of them that lie between 0 and 1
+---@field tabulate? fun(row: any, context: dnn.TaskContext): table[], number?, string?
 ---@field summary? fun(score: table): string how a score prints
 ---@field head? fun(set: dnn.Dataset): integer a net's outputs; by default one for each class
 ---@field after_head? fun(set: dnn.Dataset): dnn.Module a layer that a new head is to end in
+---@field build? fun(net: dnn.Model, set: dnn.Dataset, train: dnn.Dataset): dnn.Model, any
+---@field default_model? string what `dnnlua finetune` starts from
+---@field recipe? table|fun(train: dnn.Dataset, net: dnn.Model): table its other defaults
+---@field augment? fun(size: integer[], settings: table, train: dnn.Dataset): table, table
 ---@field predict? fun(output: any, context: dnn.TaskContext): dnn.Tensor what an output means
 ---@field read? dnn.OnRow a row of `predict` as plain data
+---@field predict_file? fun(net: dnn.Model, settings: dnn.PredictOptions): fun(path: string): table
+---@field predict_options? string those that it follows, between blanks, such as "threshold tta"
+---@field pictures? string[] how the names of a prediction's pictures end, such as ".jpg"
+---@field draw? fun(prediction: table, path: string, pictures: string[]) saves them
 
 ---@class dnn.Task: dnn.TaskOptions
 ---@field name string
@@ -40,6 +51,15 @@ local registry = {}
 ---@field targets string[]
 ---@field metric string
 ---@field better "higher"|"lower"
+---@field metrics table<string, "higher"|"lower"> with `metric` among them
+---@field shares string[]
+---@field predict_options string
+---@field build? function as it was defined, as are the next five
+---@field default_model? string
+---@field recipe? table|function
+---@field augment? function
+---@field pictures? string[]
+---@field draw? function
 
 local FUNCTION = { "function" }
 
@@ -51,11 +71,22 @@ local OPTIONS = {
   score = FUNCTION,
   metric = { "string", "loss" },
   better = { { "higher", "lower" } },
+  metrics = { "table", {} },
+  shares = { "words", {} },
+  tabulate = FUNCTION,
   summary = FUNCTION,
   head = FUNCTION,
   after_head = FUNCTION,
+  build = FUNCTION,
+  default_model = { "string" },
+  recipe = { "table|function" },
+  augment = FUNCTION,
   predict = FUNCTION,
   read = FUNCTION,
+  predict_file = FUNCTION,
+  predict_options = { "string", "embeddings" },
+  pictures = { "words" },
+  draw = FUNCTION,
 }
 
 local Task = { __name = "dnn.Task" }
@@ -76,12 +107,15 @@ function registry.define(name, given)
   local task = options.read(owner, given, OPTIONS)
   if (task.measure == nil) ~= (task.score == nil) then
     errors.raise('%s: "measure" and "score" go together', owner)
+  elseif (task.pictures == nil) ~= (task.draw == nil) then
+    errors.raise('%s: "pictures" and "draw" go together', owner)
   end
   task.name = options.check(owner, "the name", name, "string")
   if by_name[name] and by_name[name].is_built_in then
     errors.raise('%s: "%s" is one of dnnlua\'s own tasks; choose another name', owner, name)
   end
   task.better = task.better or task.metric == "loss" and "lower" or "higher"
+  task.metrics = options.merge(task.metrics, { [task.metric] = task.better })
   if type(task.targets) == "string" then task.targets = { task.targets } end
   by_name[name] = setmetatable(task, Task)
   return task
@@ -95,6 +129,15 @@ function registry.build_in(name, given)
   local task = registry.define(name, given)
   task.is_built_in = true
   return task
+end
+
+---@return dnn.Task[] tasks the library's own, by name
+function registry.built_in()
+  local tasks = {}
+  for _, name in ipairs(options.sorted_keys(by_name)) do
+    if by_name[name].is_built_in then table.insert(tasks, by_name[name]) end
+  end
+  return tasks
 end
 
 ---The task of that name, whose functions a task of your own may call.

@@ -5,10 +5,14 @@
 local create = require "dnnlua.ops.create"
 local errors = require "dnnlua.util.errors"
 local examples = require "dnnlua.task.examples"
+local json = require "dnnlua.util.json"
 local nn = require "dnnlua.nn"
 local numbers = require "dnnlua.util.numbers"
 local rearrange = require "dnnlua.ops.rearrange"
 local registry = require "dnnlua.task.registry"
+
+local MISS = "%s is %.5g, but got %.5g"
+local MOST_DOTS, MOST_PLOTS = 200, 6
 
 local Rescale = nn.define("Rescale", {
   init = function(self, mean, deviation)
@@ -25,6 +29,14 @@ local function rescaling_for(set)
   local deviation = ((targets - mean) ^ 2):mean(1):sqrt()
   deviation = deviation:gt(0):where(deviation, 1)
   return Rescale(create.tensor(mean:totable()), create.tensor(deviation:totable()))
+end
+
+---@param net dnn.Module
+---@return dnn.Module?
+local function rescaling_of(net)
+  for _, layer in ipairs(net:modules()) do
+    if layer.kind == "Rescale" then return layer end
+  end
 end
 
 ---@param output dnn.Tensor
@@ -46,10 +58,58 @@ end
 local function loss(output, target, context)
   local predicted, wanted = as_rows(output, target)
   local misses = predicted - wanted
-  for _, layer in ipairs(context.net:modules()) do
-    if layer.kind == "Rescale" then misses = misses / layer.deviation end
-  end
+  local scale = rescaling_of(context.net)
+  if scale then misses = misses / scale.deviation end
   return (misses * misses):mean()
+end
+
+---@param column integer
+---@param context dnn.TaskContext
+---@return string
+local function name_of(column, context)
+  return context.classes and context.classes[column] or tostring(column)
+end
+
+---@param name string
+---@param predicted number[]
+---@param wanted number[]
+---@return dnn.ScoreCurve plot of evenly spread examples
+local function plot_of(name, predicted, wanted)
+  local line = { name = name, x = {}, y = {} }
+  for i = 1, #wanted, (#wanted - 1) // MOST_DOTS + 1 do
+    table.insert(line.x, json.rounded(wanted[i]))
+    table.insert(line.y, json.rounded(predicted[i]))
+  end
+  local plot = { name = name, x_label = "true", y_label = "predicted", lines = { line } }
+  plot.dots, plot.diagonal = true, true
+  return plot
+end
+
+---@type table<dnn.TaskContext, number[]> so that a net is searched once, and not for each example
+local deviations_in = setmetatable({}, { __mode = "k" })
+
+---@param row dnn.Tensor an example's predictions, and then its targets
+---@param context dnn.TaskContext
+---@return table[] cells
+---@return number? doubt its largest error, in the deviations that the loss counts in
+---@return string? text
+local function tabulate(row, context)
+  local values, count, cells, doubt, text = row:totable(), #row // 2, {}, 0, nil
+  if not deviations_in[context] then
+    local scale = rescaling_of(context.net)
+    deviations_in[context] = scale and scale.deviation:totable() or {}
+  end
+  local deviations = deviations_in[context]
+  for i = 1, count do
+    local name, predicted, wanted = name_of(i, context), values[i], values[count + i]
+    table.insert(cells, { name, wanted })
+    table.insert(cells, { "predicted " .. name, predicted })
+    local miss = math.abs(predicted - wanted) / (deviations[i] or 1)
+    if miss > doubt then
+      doubt, text = miss, MISS:format(name, wanted, predicted)
+    end
+  end
+  return cells, text and doubt, text
 end
 
 ---The set's figures are the means of its columns', as in scikit-learn.
@@ -62,7 +122,7 @@ local function score(rows, context)
   local misses = (predicted - wanted):abs()
   local absolute, squared = misses:mean(1):totable(), (misses ^ 2):mean(1):totable()
   local variances = ((wanted - wanted:mean(1)) ^ 2):mean(1):totable()
-  local figures = { mae = 0, rmse = 0, r2 = 0, columns = {} }
+  local figures = { mae = 0, rmse = 0, r2 = 0, columns = {}, curves = {} }
   for i = 1, count do
     local column =
       { mae = absolute[i], rmse = math.sqrt(squared[i]), r2 = squared[i] == 0 and 1 or 0 }
@@ -70,13 +130,17 @@ local function score(rows, context)
     for name, figure in pairs(column) do
       figures[name] = figures[name] + figure / count
     end
-    column.name, figures.columns[i] = context.classes and context.classes[i] or tostring(i), column
+    column.name, figures.columns[i] = name_of(i, context), column
+    if i <= MOST_PLOTS then
+      figures.curves[i] =
+        plot_of(column.name, predicted:select(2, i):totable(), wanted:select(2, i):totable())
+    end
   end
   local in_deviations = misses / ((wanted - wanted:mean(1)) ^ 2):mean(1):sqrt():maximum(1e-30)
   figures.worst = examples.worst(in_deviations:max(2), context, function(index)
     local at = { index, math.floor(in_deviations[index]:argmax():item()) }
     local name = figures.columns[at[2]].name
-    return ("%s is %.5g, but got %.5g"):format(name, wanted[at]:item(), predicted[at]:item())
+    return MISS:format(name, wanted[at]:item(), predicted[at]:item())
   end)
   return figures
 end
@@ -113,7 +177,7 @@ end
 local function read(row, context)
   local values = {}
   for i, value in ipairs(row:totable()) do
-    values[i] = { name = context.classes and context.classes[i] or tostring(i), value = value }
+    values[i] = { name = name_of(i, context), value = json.rounded(value, 7) }
   end
   return setmetatable({ values = values }, PRINTS_VALUES)
 end
@@ -124,7 +188,11 @@ return registry.build_in("regress", {
   measure = function(output, target) return rearrange.cat({ as_rows(output, target) }, 2) end,
   score = score,
   metric = "r2", -- unlike an error, it weighs columns of different units alike
+  metrics = { mae = "lower", rmse = "lower" },
   summary = summarise,
+  tabulate = tabulate,
+  recipe = { flip = false, crop = false }, -- which would change a size or a place
+  predict_options = "tta embeddings explain",
   after_head = rescaling_for,
   predict = function(output) return output:reshape(#output, -1):to "f32" end,
   read = read,

@@ -4,6 +4,8 @@ local Tester = require "dnnlua.train.tester"
 local choose_task = require "dnnlua.task.choose"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
+local examples = require "dnnlua.task.examples"
+local intervals = require "dnnlua.task.intervals"
 local matching = require "dnnlua.data.classes"
 local nn = require "dnnlua.nn"
 local options = require "dnnlua.util.options"
@@ -23,6 +25,8 @@ local NAME = "dnn.evaluate"
 ---@field trained_on? dnn.Dataset to be told how many of the set's images are in it
 ---@field top? integer a classifier's score gets `top_k`, the accuracy within so many choices
 ---@field mistakes? integer how many to list; 24 by default
+---@field intervals? boolean the score gets `intervals`, at 95%, for the task's metrics
+---@field per_image? boolean the score gets `per_image`, a table with a row for each example
 ---@field precision? dnn.Precision
 ---@field memory_limit? number bytes on the device
 
@@ -34,6 +38,8 @@ local OPTIONS = {
   top = { "count" },
   trained_on = { "table" },
   mistakes = { "whole" },
+  intervals = { "boolean" },
+  per_image = { "boolean" },
   precision = { precision.NAMES },
   memory_limit = { "positive" },
 }
@@ -91,6 +97,19 @@ local function giving_logits(model)
   end
 end
 
+---@param score dnn.Score
+---@param task dnn.Task
+---@param rows dnn.Tensor|table[]
+---@param context dnn.TaskContext
+local function add_intervals(score, task, rows, context)
+  local summarise = getmetatable(score).__tostring
+  score.intervals = intervals.of(task, score, rows, context)
+  score.accuracy_interval = score.intervals.accuracy or score.accuracy_interval
+  if not next(score.intervals) then return end
+  local function as_text() return summarise(score) .. "\n" .. intervals.describe(score.intervals) end
+  setmetatable(score, { __tostring = as_text })
+end
+
 ---Scores a net on every example of a set, in eval mode, on the device of its parameters.
 ---@param net dnn.Module
 ---@param set dnn.Dataset|string or a path, which is read with the net's `preprocessing`
@@ -131,5 +150,10 @@ return function(net, set, given)
     wishes = { mistakes = settings.mistakes, top = settings.top },
   }
   tester:fit()
-  return tester:run()
+  local score, rows = tester:run()
+  if rows and settings.per_image then
+    score.per_image = examples.tabulate(task, rows, tester:context())
+  end
+  if rows and settings.intervals then add_intervals(score, task, rows, tester:context()) end
+  return score
 end

@@ -34,6 +34,7 @@ local preprocessing = require "dnnlua.data.transform.preprocessing"
 ---@field recompute? boolean true: save memory even without need; false: never recompute
 ---@field task? dnn.Task|string by default the net's, or else the one that suits the targets
 ---@field loss? dnn.Loss the task's by default
+---@field forward? fun(...: dnn.Tensor): any is run on each batch in place of the net
 ---@field step? fun(...: any): dnn.Tensor, dnn.Figures? trains on a batch, updates included
 ---@field test_step? fun(...: any): dnn.Tensor, dnn.Figures? scores a batch of the test set
 ---@field state? dnn.Bundle what else checkpoints hold: nets, optimizers, tensors and plain values
@@ -71,6 +72,7 @@ local OPTIONS = {
   recompute = { "boolean" },
   task = { "string|table" },
   loss = { "function" },
+  forward = { "function" },
   step = { "function" },
   test_step = { "function" },
   state = { "table" },

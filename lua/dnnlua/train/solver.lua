@@ -171,6 +171,7 @@ local function new(given)
     net = settings.net,
     task = settings.task --[[@as dnn.Task]],
     classes = settings.train.classes or settings.train.target_names,
+    forward = settings.forward,
     loss = settings.loss,
     metrics = settings.metrics,
     test_step = settings.test_step,

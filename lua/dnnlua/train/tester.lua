@@ -29,6 +29,10 @@ local state = require "dnnlua.tensor.state"
 ---@field confusion? integer[][] `[label][predicted]`; `pairs` visits only a row's counts above 0
 ---@field mistakes? dnn.Mistake[] the most confident first
 ---@field auc? number with two classes, the area under the ROC curve
+---@field calibration_error? number the mean gap between the first choice's probability and accuracy
+---@field curves? dnn.ScoreCurve[] of any task
+---@field intervals? table<string, number[]> of any task, if dnn.evaluate was asked for them
+---@field per_image? dnn.PerImage likewise
 ---@field threshold? number the second class's probability from which it is best chosen
 
 ---@class dnn.TesterOptions
@@ -63,7 +67,6 @@ local MOST_WAITING, MOST_WAITING_NUMBERS = 256, 1 << 22
 ---@field rows any[] each batch's on the CPU, or each example's condensed one
 
 ---@return dnn.TaskContext
----@package
 function Tester:context()
   return options.merge(self.objective:context(), { set = self.set }, self.wishes or {})
 end
@@ -219,6 +222,7 @@ end
 
 ---@param is_shared? boolean each rank takes a stretch of the set, and all get the whole score
 ---@return dnn.Score
+---@return dnn.Tensor|table[]|nil rows what the task has measured of each example
 function Tester:run(is_shared)
   local task = self.objective.task
   local _ <close> = module.eval_mode(self.objective.net)
@@ -229,7 +233,7 @@ function Tester:run(is_shared)
   if not whole.rows[1] then return score end
   local rows = task.condense and whole.rows or join(whole.rows, whole.samples)
   score = options.merge(task.score(rows, self:context()), score)
-  return setmetatable(score, { __tostring = task.summary or list_figures })
+  return setmetatable(score, { __tostring = task.summary or list_figures }), rows
 end
 
 ---Tries one batch. Scores do not depend on the batch size, so it is halved until it fits.

@@ -114,4 +114,21 @@ function delimited.fields(line, separator)
   return fields
 end
 
+---A line of a CSV file. Text that a spreadsheet would take for a formula gets a leading apostrophe.
+---@param cells (string|number)[]
+---@return string
+function delimited.line(cells)
+  local fields = {}
+  for i, cell in ipairs(cells) do
+    local field = tostring(cell)
+    if math.type(cell) == "float" then
+      field = ("%.7g"):format(cell)
+    elseif field:find "^%s*[=+@-]" and not tonumber(field) then
+      field = "'" .. field
+    end
+    fields[i] = field:find '[,;"\t\r\n]' and '"' .. field:gsub('"', '""') .. '"' or field
+  end
+  return table.concat(fields, ",")
+end
+
 return delimited

@@ -66,6 +66,7 @@ local GlobalResponseNorm = nn.define("GlobalResponseNorm", {
 })
 
 local Block = nn.define("ConvNeXtBlock", {
+  is_residual = parts.always,
   init = function(self, width, plan, drop_path)
     local size, inner = plan.kernel_sizes, width * EXPANSION
     local function linear(inputs, outputs)

@@ -1,6 +1,7 @@
 -- The architectures that are known by name. But for SINGA's net, the names are timm's.
 local blank = require "dnnlua.nn.blank"
 local errors = require "dnnlua.util.errors"
+local nn = require "dnnlua.nn"
 local options = require "dnnlua.util.options"
 local parts = require "dnnlua.zoo.parts"
 local shapes = require "dnnlua.graph.shape"
@@ -70,6 +71,55 @@ end
 ---@param name string
 ---@return string path of its last layer
 function zoo.head(name) return FAMILY_OF[name].head end
+
+---@param net dnn.Module
+---@return dnn.Module[] blocks those that can skip their work at random
+local function residual_blocks(net)
+  local blocks = {}
+  for _, layer in ipairs(net:modules()) do
+    if type(layer.is_residual) == "function" and layer:is_residual() then
+      table.insert(blocks, layer)
+    end
+  end
+  return blocks
+end
+
+---Gives a model of the zoo stochastic depth, which rises evenly from 0 in its first block.
+---@param net dnn.Module
+---@param rate number of the last block
+---@return dnn.Module net
+function zoo.set_drop_path(net, rate)
+  local owner = "dnn.models.set_drop_path"
+  if not nn.is_module(net) then errors.raise("%s takes a net, and then a rate", owner) end
+  options.check(owner, "the rate", rate, "fraction")
+  local blocks = residual_blocks(net)
+  if #blocks == 0 then
+    errors.raise "drop path needs the residual blocks of a model of the zoo, and not its saved file"
+  end
+  for i, block in ipairs(blocks) do
+    block.drop_path = parts.drop_path(rate * (i - 1) / math.max(#blocks - 1, 1))
+    if block.drop_path then block.drop_path:train(block.training) end
+  end
+  return net
+end
+
+-- A family's `layer_decay` is for so many blocks. A deeper net gets a gentler one.
+local USUAL_DEPTH = 12
+
+---The defaults that a model's family gives the options of `dnnlua finetune`.
+---@param net dnn.Module
+---@return table<string, number> recipe of relative_rate, head_lr_mult, layer_decay and drop_path
+function zoo.recipe(net)
+  if not nn.is_module(net) then errors.raise "dnn.models.recipe takes a net" end
+  local family, depth = FAMILY_OF[net.architecture], #residual_blocks(net)
+  local recipe = options.merge(family and family.recipe or {})
+  if depth == 0 then
+    recipe.drop_path = nil
+  elseif recipe.layer_decay then
+    recipe.layer_decay = tonumber(("%.2f"):format(recipe.layer_decay ^ (USUAL_DEPTH / depth)))
+  end
+  return recipe
+end
 
 ---The input channels and the classes of weights for a family.
 ---@param name string one of its members

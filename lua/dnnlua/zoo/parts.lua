@@ -20,6 +20,7 @@ local parts = {}
 ---@field variants table<string, table> each one's own settings, by its name in timm
 ---@field build fun(plan: dnn.Plan): dnn.Module
 ---@field stems string[] the paths that its first convolution may have
+---@field recipe? table the defaults that it gives `dnnlua finetune`
 ---@field head string the path of its last layer
 
 parts.OPTIONS = {
@@ -132,9 +133,12 @@ end
 ---@param drop_path number
 ---@return dnn.Module self
 function Chain:skip(drop_path)
-  self.has_skip = true
-  return self:add(parts.drop_path(drop_path), "drop_path")
+  self.has_skip, self.drop_path = true, parts.drop_path(drop_path)
+  return self
 end
+
+---@return boolean
+function Chain:is_residual() return self.has_skip == true end
 
 ---@param x dnn.Tensor
 ---@return dnn.Tensor
@@ -143,6 +147,7 @@ function Chain:forward(x)
   for _, step in ipairs(self.steps) do
     y = ACTIVATIONS[step] and parts.activate(step, y) or self[step](y)
   end
+  if self.drop_path then y = self.drop_path(y) end
   return self.has_skip and y + x or y
 end
 
@@ -164,6 +169,10 @@ end
 ---@param rate number
 ---@return dnn.Module?
 function parts.drop_path(rate) return rate > 0 and nn.DropPath(rate) or nil end
+
+---The method `is_residual` of a block that always adds to its input, through any `drop_path`.
+---@return true
+function parts.always() return true end
 
 ---@param plan dnn.Plan
 ---@param depths integer[] the blocks in each stage

@@ -64,6 +64,7 @@ local Block = nn.define("RegNetBlock", {
     if self.has_skip and stride > 1 then self.downsample = projection(inputs, outputs, plan) end
     if self.has_skip and self.conv3.bn and plan.zero_init_last then self.conv3.bn.weight:zero_() end
   end,
+  is_residual = function(self) return self.has_skip end,
   forward = function(self, x)
     local function activate(y, norm) return parts.activate(self.activation, norm and norm(y) or y) end
     if self.norm1 then x = activate(x, self.norm1) end

@@ -100,6 +100,7 @@ local function join(block, y, x)
 end
 
 local BasicBlock = nn.define("BasicBlock", {
+  is_residual = parts.always,
   init = function(self, inputs, width, stride, plan)
     self.outputs, self.activation = width, plan.act_layer
     self.conv1 = conv(inputs, width // plan.block_reduce_first, 3, stride)
@@ -115,6 +116,7 @@ local BasicBlock = nn.define("BasicBlock", {
 })
 
 local Bottleneck = nn.define("Bottleneck", {
+  is_residual = parts.always,
   init = function(self, inputs, width, stride, plan)
     local inner = width * plan.base_width // 64 * plan.cardinality
     local first, pools = inner // plan.block_reduce_first, plan.pools_strides and stride > 1

@@ -111,7 +111,7 @@ local function edge_bias(windows, device)
   return regions:eq(regions:transpose()):where(0.0, FAR):unsqueeze(2)
 end
 
-local Block = {}
+local Block = { is_residual = parts.always }
 
 function Block:init(features, heads, window, shifts, plan, drop_path)
   local offsets = (2 * window[1] - 1) * (2 * window[2] - 1)

@@ -93,6 +93,7 @@ transformer.MLP = nn.define("MLP", {
 })
 
 local Block = nn.define("TransformerBlock", {
+  is_residual = parts.always,
   init = function(self, plan, drop_path)
     local features, biases =
       plan.embed_dim, { qkv_bias = plan.qkv_bias, proj_bias = plan.proj_bias }

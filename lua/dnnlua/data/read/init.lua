@@ -7,6 +7,7 @@ local torch = require "dnnlua.io.torch"
 ---@field recognises fun(path: string): boolean
 ---@field open fun(path: string, settings?: table): dnn.Dataset, dnn.Dataset?
 ---@field finds_classes_by_name? boolean the option `classes` only says which label each name gets
+---@field find_targets? fun(path: string, settings: table): dnn.Targets where that is in the data
 ---@field has_records? boolean it takes the options of record_sets
 
 -- Asked in this order.

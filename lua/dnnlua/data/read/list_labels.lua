@@ -72,6 +72,74 @@ local function find_several(names)
   return several
 end
 
+---@param heading string
+---@return boolean
+local function names_measure(heading)
+  for word in heading:lower():gmatch "%a+" do
+    if MEASURES:find(" " .. word .. " ", 1, true) then return true end
+  end
+  return false
+end
+
+---@param given string[]
+---@param test fun(label: string): any
+---@return number share of the labels that pass it
+local function share_of(given, test)
+  local count = 0
+  for _, label in ipairs(given) do
+    if test(label) then count = count + 1 end
+  end
+  return count / math.max(#given, 1)
+end
+
+---@param label string
+---@return number?
+local function to_measurement(label) return to_number((label:gsub(",", ".", 1))) end
+
+---@param given string[]
+---@return boolean
+function list_labels.are_numbers(given) return share_of(given, to_measurement) > 0.5 end
+
+-- A smaller share of odd labels than this may be slips, which are then refused by their lines.
+local LEAST_ODD_SHARE = 0.05
+
+---"1,2" may be a number or two labels, so decimal commas count only if few of the fields repeat.
+---@param given string[] of which most are numbers
+---@param count integer of the different ones
+---@param heading string
+---@return boolean
+local function are_measured(given, count, heading)
+  if names_measure(heading) and count > FEWEST_MEASURED then return true end
+  local function has_point(label) return (to_number(label) or 0) % 1 ~= 0 end
+  if share_of(given, has_point) > LEAST_ODD_SHARE then return count > 2 end
+  local function has_comma(label) return label:find "^[-+]?%d+,%d+$" end
+  return share_of(given, has_comma) > 0.5
+    and share_of(given, to_measurement) == 1
+    and count > math.max(FEW, #given / 2)
+end
+
+---What a column holds, where there is no doubt that it is not one class for each line.
+---@param given string[] its fields that are not empty
+---@param heading string
+---@return dnn.Targets
+function list_labels.kind_of(given, heading)
+  local is_seen, names = {}, {}
+  for _, label in ipairs(given) do
+    if not is_seen[label] then table.insert(names, label) end
+    is_seen[label] = true
+  end
+  if list_labels.are_numbers(given) and are_measured(given, #names, heading) then
+    return "numbers"
+  end
+  local several, compound = find_several(names), {}
+  for _, name in ipairs(names) do
+    if several[name] or parts_of(name)[2] then table.insert(compound, name) end
+  end
+  local function is_several(label) return several[label] end
+  local is_usual = share_of(compound, is_several) > 0.5
+  return is_usual and share_of(given, is_several) > LEAST_ODD_SHARE and "labels" or "label"
+end
+
 ---@param path string
 ---@param given string[] every line's label, of which most are numbers
 ---@param heading string of their column
@@ -85,11 +153,11 @@ local function find_ids(path, given, heading)
       seen[number], count = true, count + 1
     end
   end
-  local ids, is_measure = labels.sparse_ids(values), false
-  for word in heading:lower():gmatch "%a+" do
-    is_measure = is_measure or MEASURES:find(" " .. word .. " ", 1, true) ~= nil
-  end
-  if is_measure and count > FEWEST_MEASURED or ids and count > FEW and count > #given / 2 then
+  local ids = labels.sparse_ids(values)
+  if
+    names_measure(heading) and count > FEWEST_MEASURED
+    or ids and count > FEW and count > #given / 2
+  then
     local message = "the labels of %s look like measurements, with %s different numbers in %s lines; "
       .. "pass %s, or if they are classes, give those with %s"
     local raw, named = errors.option("raw_labels", "true"), errors.option "classes"

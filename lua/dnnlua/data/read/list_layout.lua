@@ -2,6 +2,7 @@
 local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
+local locator = require "dnnlua.data.read.locator"
 local options = require "dnnlua.util.options"
 local splits = require "dnnlua.data.read.splits"
 
@@ -9,15 +10,28 @@ local splits = require "dnnlua.data.read.splits"
 ---@field split fun(line: string): string[]
 ---@field first integer the line of the first example
 ---@field path integer its column
----@field label integer
+---@field label integer 0 if the targets are not in one column of labels
+---@field headed_label? integer the column whose heading says that it holds labels
+---@field label_choices? integer[] the columns that could be the label, if there are several
 ---@field split_column? integer
 ---@field group_column? integer
+---@field has_guessed_groups? boolean
 ---@field split_of fun(field: string): dnn.Split? reads that column
 ---@field width integer the columns that a line may have
 ---@field header? string[]
 
 local LINES_TRIED, LONGEST_PATH = 100, 4096
 local LABEL_NAMES = { "label", "labels", "class", "class_name", "category", "target" }
+-- The images of one of these are too much alike to be both trained on and held out.
+local GROUP_NAMES = {
+  "patient_id",
+  "patientid",
+  "patient",
+  "subject_id",
+  "participant_id",
+  "participant",
+  "lesion_id",
+}
 local PATH_WORDS = { "path", "file", "image", "img", "photo", "picture" }
 
 -- Under these headings a column says yes or no, and yes means this part.
@@ -208,11 +222,10 @@ local function headed_label(layout)
   return nil
 end
 
----@param where string
 ---@param layout dnn.ListLayout
 ---@param fields string[] of the first example
----@return integer
-local function guess_label(where, layout, fields)
+---@return integer[] columns that are used, and have no other meaning
+local function free_columns(layout, fields)
   local others = {}
   for column = 1, layout.width do
     local is_used = (fields[column] or "") ~= ""
@@ -220,48 +233,136 @@ local function guess_label(where, layout, fields)
     local is_taken = column == layout.split_column or column == layout.group_column
     if column ~= layout.path and not is_taken and is_used then others[#others + 1] = column end
   end
-  if others[2] then
-    errors.raise(
-      "%s has several columns that could be the label; choose with %s",
-      where,
-      errors.option "label_column"
-    )
+  return others
+end
+
+---@param header? string[]
+---@param names any[]
+---@return table<integer, true> columns that those headings or numbers name
+local function named_among(header, names)
+  local columns = {}
+  for _, name in ipairs(names) do
+    columns[math.type(name) and name or column_named(header, tostring(name)) or 0] = true
   end
-  return others[1] or layout.width + 1
+  return columns
+end
+
+---A column of patients is one of groups only if it is not what is to be predicted.
+---@param layout dnn.ListLayout
+---@param fields string[] of the first example
+---@param headings string[] of which the list may have none
+---@param targets any[] the columns that the user has named
+---@return integer?
+local function guess_groups(layout, fields, headings, targets)
+  local is_target = named_among(layout.header, targets)
+  for _, heading in ipairs(headings) do
+    local column = column_named(layout.header, heading)
+    if column and column ~= layout.path and not is_target[column] then
+      return free_columns(layout, fields)[2] and column
+    end
+  end
+  return nil
 end
 
 ---@param where string
+---@param layout dnn.ListLayout with its path
 ---@param lines string[]
----@param locate fun(name: string): string? finds the file that a field names
----@param settings table the list's options
----@return dnn.ListLayout
-return function(where, lines, locate, settings)
+---@param settings table
+local function assign_columns(where, layout, lines, settings)
+  local header, fields = layout.header, layout.split(lines[layout.first])
+  local named = type(settings.label_column) == "table" and settings.label_column
+    or { settings.label_column }
+  layout.headed_label = headed_label(layout)
+  if settings.targets ~= "label" or named[2] then
+    layout.label = 0 -- target_columns.lua finds those columns
+  else
+    layout.label = given_column(where, header, named[1]) or layout.headed_label
+  end
+  if settings.split_column == nil or settings.split_column == true then
+    layout.split_column = guess_split(layout, lines)
+  elseif settings.split_column then
+    layout.split_column = given_column(where, header, settings.split_column)
+  end
+  layout.split_of = split_reader(header, layout.split_column)
+  local groups = settings.group_column
+  if groups == true or type(groups) == "table" then
+    layout.group_column =
+      guess_groups(layout, fields, groups == true and GROUP_NAMES or groups, named)
+    layout.has_guessed_groups = true
+  elseif groups then
+    layout.group_column = given_column(where, header, groups)
+  end
+  if layout.label then return end
+  local others = free_columns(layout, fields)
+  layout.label = others[2] and 0 or others[1] or layout.width + 1
+  layout.label_choices = others[2] and others
+end
+
+---Ids without an extension are often numbers, as labels and a table's own index are. So the column
+---of images is the one that names the most different files, and a heading breaks a tie.
+---@param layout dnn.ListLayout
+---@param lines string[]
+---@param locate dnn.Locator
+---@return integer
+local function column_of_ids(layout, lines, locate)
+  local best, highest = layout.path, 0
+  for column = 1, layout.width do
+    local heading = (layout.header and layout.header[column] or ""):lower()
+    local seen, score = {}, heading ~= "" and 0.25 or 0
+    for _, word in ipairs { "id", table.unpack(PATH_WORDS) } do
+      if heading:find(word, 1, true) then score = word == "id" and 0.5 or 0.75 end
+    end
+    for line = layout.first, math.min(#lines, layout.first + LINES_TRIED) do
+      local field = layout.split(lines[line])[column] or ""
+      if field ~= "" and not seen[field] and locate(field) then
+        seen[field], score = true, score + 1
+      end
+    end
+    if score > highest then
+      best, highest = column, score
+    end
+  end
+  return best
+end
+
+---@param lines string[]
+---@param locate dnn.Locator
+---@param settings table
+---@return dnn.ListLayout? layout with its path alone, if any line names an image
+local function find_examples(lines, locate, settings)
   local split, above = choose_splitter(lines, locate), {}
   for number, line in ipairs(lines) do
     local fields = split(line)
     local column, score = find_path(fields, locate)
     if column and (score == 2 or not is_remark(line)) then
       local header = choose_header(above, settings)
-      local layout = { split = split, first = number, header = header }
-      layout.width = math.max(#fields, #(header or {}))
-      layout.path = given_column(where, header, settings.path_column) or column
-      if settings.targets == "label" then
-        layout.label = given_column(where, header, settings.label_column) or headed_label(layout)
-      else
-        layout.label = 0 -- target_columns.lua finds those of other targets
-      end
-      if settings.split_column == nil or settings.split_column == true then
-        layout.split_column = guess_split(layout, lines)
-      elseif settings.split_column then
-        layout.split_column = given_column(where, header, settings.split_column)
-      end
-      layout.group_column = given_column(where, header, settings.group_column)
-      layout.split_of = split_reader(header, layout.split_column)
-      layout.label = layout.label or guess_label(where, layout, fields)
-      return layout
+      local width = math.max(#fields, #(header or {}))
+      return { split = split, first = number, header = header, width = width, path = column }
     end
     if fields[2] and not is_remark(line) then table.insert(above, fields) end
   end
-  local advice = "each line needs a path, with its extension, and a label"
-  return errors.raise("%s lists no images; %s", where, advice) --[[@as dnn.ListLayout]]
+  return nil
+end
+
+---@param where string
+---@param lines string[]
+---@param roots string[] the folders that its paths may start from
+---@param settings table the list's options
+---@return dnn.ListLayout
+return function(where, lines, roots, settings)
+  local layout = find_examples(lines, locator.anywhere(roots, settings.encoding), settings)
+  if not layout then
+    local locate = locator.anywhere(roots, settings.encoding, true)
+    layout = find_examples(lines, locate, settings)
+    if not layout then
+      local message = "%s lists no images; each line needs a path or an id, and a label; "
+        .. "give the images' folder with %s"
+      errors.raise(message, where, errors.option "root")
+    end
+    layout.path = column_of_ids(layout, lines, locate)
+  end
+  ---@cast layout -nil
+  layout.path = given_column(where, layout.header, settings.path_column) or layout.path
+  assign_columns(where, layout, lines, settings)
+  return layout
 end

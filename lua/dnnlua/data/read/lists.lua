@@ -23,7 +23,8 @@ local OPTIONS = options.merge(record_sets.OPTIONS, record_sets.LABEL_OPTIONS, {
   label_column = { "string|count|table" },
   targets = { { "label", "labels", "numbers" }, "label" },
   split_column = { "string|count|boolean" },
-  group_column = { "string|count" },
+  split = { { "train", "val", "test" } },
+  group_column = { "string|count|boolean|table" },
 })
 
 local EXTENSIONS = { csv = true, tsv = true, txt = true }
@@ -101,11 +102,9 @@ end
 ---@return dnn.ListLayout
 local function read_rows(path, settings)
   local lines = delimited.join_quoted(text.read_lines(path, settings.encoding))
-  local roots = settings.root and { settings.root } or { locator.folder_of(path), "" }
-  local first_try = locator.within(roots[1], settings.encoding)
-  local second_try = locator.within(roots[#roots], settings.encoding)
-  local function find_anywhere(name) return first_try(name) or second_try(name) end
-  local layout, names, rows = find_layout(path, lines, find_anywhere, settings), {}, {}
+  local roots = settings.root and { settings.root }
+    or { locator.folder_of(path), "", table.unpack(locator.usual_folders(path)) }
+  local layout, names, rows = find_layout(path, lines, roots, settings), {}, {}
   for line = layout.first, #lines do
     names[#names + 1] = layout.split(lines[line])[layout.path]
   end
@@ -118,11 +117,16 @@ local function read_rows(path, settings)
     if not is_stray(name) and (row.path or not is_filler(fields, layout)) then
       row.split = layout.split_column and layout.split_of(fields[layout.split_column] or "")
       row.group = layout.group_column and text.composed(fields[layout.group_column] or "")
+      if row.group == "" and layout.has_guessed_groups then row.group = "line " .. line end
       row.fault = find_fault(row, fields, layout)
-      rows[#rows + 1] = row
+      if not (settings.split and row.split) or row.split == settings.split then
+        rows[#rows + 1] = row
+      end
     end
   end
-  if rows[1] and not rows[1].path and not settings.root then
+  if settings.split and layout.split_column and not rows[1] then
+    errors.raise('no line of %s has the split "%s"', path, settings.split)
+  elseif rows[1] and not rows[1].path and not settings.root then
     rows[1].fault = rows[1].fault .. "; give the images' folder with " .. errors.option "root"
   end
   return rows, layout
@@ -216,7 +220,7 @@ local function new_part(path, rows, settings)
   if #paths == 0 then
     errors.raise("nothing in %s can be read; %s", path, part.skipped[1] or "it lists no images")
   end
-  part.records, part.groups = files.records(paths), settings.group_column and groups
+  part.records, part.groups = files.records(paths), groups[1] and groups
   if settings.targets == "label" then
     part.labels = core.from_numbers(settings.raw_labels and "f32" or "i32", { #paths }, targets)
   else
@@ -280,16 +284,29 @@ local function tell_of_shared_groups(path, train, held_out)
   console.tell(message, numbers.commas(#shared), path, shared[1].group)
 end
 
+---What a list gives each image. It is one label, unless the list leaves no doubt of another kind.
+---@param path string
+---@param settings table
+---@return dnn.Targets
+function lists.find_targets(path, settings)
+  settings = options.merge(settings, { targets = "labels" })
+  local rows, layout = read_rows(path, settings)
+  return target_columns.find_kind(path, rows, layout, settings)
+end
+
 ---@param path string
 ---@param settings? table
 ---@return dnn.Dataset ... one, or the training set and the held-out one
 function lists.open(path, settings)
   settings = options.read("dnn.data.open", settings, OPTIONS)
-  if settings.targets == "label" and type(settings.label_column) == "table" then
-    if settings.label_column[2] then errors.raise("%s: one label is read from one column", path) end
-    settings.label_column = settings.label_column[1]
-  end
   local all, layout = read_rows(path, settings)
+  if settings.targets == "label" and layout.label == 0 then
+    target_columns.read_one_hot(path, all, layout, settings)
+  end
+  if layout.group_column and settings.group_column == true and not settings.split then
+    local message = 'the lines of %s that have the same "%s" stay on one side of any split'
+    console.tell(message, path, layout.header[layout.group_column])
+  end
   local divided, used, parts = divide(path, all), {}, {}
   for _, rows in ipairs(divided) do
     table.move(rows, 1, #rows, #used + 1, used)

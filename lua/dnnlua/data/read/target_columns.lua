@@ -1,7 +1,9 @@
--- Reads the columns of a list as several labels, or as numbers, for each image.
+-- Reads the columns of a list as several labels, or as numbers, for each image, and tells which
+-- kind of targets a list has.
 local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
+local list_labels = require "dnnlua.data.read.list_labels"
 local text = require "dnnlua.util.text"
 
 local target_columns = {}
@@ -69,6 +71,34 @@ local function are_flags(rows, columns)
   return true
 end
 
+---@param path string
+---@param rows dnn.ListRow[]
+---@param layout dnn.ListLayout
+---@param settings table
+---@return integer[] columns that have been named, or else all that have no other meaning
+---@return boolean are_named
+local function candidates(path, rows, layout, settings)
+  local header, given = layout.header or {}, settings.label_column
+  if given then
+    local columns, missing = columns_named(header, type(given) == "table" and given or { given })
+    if not columns then
+      errors.raise('%s has no column "%s"; it has %s', path, missing, table.concat(header, ", "))
+    end
+    return assert(columns), true
+  end
+  local named = type(settings.classes) == "table" and columns_named(header, settings.classes)
+  if named then return named, true end
+  if layout.headed_label then return { layout.headed_label }, true end
+  local others = {}
+  for column = 1, layout.width do
+    local is_taken = column == layout.split_column or column == layout.group_column
+    if column ~= layout.path and not is_taken and not is_blank(rows, header, column) then
+      table.insert(others, column)
+    end
+  end
+  return others, false
+end
+
 ---Without a name for them, the columns are taken only where there can be no doubt: a column of ids
 ---must not become a number to predict.
 ---@param path string
@@ -77,26 +107,79 @@ end
 ---@param settings table
 ---@return integer[]
 local function choose_columns(path, rows, layout, settings)
-  local header, given = layout.header or {}, settings.label_column
-  if given then
-    local columns, missing = columns_named(header, type(given) == "table" and given or { given })
+  local columns, are_named = candidates(path, rows, layout, settings)
+  if are_named or #columns == 1 then return columns end
+  if columns[1] and settings.targets == "labels" and are_flags(rows, columns) then
     return columns
-      or errors.raise('%s has no column "%s"; it has %s', path, missing, table.concat(header, ", ")) --[[@as table]]
-  end
-  local named = type(settings.classes) == "table" and columns_named(header, settings.classes)
-  if named then return named end
-  local others = {}
-  for column = 1, layout.width do
-    local is_taken = column == layout.split_column or column == layout.group_column
-    if column ~= layout.path and not is_taken and not is_blank(rows, header, column) then
-      table.insert(others, column)
-    end
-  end
-  if #others == 1 or others[1] and settings.targets == "labels" and are_flags(rows, others) then
-    return others
   end
   local message = "%s has %d columns that could be the targets; name them with %s"
-  return errors.raise(message, path, #others, errors.option "label_column") --[[@as table]]
+  return errors.raise(message, path, #columns, errors.option "label_column") --[[@as table]]
+end
+
+---@param row dnn.ListRow
+---@param columns integer[]
+---@return integer? column the only one that has a 1
+local function hot_column(row, columns)
+  local hot
+  for _, column in ipairs(columns) do
+    if flag_of(row.fields[column] or "") == 1 then
+      if hot then return nil end
+      hot = column
+    end
+  end
+  return hot
+end
+
+---@param rows dnn.ListRow[]
+---@param columns integer[]
+---@return boolean
+local function are_one_hot(rows, columns)
+  local has_any = false
+  for _, row in ipairs(rows) do
+    if hot_column(row, columns) then
+      has_any = true
+    elseif not row.fault then
+      return false
+    end
+  end
+  return has_any and are_flags(rows, columns)
+end
+
+---Gives each row the label that heads its one column with a 1.
+---@param path string
+---@param rows dnn.ListRow[]
+---@param layout dnn.ListLayout
+---@param settings table
+function target_columns.read_one_hot(path, rows, layout, settings)
+  local columns = layout.label_choices or candidates(path, rows, layout, settings)
+  if not (layout.header and are_one_hot(rows, columns)) then
+    local message = "%s has several columns that could be the label; choose one with %s"
+    local kind = layout.header and are_flags(rows, columns) and "labels" or nil
+    errors.fail({ kind = kind }, message, path, errors.option "label_column")
+  end
+  for _, row in ipairs(rows) do
+    row.label = text.composed(layout.header[hot_column(row, columns)] or "")
+  end
+end
+
+---@param path string
+---@param rows dnn.ListRow[]
+---@param layout dnn.ListLayout
+---@param settings table
+---@return dnn.Targets
+function target_columns.find_kind(path, rows, layout, settings)
+  local columns, are_named = candidates(path, rows, layout, settings)
+  if columns[2] and are_flags(rows, columns) then
+    return are_one_hot(rows, columns) and "label" or "labels"
+  end
+  if not columns[1] or settings.classes or columns[2] and not are_named then return "label" end
+  local given = {}
+  for _, row in ipairs(rows) do
+    local field = not row.fault and row.fields[columns[1]] or ""
+    if field ~= "" then table.insert(given, text.composed(field)) end
+  end
+  if columns[2] then return list_labels.are_numbers(given) and "numbers" or "label" end
+  return list_labels.kind_of(given, layout.header and layout.header[columns[1]] or "")
 end
 
 ---A decimal comma is taken unless it could also part the thousands.

@@ -256,7 +256,7 @@ function preprocessing.open(self, path, more)
   local settings =
     options.merge(reader.has_records and preprocessing.reading(self) or {}, more or {})
   local set, held_out = reader.open(path, settings)
-  if reader == lmdb and not set.source.stream.knows_colours then
+  if reader == lmdb and not settings.raw_order and not set.source.stream.knows_colours then
     set, held_out = reader.open(path, options.merge(settings, { raw_order = "bgr" }))
   end
   return preprocessing.apply(self, set), held_out and preprocessing.apply(self, held_out)

@@ -1,5 +1,5 @@
 -- Runs a model on images, for their classes' probabilities.
-local autograd = require "dnnlua.tensor.autograd"
+local Runner = require "dnnlua.task.runner"
 local choose_task = require "dnnlua.task.choose"
 local compile = require "dnnlua.jit"
 local errors = require "dnnlua.util.errors"
@@ -13,10 +13,8 @@ local state = require "dnnlua.tensor.state"
 ---A model that has been compiled to classify image files.
 ---@class dnn.Classifier
 ---@field classes string[] without names, their numbers from 0
----@field preprocessing dnn.Preprocessing internal
 ---@field input_shape dnn.Shape internal
----@field package batch_size integer
----@field package forward dnn.Compiled
+---@field runner dnn.Runner internal
 local Classifier = {}
 Classifier.__index = Classifier
 
@@ -59,69 +57,20 @@ function Classifier.new(model, settings)
   model:eval()
   return setmetatable({
     classes = classes,
-    preprocessing = preprocessing.for_model(model, settings),
     input_shape = model.input_shape,
-    batch_size = settings.batch_size,
-    forward = compile_forward(model),
+    runner = Runner.new {
+      preprocessing = preprocessing.for_model(model, settings),
+      batch_size = settings.batch_size,
+      forward = compile_forward(model),
+    },
   }, Classifier)
-end
-
----Calls `visit` with each batch's probabilities, on the CPU. A short last batch is padded, which
----costs less than compiling for its size. Internal.
----@param set dnn.Dataset
----@param visit fun(probabilities: dnn.Tensor)
----@param most? integer examples in a batch
-function Classifier:run(set, visit, most)
-  local size = math.min(self.batch_size, #set, most or #set)
-  for x in set:batches { size = size } do
-    local full = #x < size and x:pad(1, 0, size - #x) or x
-    local y = autograd.no_grad(function() return self.forward(full) end)
-    visit(y:slice(1, 1, #x):to "cpu")
-  end
-end
-
----@param path string
----@return string? problem why it cannot be made into an input
----@package
-function Classifier:fault(path)
-  local is_read, problem = errors.try(
-    function() preprocessing.files(self.preprocessing, { path }):batches { size = 1 }() end
-  )
-  return not is_read and errors.without_place(problem) or nil
 end
 
 ---Calls `visit` for each file, in order, with its probabilities or else with what is wrong with it.
 ---@param paths string[]
 ---@param visit fun(path: string, probabilities?: number[], problem?: string)
 function Classifier:each_file(paths, visit)
-  local done = 0
-  local function run(last)
-    if done == last then return end
-    self:run(
-      preprocessing.files(self.preprocessing, table.move(paths, done + 1, last, 1, {})),
-      function(rows)
-        for _, row in ipairs(rows:totable()) do
-          done = done + 1
-          visit(paths[done], row)
-        end
-      end
-    )
-  end
-  -- Files are only looked at one by one after a batch has failed, so good ones are decoded once.
-  while done < #paths do
-    local has_ended, problem = errors.try(run, #paths)
-    if has_ended then return end
-    local bad = done
-    local fault
-    repeat
-      bad = bad + 1
-      if bad > math.min(done + self.batch_size, #paths) then error(problem, 0) end
-      fault = self:fault(paths[bad])
-    until fault
-    run(bad - 1)
-    done = bad
-    visit(paths[bad], nil, fault)
-  end
+  self.runner:each_file(paths, function(rows) return rows:totable() end, visit)
 end
 
 ---Slides a window over one large image, and classifies what it sees at each place. The window has

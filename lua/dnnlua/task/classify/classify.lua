@@ -51,9 +51,9 @@ function classify.files(net, paths, given)
     options.check(NAME, "file " .. i, paths[i], "string")
   end
   local _ <close> = module.eval_mode(net)
-  local classifier, parts = Classifier.new(net, settings), {}
-  local images = preprocessing.files(classifier.preprocessing, paths)
-  classifier:run(images, function(rows) parts[#parts + 1] = rows end)
+  local runner, parts = Classifier.new(net, settings).runner, {}
+  local images = preprocessing.files(runner.preprocessing, paths)
+  runner:run(images, function(rows) parts[#parts + 1] = rows end)
   return rearrange.cat(parts, 1)
 end
 

@@ -46,7 +46,7 @@ end
 ---@param stride? integer[] by default half the window
 ---@return dnn.HeatMap
 function heat_map.scan(classifier, path, window, stride)
-  local how = classifier.preprocessing
+  local how = classifier.runner.preprocessing
   local reading = preprocessing.reading(how)
   reading.size, reading.short_side = nil, nil
   local pixels = image_file.read(path, reading)
@@ -78,7 +78,7 @@ function heat_map.scan(classifier, path, window, stride)
   }
   local parts = {}
   local function keep(rows) parts[#parts + 1] = rows end
-  classifier:run(
+  classifier.runner:run(
     preprocessing.apply(how, windows),
     keep,
     math.max(BATCH_PIXELS // (height * width), 1)

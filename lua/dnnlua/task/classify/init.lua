@@ -1,7 +1,9 @@
 -- The task of choosing one class for each example, or for each pixel.
 local Tally = require "dnnlua.task.classify.tally"
+local confidence = require "dnnlua.task.classify.confidence"
 local errors = require "dnnlua.util.errors"
 local examples = require "dnnlua.task.examples"
+local json = require "dnnlua.util.json"
 local nn = require "dnnlua.nn"
 local numbers = require "dnnlua.util.numbers"
 local outputs = require "dnnlua.task.classify.outputs"
@@ -54,7 +56,9 @@ local function measure(output, target, context)
   local scores = scores_of(output, target, context)
   if not scores then return nil end
   local labels = context.counted and context.counted:where(target, 0) or target
-  if scores:dim() == 2 then return Tally.verdicts(scores, labels) end
+  if scores:dim() == 2 then
+    return rearrange.cat({ Tally.verdicts(scores, labels), confidence.measure(scores, labels) }, 2)
+  end
   local function count(mask) return mask:to("f32"):flatten(2):sum(2, { keep_dims = true }) end
   return rearrange.cat({ count(scores:argmax(2):eq(labels)), count(labels:ne(0)) }, 2)
 end
@@ -63,14 +67,15 @@ end
 ---@param context dnn.TaskContext
 ---@return table
 local function score(rows, context)
-  if rows:size(2) ~= Tally.COLUMNS then
+  if rows:size(2) < Tally.COLUMNS then
     local right, counted = table.unpack(rows:to("f64"):sum(1):totable())
     return { accuracy = counted > 0 and right / counted or nil }
   end
   local tally = Tally.new(assert(context.classes), context.mistakes or examples.MOST_LISTED)
-  tally:add(rows)
+  tally:add(rows:slice(2, 1, Tally.COLUMNS))
   local figures = tally:figures()
   figures.top_k = context.top and tally:within(context.top)
+  figures.curves, figures.calibration_error = confidence.score(rows, context)
   examples.add_names(assert(context.set), figures.mistakes)
   return figures
 end
@@ -79,23 +84,41 @@ end
 ---@param context dnn.TaskContext
 ---@return dnn.Tensor probabilities
 local function predict(output, context)
+  local count = context.net.class_count
+  if count and not (state.is_tensor(output) and output:size(2) == count) then
+    errors.raise "the model is no classifier: it must give one score for each class"
+  end
   local scores = first_of(output):to "f32"
   if trace.outside(outputs.are_probabilities, context.net) then return scores end
   return scores:size(2) == 1 and scores:sigmoid() or scores:softmax(2)
 end
 
+local PRINTS_TOP = {}
+
+---@return string
+function PRINTS_TOP:__tostring()
+  local words = {}
+  for i, choice in ipairs(self.top) do
+    words[i] = ("%s %.3f"):format(choice.class, choice.probability)
+  end
+  return table.concat(words, ", ")
+end
+
 ---@param row dnn.Tensor
 ---@param context dnn.TaskContext
----@return table
+---@return { top: { class: string, probability: number }[] }
 local function read(row, context)
-  local probabilities, top = row:flatten():totable(), {}
+  local probabilities, top = examples.probabilities(row), {}
   local labels = numbers.ranking(probabilities)
-  for rank = 1, math.min(#labels, CLASSES_READ) do
+  if context.threshold and #labels == 2 then
+    labels = probabilities[2] > context.threshold and { 2, 1 } or { 1, 2 }
+  end
+  for rank = 1, math.min(#labels, context.top or CLASSES_READ) do
     local label = labels[rank]
     local name = context.classes and context.classes[label] or tostring(label - 1)
-    top[rank] = { class = name, probability = probabilities[label] }
+    top[rank] = { class = name, probability = json.rounded(probabilities[label]) }
   end
-  return { top = top }
+  return setmetatable({ top = top }, PRINTS_TOP)
 end
 
 local task = registry.build_in("classify", {
@@ -104,7 +127,11 @@ local task = registry.build_in("classify", {
   measure = measure,
   score = score,
   metric = "accuracy",
+  metrics = { balanced_accuracy = "higher", auc = "higher", top5 = "higher" },
+  shares = { "accuracy", "balanced_accuracy", "auc", "top5" },
   summary = summarise,
+  tabulate = confidence.tabulate,
+  predict_options = "top threshold tta embeddings explain",
   predict = predict,
   read = read,
 })

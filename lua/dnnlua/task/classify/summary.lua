@@ -2,6 +2,19 @@
 local numbers = require "dnnlua.util.numbers"
 
 local WORST_SHOWN = 5
+local MOST_IMBALANCE = 2 -- of the commonest class over the rarest, for accuracy to be a fair score
+
+---@param counts integer[]
+---@return boolean
+local function is_unequal(counts)
+  local least, most = math.huge, 0
+  for _, count in ipairs(counts) do
+    if count > 0 then
+      least, most = math.min(least, count), math.max(most, count)
+    end
+  end
+  return most > MOST_IMBALANCE * least
+end
 
 ---@param score dnn.Score
 ---@param label integer
@@ -50,6 +63,10 @@ return function(score)
   if not classes then return ("%.4f of the pixels are right"):format(score.accuracy or 0) end
   local first = "top-1 %.4f, top-5 %.4f, on %s held-out images"
   local lines = { first:format(score.accuracy, score.top5, numbers.commas(score.samples)) }
+  if is_unequal(score.counts) then
+    local advice = "; the classes are unequal, so go by the balanced accuracy, %.4f"
+    lines[1] = lines[1] .. advice:format(score.balanced_accuracy)
+  end
   local shown = classes[3] and worst_classes(score) or { 1, 2 }
   if classes[3] then
     lines[2] = shown[1] and "worst classes:" or "worst classes: none has a mistake"
@@ -57,9 +74,14 @@ return function(score)
   for _, label in ipairs(shown) do
     lines[#lines + 1] = class_line(score, label)
   end
-  local interval = assert(score.accuracy_interval)
-  local last = "top-1 is from %.3f to %.3f with 95%% confidence; the classes' mean recall is %.4f"
-  lines[#lines + 1] = last:format(interval[1], interval[2], score.balanced_accuracy)
+  if score.intervals then
+    local line = "the classes' mean recall is %.4f; probabilities are off by %.3f on average"
+    lines[#lines + 1] = line:format(score.balanced_accuracy, score.calibration_error)
+  else
+    local interval = assert(score.accuracy_interval)
+    local line = "top-1 is from %.3f to %.3f with 95%% confidence; the classes' mean recall is %.4f"
+    lines[#lines + 1] = line:format(interval[1], interval[2], score.balanced_accuracy)
+  end
   if score.auc then
     local line = "ROC-AUC %.4f; suggested threshold: choose %s from a probability of %s"
     lines[#lines + 1] = line:format(score.auc, classes[2], probability(score.threshold))

@@ -2,6 +2,7 @@
 -- counts. So the memory goes with the examples, and not with classes times examples.
 local create = require "dnnlua.ops.create"
 local host = require "dnnlua.tensor.host"
+local intervals = require "dnnlua.task.intervals"
 local rearrange = require "dnnlua.ops.rearrange"
 local roc = require "dnnlua.task.classify.roc"
 
@@ -150,24 +151,12 @@ function Tally:within(choices)
   return right / all
 end
 
----Wilson's interval, which holds for few examples and for shares near 0 or 1 too.
----@param share number
----@param count integer
----@return number[] ends of the 95% confidence interval
-local function interval_of(share, count)
-  local z = 1.959964
-  local middle = share + z * z / (2 * count)
-  local half = z * math.sqrt(share * (1 - share) / count + z * z / (4 * count * count))
-  local scale = 1 + z * z / count
-  return { math.max((middle - half) / scale, 0), math.min((middle + half) / scale, 1) }
-end
-
 ---@return table figures those of a dnn.Score
 function Tally:figures()
   local score = { classes = self.classes, confusion = self.confusion, mistakes = {} }
   score.accuracy, score.top5 = self:within(1), self:within(5)
   self:add_classes(score)
-  score.accuracy_interval = interval_of(score.accuracy, self.count - self.ignored)
+  score.accuracy_interval = intervals.of_share(score.accuracy, self.count - self.ignored)
   self:trim_mistakes()
   for i, mistake in ipairs(self.mistakes) do
     score.mistakes[i] = {

@@ -1,6 +1,7 @@
 -- The task of finding boxes, with YOLO heads.
 local create = require "dnnlua.ops.create"
 local detect = require "dnnlua.task.detect.detect"
+local in_files = require "dnnlua.task.detect.predict"
 local loss = require "dnnlua.task.detect.loss"
 local precision = require "dnnlua.task.detect.average_precision"
 local rearrange = require "dnnlua.ops.rearrange"
@@ -64,15 +65,6 @@ local function summarise(figures)
   return text:format(figures.map, SCORING.threshold, figures.precision, figures.recall)
 end
 
----@param row dnn.Tensor
----@param context dnn.TaskContext
----@return { boxes: dnn.Detection[] }
-local function read(row, context)
-  local boxes = detect.read(context.net, row)
-  if context.framing then detect.return_to_image(boxes, context.framing) end
-  return { boxes = boxes }
-end
-
 return registry.build_in("detect", {
   targets = "boxes",
   loss = function(output, truths, context)
@@ -84,5 +76,8 @@ return registry.build_in("detect", {
   metric = "map",
   summary = summarise,
   predict = predict,
-  read = read,
+  predict_file = in_files.file,
+  predict_options = "threshold",
+  pictures = { ".jpg" },
+  draw = in_files.draw,
 })

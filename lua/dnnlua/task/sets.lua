@@ -1,0 +1,244 @@
+-- Opens a user's images as a model wants them: the set to train on, and those to score.
+local channels = require "dnnlua.nn.channels"
+local choose_task = require "dnnlua.task.choose"
+local console = require "dnnlua.util.console"
+local decoding = require "dnnlua.data.source.decoding"
+local delimited = require "dnnlua.util.delimited"
+local depth = require "dnnlua.data.source.depth"
+local errors = require "dnnlua.util.errors"
+local files = require "dnnlua.util.files"
+local host = require "dnnlua.tensor.host"
+local lists = require "dnnlua.data.read.lists"
+local nn = require "dnnlua.nn"
+local numbers = require "dnnlua.util.numbers"
+local options = require "dnnlua.util.options"
+local preprocessing = require "dnnlua.data.transform.preprocessing"
+local reader_for = require "dnnlua.data.read"
+local registry = require "dnnlua.task.registry"
+local shapes = require "dnnlua.graph.shape"
+
+local sets = {}
+
+---@class dnn.OpenDataOptions
+---@field resize? boolean false leaves out the net's resizing and cropping, for `augment` to do
+---@field mean? number|number[] in place of the net's
+---@field std? number|number[] likewise
+---@field channels? integer likewise, such as 4 for colour and depth
+---@field task? dnn.Task|string whose targets are read; "classify" by default
+---@field val? string the path of the held-out set, if the data has none
+---@field test? string the path of a third set
+---@field classes? string[]|string as dnn.data.open takes it, as are all that follow
+---@field short_side? integer
+---@field alpha? "white"|"drop"
+---@field exif? "all"|"jpeg"
+---@field range? number[]|"auto"|false
+---@field encoding? string
+---@field skip_bad? boolean
+---@field resident? boolean
+---@field raw_order? "rgb"|"bgr"
+---@field labels? string
+---@field root? string
+---@field path_column? string|integer
+---@field split_column? string|integer|false
+---@field group_column? string|integer|boolean
+---@field label_column? string|integer|string[]
+
+local PIXELS = {
+  short_side = { "count" },
+  alpha = { decoding.OPTIONS.alpha[1] },
+  exif = { decoding.OPTIONS.exif[1] },
+  range = decoding.OPTIONS.range,
+}
+
+local FOR_READERS = {
+  skip_bad = { "boolean" },
+  resident = { "boolean" },
+  raw_order = { { "rgb", "bgr" } },
+  labels = { "string" },
+}
+
+local FOR_LISTS = {
+  root = { "string" },
+  path_column = { "string|count" },
+  split_column = { "string|count|boolean" },
+  group_column = { "string|count|boolean" },
+  label_column = { "string|count|table" },
+}
+
+local OPTIONS = options.merge(PIXELS, FOR_READERS, FOR_LISTS, {
+  resize = { "boolean", true },
+  mean = { "number|table" },
+  std = { "number|table" },
+  classes = { "table|string" },
+  channels = { "count" },
+  encoding = { "string" },
+  task = { "string|table" },
+  val = { "string" },
+  test = { "string" },
+})
+
+local TASKS_BY_TARGETS = { labels = "multilabel", numbers = "regress" }
+
+---@param settings table
+---@param spec table
+---@return table those of the settings that the spec has
+local function only(settings, spec)
+  local chosen = {}
+  for name in pairs(spec) do
+    chosen[name] = settings[name]
+  end
+  return chosen
+end
+
+---Image files are read with any net's channels, but IDX and CIFAR files have their own.
+---@param net dnn.Model
+---@param path string
+---@param settings dnn.OpenDataOptions
+---@return table net or as much of it as tells its input, had it the files' channels
+local function with_channels_of(net, path, settings)
+  local reader, count = reader_for(path), settings.channels
+  if not net.input_shape then return net end
+  if not reader.has_records then
+    count = reader.open(path, { labels = settings.labels }).shape[1]
+  end
+  if not count or count == net.input_shape[1] then return net end
+  return {
+    kind = net.kind,
+    input_shape = shapes.with(net.input_shape, 1, count),
+    preprocessing = channels.preprocessing(net.preprocessing, count),
+  }
+end
+
+---@param how dnn.Preprocessing
+---@return dnn.Preprocessing how for images of any size
+local function colours_alone(how)
+  return preprocessing.new(options.merge(preprocessing.NEW_RULES, {
+    channels = how.channels,
+    bgr = how.bgr,
+    filter = how.filter,
+    mean = preprocessing.by_channel(how.mean),
+    std = preprocessing.by_channel(how.std),
+  }))
+end
+
+---@param how dnn.Preprocessing
+---@param path string
+---@param reading table options for its reader
+---@return dnn.Dataset set
+---@return dnn.Dataset? held_out
+local function open_one(how, path, reading)
+  local reader = reader_for(path)
+  reading = options.merge(reading)
+  if TASKS_BY_TARGETS[reading.targets] and reader ~= lists then
+    errors.raise("%s is no list; this task needs a CSV file with each image's targets", path)
+  end
+  if not reader.has_records then reading.encoding = nil end
+  if reader ~= lists and type(reading.group_column) == "boolean" then reading.group_column = nil end
+  local is_open, set, held_out = errors.try(preprocessing.open, how, path, reading)
+  if is_open then return set, held_out end
+  local meant = TASKS_BY_TARGETS[errors.failure(set).kind]
+  if not meant then error(set, 0) end
+  local advice = ("to predict such targets, set %s to %s"):format(errors.option "task", meant)
+  return errors.reword(set, "%s; %s", errors.without_place(set), advice) --[[@as dnn.Dataset]]
+end
+
+---@param train dnn.Dataset
+---@param held_out dnn.Dataset
+---@param path string of that one
+local function tell_of_shared_groups(train, held_out, path)
+  local trained, held = train.source.groups, held_out.source.groups
+  if not (trained and held) then return end
+  local is_trained, shared = {}, {}
+  for _, index in ipairs(host.numbers(train:indices())) do
+    is_trained[trained[index]] = true
+  end
+  for _, index in ipairs(host.numbers(held_out:indices())) do
+    if is_trained[held[index]] then table.insert(shared, held[index]) end
+  end
+  if not shared[1] then return end
+  local message = '%s of the images of %s are of groups that are trained on, such as "%s", '
+    .. "so the scores will be too high"
+  console.tell(message, numbers.commas(#shared), path, shared[1])
+end
+
+---Opens a set that is only scored, with the training set's classes and levels. It may be of another
+---kind than that one.
+---@param how dnn.Preprocessing
+---@param path string
+---@param reading table the training set's
+---@param train dnn.Dataset
+---@param split dnn.Split the lines to take, if it is a list with a column of splits
+---@return dnn.Dataset
+local function open_held_out(how, path, reading, train, split)
+  reading = options.merge(reading, { classes = train.classes or train.target_names })
+  reading.labels = nil
+  if reader_for(path) == lists then
+    reading.split = split
+    if type(reading.group_column) == "string" then
+      reading.group_column = { reading.group_column }
+    end
+  elseif not reader_for(path).targets then
+    for name in pairs(FOR_LISTS) do
+      reading[name] = nil
+    end
+  end
+  how = options.merge(how, { range = depth.range_of(train.source) })
+  local set, second = open_one(how, path, reading)
+  if second then errors.raise("%s holds two sets; name the one to score", path) end
+  tell_of_shared_groups(train, set, path)
+  return set
+end
+
+---@param a dnn.Dataset
+---@param b dnn.Dataset
+---@return boolean
+local function are_same(a, b)
+  if #a ~= #b or not (a.source.stream and b.source.stream) then return false end
+  local function first_of(set)
+    return (set.source.stream.records:name(host.numbers(set:indices())[1]))
+  end
+  return first_of(a) == first_of(b) or files.are_same(first_of(a), first_of(b))
+end
+
+---Opens a data set as `dnn.data.open` does, with a model's preprocessing, or else with what is
+---usual for its kind. IDX and CIFAR files keep their own channels.
+---@param net dnn.Model
+---@param path string
+---@param given? dnn.OpenDataOptions
+---@return dnn.Dataset set
+---@return dnn.Dataset? held_out `val`, or else the data's own held-out part unless that is `test`
+---@return dnn.Dataset? test
+function sets.open(net, path, given)
+  local owner = "dnn.models.open_data"
+  if not nn.is_module(net) then
+    errors.raise("%s takes a net first, not %s", owner, errors.show(net))
+  end
+  options.check(owner, "the path", path, "string")
+  local settings = options.read(owner, given, OPTIONS)
+  local task = registry.get(settings.task or "classify")
+  choose_task.expect_adaptable(net, task)
+  local how = preprocessing.for_model(with_channels_of(net, path, settings), settings)
+  how = options.merge(settings.resize and how or colours_alone(how), only(settings, PIXELS))
+  local reading =
+    options.merge(only(settings, FOR_READERS), only(settings, FOR_LISTS), choose_task.reading(task))
+  reading.classes, reading.encoding = settings.classes, settings.encoding
+  if type(settings.classes) == "string" then
+    reading.classes = delimited.names(tostring(settings.classes), settings.encoding)
+  end
+  local train, val = open_one(how, path, reading)
+  local test = settings.test and open_held_out(how, settings.test, reading, train, "test")
+  if test and val and are_same(test, val) then val = nil end
+  if not settings.val then return train, val, test end
+  if val then
+    local message = "%s has a val set of its own; leave out %s, or name its training set"
+    errors.raise(message, path, errors.option "val")
+  end
+  val = open_held_out(how, settings.val, reading, train, "val")
+  if test and are_same(test, val) then
+    local message = "%s and %s are the same set, but a test set must choose nothing"
+    errors.raise(message, errors.option "val", errors.option "test")
+  end
+  return train, val, test
+end
+
+return sets
