@@ -29,6 +29,15 @@ measure("a:matmul(b)", 2000, function() return a:matmul(b) end)
 measure("a:softmax()", 2000, function() return a:softmax() end)
 measure("a:add_(b)", 2000, function() return a:add_(b) end)
 measure("a * parameter", 2000, function() return a * w end)
+measure("a[2]", 2000, function() return a[2] end)
+measure("dnn.randn", 2000, function() return dnn.randn(16, 16) end)
+
+local linear, norm, rows = dnn.nn.Linear(16, 16), dnn.nn.BatchNorm(16), dnn.randint(1, 16, { 16 })
+measure("a[rows]", 2000, function() return a:index_select(1, rows) end)
+measure("Linear", 2000, function() return linear(a) end)
+measure("BatchNorm", 2000, function() return norm(a) end)
+measure("cross-entropy", 2000, function() return dnn.nn.cross_entropy(w, rows) end)
+measure("backward", 500, function() (a * w):sum():backward() end)
 
 local net, size = dnn.models.load "resnet18", tonumber(arg[2]) or 224
 local optimizer = dnn.optim.SGD(net:train():parameters(), { lr = 0.01, momentum = 0.9 })

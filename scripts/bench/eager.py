@@ -36,6 +36,16 @@ def main() -> None:
     measure("a:softmax()", 2000, lambda: a.softmax(1))
     measure("a:add_(b)", 2000, lambda: a.add_(b))
     measure("a * parameter", 2000, lambda: a * w)
+    measure("a[2]", 2000, lambda: a[2])
+    measure("dnn.randn", 2000, lambda: torch.randn(16, 16, device=DEVICE))
+
+    linear, norm = torch.nn.Linear(16, 16).to(DEVICE), torch.nn.BatchNorm1d(16).to(DEVICE)
+    rows = torch.randint(16, (16,), device=DEVICE)
+    measure("a[rows]", 2000, lambda: a.index_select(0, rows))
+    measure("Linear", 2000, lambda: linear(a))
+    measure("BatchNorm", 2000, lambda: norm(a))
+    measure("cross-entropy", 2000, lambda: torch.nn.functional.cross_entropy(w, rows))
+    measure("backward", 500, lambda: (a * w).sum().backward())
 
     net = timm.create_model("resnet18").to(DEVICE)
     optimizer = torch.optim.SGD(net.parameters(), lr=0.01, momentum=0.9)
