@@ -11,8 +11,6 @@
 local Occupancy = {}
 Occupancy.__index = Occupancy
 
-local NONE = {}
-
 ---@param last integer the latest position; the earliest is 0
 ---@return dnn.Occupancy
 function Occupancy.new(last)
@@ -46,6 +44,7 @@ end
 local function add(by_node, node, start, finish)
   local ranges = by_node[node] or {}
   local at, count = first_after(ranges, start - 1), #ranges
+  if at < count and ranges[at] <= start and finish <= ranges[at + 1] then return end
   local beyond = at
   while beyond < count and ranges[beyond] <= finish do
     start, finish = math.min(start, ranges[beyond]), math.max(finish, ranges[beyond + 1])
@@ -100,10 +99,10 @@ end
 function Occupancy:take(first, last, bytes)
   local lists, within, above = {}, self:nodes(first, last)
   for _, node in ipairs(above) do
-    table.insert(lists, self.throughout[node] or NONE)
+    lists[#lists + 1] = self.throughout[node]
   end
   for _, node in ipairs(within) do
-    table.insert(lists, self.at_times[node] or NONE)
+    lists[#lists + 1] = self.at_times[node]
   end
   local offset = lowest_gap(lists, bytes)
   for _, node in ipairs(above) do

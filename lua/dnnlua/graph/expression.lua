@@ -7,7 +7,10 @@ local expressions = {}
 expressions.MOST_OPERANDS, expressions.MOST_INSTRUCTIONS, expressions.MOST_FOLDS = 30, 180, 4
 
 ---The kinds of value that need no memory.
-expressions.COMPUTED = { map = true, constant = true, index = true, random = true }
+local COMPUTED = { map = true, constant = true, index = true, random = true }
+expressions.COMPUTED = COMPUTED
+
+local NARROW = { f32 = true, f16 = true, bf16 = true }
 
 ---The dtype in memory of each computed value that is given some.
 ---@alias dnn.InMemory table<dnn.Value, dnn.Dtype|"bit">
@@ -22,13 +25,13 @@ expressions.COMPUTED = { map = true, constant = true, index = true, random = tru
 ---@param stored dnn.InMemory
 ---@return boolean
 function expressions.is_inline(value, stored)
-  return expressions.COMPUTED[value.kind] ~= nil and not stored[value]
+  return COMPUTED[value.kind] ~= nil and not stored[value]
 end
 
 ---The value that the sweep for a stored value, a fold or a store evaluates at each element.
 ---@param value dnn.Value
 ---@return dnn.Value
-function expressions.top(value) return expressions.COMPUTED[value.kind] and value or value.inputs[1] end
+function expressions.top(value) return COMPUTED[value.kind] and value or value.inputs[1] end
 
 ---Whether the sweeps for two values pass over their elements alike.
 ---@param a dnn.Value
@@ -56,27 +59,26 @@ end
 ---@param except? dnn.Value a part to leave out
 ---@return dnn.Expression
 function expressions.of(value, stored, except)
-  local result = { nodes = {}, loads = {}, operands = 0, wide = value.dtype == "f64" }
+  local nodes, loads, operands, wide = {}, {}, 0, value.dtype == "f64"
   local seen, budget = { [except or false] = true }, 2 * expressions.MOST_INSTRUCTIONS
   local function visit(node)
-    if seen[node] or budget == 0 then return end
     seen[node], budget = true, budget - 1
-    if node == value or expressions.is_inline(node, stored) then
-      for _, input in ipairs(node.inputs) do
-        visit(input)
+    local dtype, inputs = node.dtype, node.inputs
+    if node == value or COMPUTED[node.kind] and not stored[node] then
+      for i = 1, #inputs do
+        if not seen[inputs[i]] and budget > 0 then visit(inputs[i]) end
       end
-      table.insert(result.nodes, node)
-      result.operands = result.operands + (node.strides and 1 or 0)
-      result.wide = result.wide or needs_f64(node)
+      nodes[#nodes + 1] = node
+      if node.strides then operands = operands + 1 end
+      if not (wide or NARROW[dtype] and not node.is_mask) then wide = needs_f64(node) end
     else
-      table.insert(result.loads, node)
-      result.operands = result.operands + 1
-      result.wide = result.wide or node.dtype == "f64"
+      loads[#loads + 1], operands, wide = node, operands + 1, wide or dtype == "f64"
     end
   end
-  visit(expressions.top(value))
-  result.wide = result.wide or value.kind == "fold" and value.dtype == "i32"
-  return result
+  local top = expressions.top(value)
+  if top ~= except then visit(top) end
+  wide = wide or value.kind == "fold" and value.dtype == "i32"
+  return { nodes = nodes, loads = loads, operands = operands, wide = wide }
 end
 
 ---@param expression dnn.Expression
