@@ -233,5 +233,6 @@ return {
   },
   build = build,
   stems = { "patch_embed.proj" },
+  recipe = transformer.RECIPE,
   head = "head.fc",
 }

@@ -139,5 +139,6 @@ return {
   variants = variants,
   build = transformer.build,
   stems = { "patch_embed.proj" },
+  recipe = transformer.RECIPE,
   head = "head",
 }
