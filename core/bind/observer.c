@@ -3,6 +3,7 @@
 // The hook is in C because nearly all calls in a trace are the library's own, which it must pass
 // over cheaply, and because Lua's debug library does not say which instruction comes next.
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "bind/bind.h"
@@ -124,66 +125,87 @@ static int first_change(lua_State *L) {
     return 0;
 }
 
-// The arguments of `reach`, and its tables.
-enum { ROOT = 1, OPAQUE, FOUND, WAITING };
+// What a trace has made for itself needs no guard. Lua tells its allocator the type of each new
+// object, so one that stands in for it during a trace can note them. An entry stays when its object
+// is freed, since whatever gets that address next is newer still.
+typedef struct {
+    const void *address;
+    uint64_t era; // how many traces had begun by then
+} birth;
 
-static bool is_in(lua_State *L, int set) {
-    lua_pushvalue(L, -1);
-    bool is_member = lua_rawget(L, set) != LUA_TNIL;
-    lua_pop(L, 1);
-    return is_member;
+static struct {
+    lua_Alloc allocate; // Lua's own, with its argument
+    void *argument;
+    birth *slots; // a hash table
+    size_t capacity, count, traces;
+    uint64_t era;
+} births;
+
+enum { FIRST_CAPACITY = 1 << 12 };
+
+static birth *find_birth(birth *slots, size_t capacity, const void *address) {
+    size_t at = (size_t)((uintptr_t)address * UINT64_C(0x9e3779b97f4a7c15) >> 32) % capacity;
+    while (slots[at].address && slots[at].address != address) at = (at + 1) % capacity;
+    return &slots[at];
 }
 
-// Pops an item, and notes it if it is an object that has not been met.
-static void meet(lua_State *L, lua_Integer *waiting) {
-    int type = lua_type(L, -1);
-    if ((type != LUA_TTABLE && type != LUA_TFUNCTION && type != LUA_TTHREAD) || is_in(L, FOUND)) {
-        lua_pop(L, 1);
-        return;
-    }
-    lua_pushvalue(L, -1);
-    lua_rawseti(L, WAITING, ++*waiting);
-    lua_pushboolean(L, true);
-    lua_rawset(L, FOUND);
+static bool grow_births(void) {
+    size_t capacity = births.capacity ? 4 * births.capacity : FIRST_CAPACITY;
+    birth *slots = calloc(capacity, sizeof *slots);
+    if (!slots) return false;
+    for (size_t i = 0; i < births.capacity; i++)
+        if (births.slots[i].address)
+            *find_birth(slots, capacity, births.slots[i].address) = births.slots[i];
+    free(births.slots);
+    births.slots = slots;
+    births.capacity = capacity;
+    return true;
 }
 
-static void meet_upvalues(lua_State *L, lua_Integer *waiting) {
-    for (int i = 1; lua_getupvalue(L, -1, i); i++) {
-        meet(L, waiting);
-        lua_pushboolean(L, true);
-        lua_rawsetp(L, FOUND, lua_upvalueid(L, -2, i));
+static void *allocate_and_note(void *argument, void *block, size_t type, size_t bytes) {
+    const size_t upvalue = LUA_NUMTYPES; // lobject.h's LUA_TUPVAL
+    bool is_noted = !block && (type == LUA_TTABLE || type == LUA_TTHREAD || type == upvalue);
+    if (is_noted && births.count >= births.capacity / 2 && !grow_births()) return NULL;
+    void *made = births.allocate(argument, block, type, bytes);
+    if (is_noted && made) {
+        birth *slot = find_birth(births.slots, births.capacity, made);
+        births.count += !slot->address;
+        *slot = (birth){made, births.era};
     }
+    return made;
 }
 
-static void meet_fields(lua_State *L, lua_Integer *waiting) {
-    if (is_in(L, OPAQUE)) return;
-    if (lua_getmetatable(L, -1)) {
-        bool is_opaque = is_in(L, OPAQUE);
-        meet(L, waiting);
-        if (is_opaque) return;
+static const char ERA[] = "dnn.Era";
+
+static int begin_era(lua_State *L) {
+    uint64_t *era = bind_new(L, ERA, sizeof *era);
+    *era = ++births.era;
+    if (births.traces++ == 0) {
+        births.allocate = lua_getallocf(L, &births.argument);
+        lua_setallocf(L, allocate_and_note, births.argument);
     }
-    for (lua_pushnil(L); lua_next(L, -2);) {
-        meet(L, waiting);
-        lua_pushvalue(L, -1);
-        meet(L, waiting);
-    }
+    return 1;
 }
 
-static int reach(lua_State *L) {
-    luaL_checktype(L, OPAQUE, LUA_TTABLE);
-    lua_settop(L, OPAQUE);
-    lua_newtable(L);
-    lua_newtable(L);
-    lua_Integer waiting = 0;
-    lua_pushvalue(L, ROOT);
-    meet(L, &waiting);
-    while (waiting > 0) {
-        int type = lua_rawgeti(L, WAITING, waiting--);
-        if (type == LUA_TFUNCTION) meet_upvalues(L, &waiting);
-        if (type == LUA_TTABLE) meet_fields(L, &waiting);
-        lua_pop(L, 1);
+static int end_era(lua_State *L) {
+    uint64_t *era = luaL_checkudata(L, 1, ERA);
+    if (*era && --births.traces == 0) {
+        lua_setallocf(L, births.allocate, births.argument);
+        free(births.slots);
+        births.slots = NULL;
+        births.capacity = births.count = 0;
     }
-    lua_pop(L, 1);
+    *era = 0;
+    return 0;
+}
+
+static int is_older(lua_State *L) {
+    const uint64_t *era = luaL_checkudata(L, 1, ERA);
+    luaL_argcheck(L, *era, 1, "it has been closed");
+    lua_State *thread = lua_tothread(L, 2);
+    const void *address = thread ? lua_getextraspace(thread) : lua_topointer(L, 2);
+    lua_pushboolean(L, !births.slots ||
+                           find_birth(births.slots, births.capacity, address)->era < *era);
     return 1;
 }
 
@@ -191,7 +213,10 @@ void bind_open_observer(lua_State *L) {
     static const luaL_Reg functions[] = {{"observe", observe},
                                          {"next_instruction", next_instruction},
                                          {"first_change", first_change},
-                                         {"reach", reach},
+                                         {"begin_era", begin_era},
                                          {NULL, NULL}};
+    static const luaL_Reg methods[] = {
+        {"is_older", is_older}, {"__close", end_era}, {"__gc", end_era}, {NULL, NULL}};
+    bind_class(L, ERA, methods);
     luaL_setfuncs(L, functions, 0);
 }

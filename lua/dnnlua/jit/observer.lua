@@ -16,8 +16,7 @@ local trace = require "dnnlua.graph.trace"
 ---@class dnn.Observer
 ---@field variables dnn.Variables
 ---@field changing dnn.Changes
----@field existing table<any, true> the objects and upvalues that are older than the user's code
----@field package find_existing? fun(): table<any, true>
+---@field package era dnn.core.Era of the trace
 ---@field package names table<table, string> how the user's code has reached each table
 ---@field package frames table<lightuserdata, dnn.Frame>
 ---@field package holding table<dnn.Frame, true> those whose registers hold formulas
@@ -112,7 +111,7 @@ end
 ---@param position integer
 ---@return dnn.Formula?
 function Observer:read_upvalue(f, position)
-  if not self.existing[debug.upvalueid(f, position)] then return nil end
+  if not self.era:is_older(debug.upvalueid(f, position)) then return nil end
   return self:read(self:find(f, position))
 end
 
@@ -124,7 +123,7 @@ function Observer:read_field(object, key, register_name)
   if type(object) ~= "table" or key == nil or key ~= key then return nil end
   local is_absent = rawget(object, key) == nil
   local fallback = is_absent and rawget(debug.getmetatable(object) or NONE, "__index")
-  if self.existing[object] then
+  if self.era:is_older(object) then
     local variable = self:find(object, key, register_name)
     if is_absent and type(fallback) == "function" and library.owns(fallback) then
       variable.is_computed = not variable.is_written and not variable.may_change
@@ -147,7 +146,7 @@ end
 ---@param formula? dnn.Formula
 ---@return boolean is_noted
 function Observer:write_upvalue(f, position, formula)
-  if not self.existing[debug.upvalueid(f, position)] then return false end
+  if not self.era:is_older(debug.upvalueid(f, position)) then return false end
   write(self:find(f, position), formula)
   return true
 end
@@ -161,10 +160,10 @@ function Observer:write_field(object, key, register_name, formula)
   if type(object) ~= "table" or key == nil or key ~= key then return false end
   local fallback = rawget(debug.getmetatable(object) or NONE, "__newindex")
   if fallback and rawget(object, key) == nil then -- the value goes wherever that puts it
-    if self.existing[object] then self.variables:find(object, key).may_change = true end
+    if self.era:is_older(object) then self.variables:find(object, key).may_change = true end
     return self:write_field(fallback, key, register_name, formula)
   end
-  if not self.existing[object] then return false end
+  if not self.era:is_older(object) then return false end
   write(self:find(object, key, register_name), formula)
   return true
 end
@@ -185,7 +184,7 @@ end
 ---@param item any
 ---@package
 function Observer:hand_over_fields(item)
-  if type(item) ~= "table" or not self.existing[item] or self.variables:watches_all(item) then
+  if type(item) ~= "table" or not self.era:is_older(item) or self.variables:watches_all(item) then
     return
   end
   self.variables:watch_all(item, (self.names[item] or "a table") .. errors.place())
@@ -205,7 +204,7 @@ function Observer:enter_c(f)
       name, argument = debug.getlocal(CALLEE, i)
     end
     if not name then break end
-    if type(argument) == "thread" and self.existing[argument] then
+    if type(argument) == "thread" and self.era:is_older(argument) then
       refuse("resuming a coroutine that was made outside the function", PASS)
     end
     self:hand_over_fields(argument)
@@ -244,9 +243,6 @@ local function listener(observer)
   local frames, holding = observer.frames, observer.holding
   return function(f, id, word)
     if not trace.active or trace.active.variables ~= observer.variables then return true end
-    if observer.find_existing then
-      observer.existing, observer.find_existing = observer.find_existing(), nil
-    end
     local frame = frames[id]
     if word then
       frame = frame
@@ -272,14 +268,13 @@ end
 
 ---@param record dnn.Trace
 ---@param changing dnn.Changes
----@param find_existing fun(): table<any, true>
+---@param era dnn.core.Era
 ---@return dnn.Observer
-function Observer.new(record, changing, find_existing)
+function Observer.new(record, changing, era)
   return setmetatable({
     variables = record.variables,
     changing = changing,
-    existing = {},
-    find_existing = find_existing,
+    era = era,
     names = {},
     frames = {},
     holding = {},

@@ -1,6 +1,5 @@
 -- One trace of a compiled function, built into a program, and the work of running it.
 local Observer = require "dnnlua.jit.observer"
-local Value = require "dnnlua.graph.value"
 local Variables = require "dnnlua.jit.variables"
 local Writes = require "dnnlua.jit.writes"
 local autograd = require "dnnlua.tensor.autograd"
@@ -163,19 +162,15 @@ end
 
 ---Calls the function, and undoes what it did to Lua's variables.
 ---@param traced table its arguments
+---@param era dnn.core.Era which began before those were made
 ---@return table results
-function Variant:follow(traced)
+function Variant:follow(traced, era)
   local f, record, given = self.compiled.f, self.trace, flatten(traced)
   record.variables = Variables.new()
-  local opaque = { [record] = true, [Value] = true, [Variant] = true, [Observer] = true }
-  local observer = Observer.new(
-    record,
-    self.compiled.changes,
-    function() return core.reach({ f, self.arguments }, opaque) end
-  )
+  local observer = Observer.new(record, self.compiled.changes, era)
   local _ <close> = scope.defer(function()
     record.variables:undo_writes()
-    self.writes = Writes.new(record.variables.writes, observer.existing)
+    self.writes = Writes.new(record.variables.writes, era)
   end)
   local results = observer:call(f, traced)
   check_unchanged(given, flatten(traced))
@@ -183,6 +178,20 @@ function Variant:follow(traced)
     finish()
   end
   return map_nested(results, function(result) return result end)
+end
+
+---@param arguments table as from table.pack
+---@return table results
+---@return table<integer, dnn.Cell> cells of the inputs, by position
+---@return table<integer, dnn.Value> initial what those held
+function Variant:trace_call(arguments)
+  local era <close> = core.begin_era()
+  local traced, cells = self:stand_in(arguments)
+  local initial = {}
+  for position, cell in pairs(cells) do
+    initial[position] = cell.value
+  end
+  return self:follow(traced, era), cells, initial
 end
 
 ---@param compiled dnn.Compiled
@@ -205,12 +214,7 @@ function Variant.new(compiled, arguments, inputs, record)
     ),
   }, Variant)
   local _ <close> = scope.set(trace, "active", record)
-  local traced, cells = self:stand_in(arguments)
-  local initial = {}
-  for position, cell in pairs(cells) do
-    initial[position] = cell.value
-  end
-  local results = self:follow(traced)
+  local results, cells, initial = self:trace_call(arguments)
   if record.must_hide_nothing then return nil end
   record.variables:seal()
   self:build_program(results, cells, initial)

@@ -11,13 +11,13 @@ local Writes = {}
 Writes.__index = Writes
 
 ---@param list dnn.Write[]
----@param existing table<any, true>
+---@param era dnn.core.Era of the trace
 ---@return dnn.Writes
-function Writes.new(list, existing)
+function Writes.new(list, era)
   local self = setmetatable({ list = list, tensors = {}, is_new = {} }, Writes)
   local function visit(item)
     if state.is_tensor(item) and state.of(item).cell.trace then table.insert(self.tensors, item) end
-    if type(item) ~= "table" or getmetatable(item) or existing[item] or self.is_new[item] then
+    if type(item) ~= "table" or getmetatable(item) or era:is_older(item) or self.is_new[item] then
       return
     end
     self.is_new[item] = true
