@@ -21,6 +21,28 @@ local TUNE = shell.quote(
     assert(y:item() == 288 * 512)]]
 )
 
+describe("the cache of the library's bytecode", function()
+  it("is used only while it is whole, and while the source is the same", function()
+    local box = Sandbox.new()
+    finally(function() box:remove() end)
+    local prefix = shell.dnnlua:match "^(.*)/bin/"
+    box:run { "cp", "-rL", prefix .. "/bin", prefix .. "/lua", "." }
+    box:run { "ln", "-s", prefix .. "/lib", "lib" }
+    local function defined()
+      local code = "io.write(debug.getinfo(dnn.clock).linedefined)"
+      return tonumber(box:run({ "DNNLUA_CACHE=cache", "bin/dnnlua", "--cpu", "-e", code }).out)
+    end
+    local line = defined()
+    local entry = "cache/bytecode/" .. files.list(box.folder .. "/cache/bytecode")[1]
+    local first = lfs.attributes(box.folder .. "/" .. entry, "ino")
+    assert.same({ line, first }, { defined(), lfs.attributes(box.folder .. "/" .. entry, "ino") })
+    box:write("lua/dnnlua/init.lua", "\n" .. box:read "lua/dnnlua/init.lua")
+    assert.equal(line + 1, defined())
+    box:write(entry, (box:read(entry):gsub("clock", "clack")))
+    assert.equal(line + 1, defined())
+  end)
+end)
+
 describe("the cache of kernels", function()
   local box
   before_each(function() box = Sandbox.new() end)

@@ -5,6 +5,7 @@ local deferred = require("dnnlua.util.errors").deferred
 local errors = require "dnnlua.cli.errors"
 local is_interrupt = require("dnnlua.util.errors").is_interrupt
 local places = require "dnnlua.util.places"
+local require_precompiled = require "dnnlua.cli.precompiled"
 local text = require "dnnlua.util.text"
 
 local cli = {}
@@ -51,7 +52,7 @@ end
 
 ---@param request dnn.cli.Request
 local function prepare(request)
-  local dnn = require "dnnlua"
+  local dnn = require_precompiled "dnnlua"
   _G.dnn = dnn
   local ids = request.gpu or {}
   if ids[2] or ids[1] == "all" then
