@@ -20,7 +20,9 @@ dependencies = {
   "lua >= 5.4, < 5.5",
   "argparse >= 0.6",
   "dkjson >= 2.5",
+  "luaexpat >= 1.3",
   "luafilesystem >= 1.8",
+  "lyaml >= 6.2",
 }
 
 -- The build finds the C libraries with pkg-config, and names those that are missing.

@@ -38,6 +38,7 @@ local READING = {
     help = "its column that says train, val or test; or none" },
   { "root", "string", help = "the folder of a list's images" },
   { "labels", "string", help = "the labels' file, for a file of IDX images" },
+  { "void", "string|whole|boolean", help = "the value in masks that does not count, or none (default: 255)" },
   { "encoding", "string", help = "of a list or of --classes, unless it is UTF-8" },
   { "skip_bad", "boolean", help = "leave out and count what cannot be read" },
   { "channels", "count", help = "of the images, such as 4 for colour and depth (default: the model's)" },

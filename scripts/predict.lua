@@ -30,7 +30,11 @@ local OPTIONS = {
     "string",
     help = "the class to explain or paint (default: the likeliest; to paint, the second of two)",
   },
-  { "window", "size", needs = "heat_map", help = "SIDE or WIDTHxHEIGHT (default: as in training)" },
+  {
+    "window",
+    "size",
+    help = "its size, or a mask's tiles', as SIDE or WIDTHxHEIGHT (default: as in training)",
+  },
   { "stride", "size", needs = "heat_map", help = "likewise (default: half the window)" },
 }
 
@@ -209,6 +213,7 @@ local function print_all(model, paths, flags)
     top = flags.top,
     threshold = flags.threshold,
     tta = flags.tta,
+    window = flags.window,
     embeddings = flags.embeddings ~= nil,
   })
   local count, printed, embeddings = 0, 0, {}
@@ -244,6 +249,9 @@ local function check_flags(model, flags, usage)
     if not (" " .. task.predict_options .. " "):find(" " .. name .. " ") then
       usage:refuse(name, why)
     end
+  end
+  if not (flags.heat_map or task.predict_options:find "window") then
+    usage:refuse("window", "needs --heat-map, or a model that gives masks")
   end
   if task.pictures then
     usage:refuse("heat_map", why)

@@ -15,7 +15,7 @@ static void push_detection(lua_State *L, const float *row, int column) {
 static int suppress(lua_State *L) {
     const dnn_tensor *scored = bind_tensor(L, 1);
     dnn_suppression rule = {(float)luaL_checknumber(L, 2), (float)luaL_checknumber(L, 3),
-                            (float)luaL_checknumber(L, 4)};
+                            (float)luaL_checknumber(L, 4), luaL_checkinteger(L, 5)};
     bool fits = scored->dtype == DNN_F32 && scored->rank == 2 && dnn_tensor_is_dense(scored) &&
                 dnn_tensor_count(scored) <= INT32_MAX && scored->storage->device->is_host;
     luaL_argcheck(L, fits, 1, "is not a matrix on the CPU");

@@ -5,7 +5,7 @@
 #include <limits.h>
 #include <stdlib.h>
 
-#include "records/bulk.h"
+#include "records/masks.h"
 
 static const char RECORDS[] = "dnn.Records", LEFTOVERS[] = "dnn.Leftovers";
 
@@ -174,6 +174,15 @@ static int records_decode(lua_State *L) {
     return end_bulk(L, &bulk, 0);
 }
 
+static int end_with_strings(lua_State *L, const dnn_bulk *bulk, const dnn_packed *packed) {
+    lua_createtable(L, (int)bulk->count, 0);
+    for (int64_t i = 0; i < bulk->count; i++) {
+        lua_pushlstring(L, packed[i].data, bulk->faults[i] ? 0 : packed[i].bytes);
+        lua_rawseti(L, -2, i + 1);
+    }
+    return end_bulk(L, bulk, 1);
+}
+
 static int records_pack(lua_State *L) {
     static const char *const PACKINGS[] = {"png", "jpeg", "raw", "original", NULL};
     int64_t count;
@@ -184,23 +193,49 @@ static int records_pack(lua_State *L) {
     dnn_packed *datums = begin_bulk(L, &bulk)->datums;
     luaL_argcheck(L, count == bulk.count, 4, "needs a label for each record");
     bind_check(L, dnn_bulk_pack(&bulk, labels, packing, quality, datums));
-    lua_createtable(L, (int)count, 0);
-    for (int64_t i = 0; i < count; i++) {
-        lua_pushlstring(L, datums[i].data, bulk.faults[i] ? 0 : datums[i].bytes);
-        lua_rawseti(L, -2, i + 1);
-    }
-    return end_bulk(L, &bulk, 1);
+    return end_with_strings(L, &bulk, datums);
+}
+
+static int records_read_masks(lua_State *L) {
+    dnn_bulk bulk;
+    dnn_packed *masks = begin_bulk(L, &bulk)->datums;
+    bind_check(L, dnn_bulk_read_masks(&bulk, masks));
+    return end_with_strings(L, &bulk, masks);
+}
+
+static int paint_mask(lua_State *L) {
+    size_t bytes, label_count;
+    const void *mask = luaL_checklstring(L, 1, &bytes);
+    const char *labels = luaL_checklstring(L, 2, &label_count);
+    const dnn_tensor *all = bind_tensor(L, 3);
+    lua_Integer place = luaL_checkinteger(L, 4);
+    bool fits = all->dtype == DNN_U8 && all->rank == 3 && dnn_tensor_is_dense(all) &&
+                all->shape[1] <= INT16_MAX && all->shape[2] <= INT16_MAX;
+    luaL_argcheck(L, label_count == DNN_MOST_MASK_VALUES, 2, "needs a label for each value");
+    luaL_argcheck(L, fits && all->storage->device->is_host, 3, "cannot hold masks");
+    luaL_argcheck(L, place >= 1 && place <= all->shape[0], 4, "there is no such mask");
+    dnn_image image = {1, (int)all->shape[1], (int)all->shape[2], .pixels = dnn_tensor_data(all)};
+    image.pixels += (place - 1) * dnn_image_bytes(&image);
+    bind_check(L, dnn_mask_paint(mask, bytes, (const uint8_t *)labels, &image));
+    return 0;
 }
 
 void bind_open_records(lua_State *L) {
     static const luaL_Reg methods[] = {
-        {"__len", records_count},   {"is_unlocked", records_is_unlocked},
-        {"name", records_name},     {"survey", records_survey},
-        {"decode", records_decode}, {"pack", records_pack},
-        {"__gc", records_gc},       {NULL, NULL},
+        {"__len", records_count},
+        {"is_unlocked", records_is_unlocked},
+        {"name", records_name},
+        {"survey", records_survey},
+        {"decode", records_decode},
+        {"pack", records_pack},
+        {"read_masks", records_read_masks},
+        {"__gc", records_gc},
+        {NULL, NULL},
     };
-    static const luaL_Reg functions[] = {
-        {"file_records", file_records}, {"lmdb_records", lmdb_records}, {NULL, NULL}};
+    static const luaL_Reg functions[] = {{"file_records", file_records},
+                                         {"lmdb_records", lmdb_records},
+                                         {"paint_mask", paint_mask},
+                                         {NULL, NULL}};
     bind_class(L, RECORDS, methods);
     bind_class(L, LEFTOVERS,
                (luaL_Reg[]){{"__close", leftovers_close}, {"__gc", leftovers_close}, {NULL, NULL}});

@@ -24,6 +24,7 @@ typedef struct {
 typedef struct {
     bool drops_alpha;     // or else transparent pixels lie on white
     bool keeps_alpha;     // as a last channel
+    bool keeps_indices;   // a PNG or TIFF with a palette gives its indices, as one channel
     bool turns_only_jpeg; // the EXIF orientation of other files is ignored
     bool gives_floats;    // for a deep file, whose levels are otherwise rounded
     float low, high;      // the deep samples that become 0 and 255; both are 0 for the whole range

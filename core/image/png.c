@@ -48,7 +48,9 @@ static dnn_orientation orientation_of(const uint8_t *data, size_t bytes) {
 }
 
 static dnn_status read_pixels(png_structp png, png_infop info, dnn_image *image) {
-    png_set_expand(png);
+    if (image->channels == 1 && png_get_color_type(png, info) == PNG_COLOR_TYPE_PALETTE)
+        png_set_packing(png);
+    else png_set_expand(png);
     if (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__) png_set_swap(png);
     int passes = png_set_interlace_handling(png);
     png_read_update_info(png, info);
@@ -59,7 +61,8 @@ static dnn_status read_pixels(png_structp png, png_infop info, dnn_image *image)
     return DNN_OK;
 }
 
-static dnn_status read_image(png_structp png, png_infop info, bool has_pixels, dnn_image *image) {
+static dnn_status read_image(png_structp png, png_infop info, const dnn_image_rules *rules,
+                             bool has_pixels, dnn_image *image) {
     // Text may unpack to gigabytes. The size has a limit of ours, in place of the library's.
     png_set_keep_unknown_chunks(png, PNG_HANDLE_CHUNK_NEVER, NULL, -1);
     png_set_user_limits(png, PNG_UINT_31_MAX, PNG_UINT_31_MAX);
@@ -69,6 +72,8 @@ static dnn_status read_image(png_structp png, png_infop info, bool has_pixels, d
     image->width = (int)png_get_image_width(png, info);
     image->has_alpha = png_get_color_type(png, info) & PNG_COLOR_MASK_ALPHA ||
                        png_get_valid(png, info, PNG_INFO_tRNS);
+    if (rules->keeps_indices && png_get_color_type(png, info) == PNG_COLOR_TYPE_PALETTE)
+        image->channels = 1, image->has_alpha = false;
     image->is_deep = png_get_bit_depth(png, info) == 16;
     DNN_TRY(dnn_image_check_size(image));
     check_length(png, info);
@@ -76,9 +81,10 @@ static dnn_status read_image(png_structp png, png_infop info, bool has_pixels, d
 }
 
 // The jump lands in a function of its own, so that it can clobber no variable in use.
-static dnn_status try_read(png_structp png, png_infop info, bool has_pixels, dnn_image *image) {
+static dnn_status try_read(png_structp png, png_infop info, const dnn_image_rules *rules,
+                           bool has_pixels, dnn_image *image) {
     if (setjmp(png_jmpbuf(png))) return DNN_FAILED;
-    return read_image(png, info, has_pixels, image);
+    return read_image(png, info, rules, has_pixels, image);
 }
 
 dnn_status dnn_png_decode(const uint8_t *data, size_t bytes, const dnn_image_rules *rules,
@@ -87,7 +93,8 @@ dnn_status dnn_png_decode(const uint8_t *data, size_t bytes, const dnn_image_rul
     if (!png) return dnn_no_host_memory();
     png_set_read_fn(png, &(cursor){data, bytes}, read_bytes);
     png_infop info = png_create_info_struct(png);
-    dnn_status status = info ? try_read(png, info, region != NULL, image) : dnn_no_host_memory();
+    dnn_status status =
+        info ? try_read(png, info, rules, region != NULL, image) : dnn_no_host_memory();
     png_destroy_read_struct(&png, &info, NULL);
     DNN_TRY(status);
     DNN_TRY(dnn_samples_to_pixels(image, rules));

@@ -33,7 +33,7 @@ int dnn_suppress(const float *rows, int count, int columns, int column, dnn_supp
             kept[found++] = (dnn_candidate){box[column], row};
     }
     qsort(kept, (size_t)found, sizeof *kept, best_first);
-    for (int i = 0; i < found; i++) {
+    for (int i = 0; i < found && staying < rule.most; i++) {
         const float *box = rows + (int64_t)kept[i].row * columns;
         bool stays = true;
         for (int j = 0; j < staying && stays; j++)

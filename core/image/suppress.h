@@ -7,6 +7,7 @@ typedef struct {
     float threshold; // scores above it count
     float overlap;   // a box goes if a better one overlaps it by more
     float beta;      // unless 0, the overlap is the IoU less (distance / diagonal)^(2 beta)
+    int64_t most;    // that stay
 } dnn_suppression;
 
 typedef struct {

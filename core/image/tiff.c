@@ -54,7 +54,8 @@ typedef struct {
     bool has_alpha, is_premultiplied;
 } layout;
 
-static dnn_status read_layout(TIFF *tiff, layout *page, dnn_image *image) {
+static dnn_status read_layout(TIFF *tiff, const dnn_image_rules *rules, layout *page,
+                              dnn_image *image) {
     uint32_t width = 0, height = 0;
     uint16_t extra_count = 0, *extras = NULL;
     *page = (layout){.photometric = PHOTOMETRIC_MINISBLACK};
@@ -73,6 +74,8 @@ static dnn_status read_layout(TIFF *tiff, layout *page, dnn_image *image) {
     if (page->samples < 1 || page->samples > MOST_SAMPLES)
         return dnn_fail("a TIFF of %d channels is over the limit of %d", page->samples,
                         MOST_SAMPLES);
+    if (rules->keeps_indices && page->photometric == PHOTOMETRIC_PALETTE && page->bits == 8)
+        page->photometric = PHOTOMETRIC_MINISBLACK;
     bool is_grey = page->photometric <= PHOTOMETRIC_MINISBLACK;
     int last = extra_count > 0 ? extras[extra_count - 1] : EXTRASAMPLE_UNSPECIFIED;
     page->is_native = page->bits >= 8 && (is_grey || page->photometric == PHOTOMETRIC_RGB);
@@ -182,7 +185,7 @@ static dnn_status read_as_rgba(TIFF *tiff, const layout *page, dnn_image *image)
 static dnn_status read_page(TIFF *tiff, const dnn_image_rules *rules, bool has_pixels,
                             dnn_image *image) {
     layout page;
-    DNN_TRY(read_layout(tiff, &page, image));
+    DNN_TRY(read_layout(tiff, rules, &page, image));
     if (has_pixels) {
         DNN_TRY((page.is_native ? read_native : read_as_rgba)(tiff, &page, image));
         if (page.is_premultiplied) dnn_samples_divide_by_alpha(image);

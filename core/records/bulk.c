@@ -5,10 +5,7 @@
 
 #include "base/threads.h"
 
-typedef dnn_status task(dnn_example *example, int64_t place, const void *context);
-
-// Fails only if a fault cannot even be noted.
-static dnn_status for_each(const dnn_bulk *bulk, task *perform, const void *context) {
+dnn_status dnn_bulk_for_each(const dnn_bulk *bulk, dnn_bulk_task *perform, const void *context) {
     int lost = 0;
 #pragma omp parallel for schedule(dynamic) num_threads(dnn_thread_count()) reduction(+ : lost) if (bulk->count > 1)
     for (int64_t i = 0; i < bulk->count; i++) {
@@ -64,7 +61,7 @@ static dnn_status survey(dnn_example *example, int64_t place, const void *contex
 dnn_status dnn_bulk_survey(const dnn_bulk *bulk, dnn_facts *facts, double *sums) {
     memset(facts, 0, bulk->count * sizeof *facts);
     if (sums) memset(sums, 0, bulk->count * 2 * bulk->decoding.channels * sizeof *sums);
-    return for_each(bulk, survey, &(surveying){facts, sums});
+    return dnn_bulk_for_each(bulk, survey, &(surveying){facts, sums});
 }
 
 typedef struct {
@@ -90,7 +87,7 @@ static dnn_status decode(dnn_example *example, int64_t place, const void *contex
 
 dnn_status dnn_bulk_decode(const dnn_bulk *bulk, const dnn_facts *facts, const int64_t *starts,
                            uint8_t *pixels) {
-    return for_each(bulk, decode, &(decoding){facts, starts, pixels});
+    return dnn_bulk_for_each(bulk, decode, &(decoding){facts, starts, pixels});
 }
 
 typedef struct {
@@ -100,7 +97,7 @@ typedef struct {
     dnn_packed *datums;
 } packing;
 
-static dnn_status finish_stream(FILE *stream, dnn_status status) {
+dnn_status dnn_bulk_close_stream(FILE *stream, dnn_status status) {
     bool has_failed = ferror(stream);
     has_failed |= fclose(stream) != 0;
     return status == DNN_OK && has_failed ? dnn_no_host_memory() : status;
@@ -110,7 +107,7 @@ static dnn_status write_encoded(const dnn_image *image, const packing *job, int 
     dnn_packed file = {0};
     FILE *stream = open_memstream(&file.data, &file.bytes);
     if (!stream) return dnn_no_host_memory();
-    dnn_status status = finish_stream(
+    dnn_status status = dnn_bulk_close_stream(
         stream, dnn_image_encode(image, (dnn_image_format)job->packing, job->quality, stream));
     if (status == DNN_OK)
         dnn_datum_write_encoded((dnn_bytes){(uint8_t *)file.data, file.bytes}, label, out);
@@ -137,7 +134,7 @@ static dnn_status pack(dnn_example *example, int64_t place, const void *context)
     DNN_TRY(dnn_example_load(example, &image));
     FILE *out = open_memstream(&job->datums[place].data, &job->datums[place].bytes);
     dnn_status status =
-        out ? finish_stream(out, write_datum(example, &image, job, job->labels[place], out))
+        out ? dnn_bulk_close_stream(out, write_datum(example, &image, job, job->labels[place], out))
             : dnn_no_host_memory();
     dnn_image_free(&image);
     return status;
@@ -145,5 +142,5 @@ static dnn_status pack(dnn_example *example, int64_t place, const void *context)
 
 dnn_status dnn_bulk_pack(const dnn_bulk *bulk, const int32_t *labels, dnn_packing as, int quality,
                          dnn_packed *datums) {
-    return for_each(bulk, pack, &(packing){labels, as, quality, datums});
+    return dnn_bulk_for_each(bulk, pack, &(packing){labels, as, quality, datums});
 }

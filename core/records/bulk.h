@@ -11,6 +11,14 @@ typedef struct {
     char **faults; // a zeroed place for each; a failure leaves its message, which the caller frees
 } dnn_bulk;
 
+typedef dnn_status dnn_bulk_task(dnn_example *example, int64_t place, const void *context);
+
+// Opens each record and does a task on it. It fails only if a fault cannot even be noted.
+dnn_status dnn_bulk_for_each(const dnn_bulk *bulk, dnn_bulk_task *perform, const void *context);
+
+// Closes a stream in memory, and gives the status of all that was written to it.
+dnn_status dnn_bulk_close_stream(FILE *stream, dnn_status status);
+
 // All 0 for a record that cannot be read.
 typedef struct {
     int32_t channels, height, width, label, holds_floats, is_encoded, is_deep;

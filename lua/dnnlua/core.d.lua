@@ -391,8 +391,9 @@ function core.write_image(file, pixels, format, quality) end
 ---@param threshold number
 ---@param overlap number
 ---@param beta number
+---@param most integer of one class
 ---@return dnn.Detection[] detections class by class
-function core.suppress(scored, threshold, overlap, beta) end
+function core.suppress(scored, threshold, overlap, beta, most) end
 
 ---Messages, by the place in `indices` of the record that they are about.
 ---@alias dnn.core.Faults table<integer, string>
@@ -427,6 +428,19 @@ function Records:decode(decoding, indices, facts, pixels) end
 ---@return dnn.core.Faults faults
 ---@return string[] datums
 function Records:pack(decoding, indices, labels, packing, quality) end
+
+---@param decoding dnn.Decoding
+---@param indices dnn.Tensor
+---@return dnn.core.Faults faults
+---@return string[] masks each is a dnn_mask of core/records/masks.h
+function Records:read_masks(decoding, indices) end
+
+---Writes a mask's labels into a tensor, at that tensor's size.
+---@param mask string
+---@param labels string 256 bytes: one for each of its values
+---@param all dnn.Tensor u8 [N, H, W] on the CPU
+---@param place integer
+function core.paint_mask(mask, labels, all, place) end
 
 ---@param paths string each ends with a zero byte
 ---@return dnn.core.Records

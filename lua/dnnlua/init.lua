@@ -62,6 +62,7 @@ local dnn = {
   task = require "dnnlua.task",
   checkpoint = require "dnnlua.run.own_checkpoint",
   detection = require "dnnlua.task.detect",
+  segmentation = require "dnnlua.task.segment",
   models = require "dnnlua.models",
   caffe = require "dnnlua.interop.caffe",
   darknet = require "dnnlua.interop.darknet",

@@ -7,7 +7,7 @@ build=$1
 dist=$2
 
 # The kept libraries, then busted and what it requires.
-modules="argparse dkjson lfs busted cliargs luassert mediator pl say system term"
+modules="argparse dkjson lfs lxp lyaml yaml busted cliargs luassert mediator pl say system term"
 
 fail() {
     echo "dist: $*" >&2

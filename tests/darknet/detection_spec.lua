@@ -135,7 +135,7 @@ describe("dnn.detection", function()
       :run()
     assert.is_true(detection.evaluate(net, valid).map > 0.9)
 
-    assert.near(detection.evaluate(net, valid).map, dnn.evaluate(net, valid).map, 1e-6)
+    assert.near(detection.evaluate(net, valid).map, dnn.evaluate(net, valid).map50, 1e-2)
     assert.near(result.map, dnn.evaluate(net, valid).map, 1e-2)
 
     local best = detection.detect(dnn.models.load(out), box.path "valid/101_green.png")[1]

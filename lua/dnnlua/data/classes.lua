@@ -2,7 +2,6 @@
 local console = require "dnnlua.util.console"
 local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
-local host = require "dnnlua.tensor.host"
 local rearrange = require "dnnlua.ops.rearrange"
 local text = require "dnnlua.util.text"
 
@@ -100,9 +99,9 @@ local function find_stranger(set, labels)
   end
   if is_complete then return nil end
   local own = set:labels()
-  if set.targets == "boxes" then own = own:select(3, 1) end
-  for _, label in ipairs(host.numbers(own)) do
-    if labels[label] == 0 then return set.classes[label] end
+  if set.targets == "boxes" then own = own:select(3, 1):abs() end
+  for label, wanted in ipairs(labels) do
+    if wanted == 0 and own:eq(label):max():item() > 0 then return set.classes[label] end
   end
   return nil
 end
@@ -156,12 +155,16 @@ function classes.relabel(source, labels)
   local with_zero, copies = table.move(labels, 1, #labels, 2, { 0 }), {}
   local lookup = core.from_numbers("i32", { #with_zero }, with_zero)
   local function renumber(old, on_device)
-    local places = (old:reshape(-1) + 1):to "i32"
+    local places = old:reshape(-1):to "i32" + 1
     return on_device:index_select(1, places, { checked = false }):reshape(old.shape):to(old.dtype)
   end
   local function convert(targets, on_device)
     if source.targets ~= "boxes" then return renumber(targets, on_device) end
-    return rearrange.cat({ renumber(targets:slice(3, 1, 1), on_device), targets:slice(3, 2, 5) }, 3)
+    local class = targets:slice(3, 1, 1) -- A crowd's is negated.
+    return rearrange.cat(
+      { renumber(class:abs(), on_device) * class:sign(), targets:slice(3, 2, 5) },
+      3
+    )
   end
   local relabelled = setmetatable({}, { __index = source })
   function relabelled.labels_of(_, indices) return convert(source:labels_of(indices), lookup) end

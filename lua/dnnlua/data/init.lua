@@ -6,7 +6,7 @@ local data = {
   tensors = require "dnnlua.data.source.tensors",
   custom = require "dnnlua.data.source.custom",
   zip = require "dnnlua.data.zip",
-  boxes = require("dnnlua.data.read.box_sets").open,
+  boxes = require("dnnlua.data.read.box_sets").boxes,
   augment = require "dnnlua.data.transform.augment",
   fashion_mnist = require "dnnlua.data.read.fashion_mnist",
 

@@ -13,7 +13,10 @@ local reader_for = require "dnnlua.data.read"
 ---@field label_column? string|integer|string[] likewise; several only with `targets`
 ---@field group_column? string|integer|true|string[] likewise; `split` keeps each group on one side
 ---@field split? dnn.Split the only lines to read, if the list has a column of splits
----@field targets? "label"|"labels"|"numbers" what a list gives each image; one label by default
+---@field targets? dnn.Targets what each image gets; by default a list gives one label
+---@field void? integer|string|false the value or "#rrggbb" in masks of the pixels that do not count
+---@field mask_values? (integer|string)[] the one that each of `classes` has in masks
+---@field max_boxes? integer the boxes that are kept of one image; all by default
 ---@field split_column? string|integer|false likewise; false reads all lines as one set
 ---@field labels? string the labels' file, for a file of IDX images
 
@@ -25,7 +28,7 @@ local reader_for = require "dnnlua.data.read"
 return function(path, settings)
   path = files.trim(options.check("dnn.data.open", "the path", path, "string"))
   local _ <close> = ranks.phase("opening " .. path)
-  local reader = reader_for(path)
+  local reader = reader_for(path, type(settings) == "table" and settings.targets or nil)
   if type(settings) == "table" and type(settings.classes) == "string" then
     local names = delimited.names(tostring(settings.classes), settings.encoding)
     settings = options.merge(settings, { classes = names })

@@ -12,9 +12,11 @@ local inputs = require "dnnlua.model.inputs"
 local lora = require "dnnlua.nn.lora"
 local model = require "dnnlua.model"
 local new_names = require "dnnlua.model.inference.names"
+local nn = require "dnnlua.nn"
 local notes = require "dnnlua.interop.notes"
 local options = require "dnnlua.util.options"
 local precision = require "dnnlua.device.precision"
+local registry = require "dnnlua.task.registry"
 local shapes = require "dnnlua.graph.shape"
 
 local export = {}
@@ -125,6 +127,17 @@ local function take_normalization(job)
 end
 
 ---@param job dnn.ExportJob
+---@return dnn.Module net that goes on to its task's prediction, such as a sigmoid or decoded boxes
+local function with_prediction(job)
+  local task = registry.find(job.stored.task)
+  if not (task and task.exports_prediction) then return job.net end
+  return nn.Sequential():add(job.net, "net"):add(
+    function(...) return task.predict(select("#", ...) > 1 and { ... } or ..., { net = job.net }) end,
+    "prediction"
+  )
+end
+
+---@param job dnn.ExportJob
 ---@param format dnn.ExportFormat
 ---@param batch_size integer
 ---@param prepare? fun(input: dnn.GraphNode): dnn.GraphNode
@@ -133,17 +146,15 @@ local function graph_of(job, format, batch_size, prepare)
   local given =
     inputs.of(job.net, { input_shapes = job.stored.input_shapes, batch_size = batch_size })
   given.is_fixed = true
+  local net = format == FORMATS.onnx and with_prediction(job) or job.net
   local lowerings = job.settings.any_batch and any_batch.lowerings or format.lowerings
   local graph =
-    Graph.of(job.net, given, { name = format.name, lowerings = lowerings, prepare = prepare })
+    Graph.of(net, given, { name = format.name, lowerings = lowerings, prepare = prepare })
   local task = job.stored.task or "classify"
   if job.settings.softmax and task ~= "classify" then
     errors.raise('a softmax is for classifiers, and this model\'s task is "%s"', task)
   elseif job.settings.softmax then
     add_softmax(graph)
-  elseif task == "multilabel" and format == FORMATS.onnx then
-    graph.outputs[1] = graph.outputs[1]:sigmoid()
-    graph:prune()
   end
   fold(graph)
   graph:isolate_outputs()

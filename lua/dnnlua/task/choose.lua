@@ -7,6 +7,7 @@ local multilabel = require "dnnlua.task.multilabel"
 local reader_for = require "dnnlua.data.read"
 local registry = require "dnnlua.task.registry"
 local regress = require "dnnlua.task.regress"
+local segment = require "dnnlua.task.segment.task"
 local yolo = require "dnnlua.task.detect.yolo"
 
 local choose = {}
@@ -38,6 +39,7 @@ function choose.of_run(given, net, set, owner)
     named = net.task
   end
   if not named and set.target_names and set.targets == "numbers" then return regress end
+  if not named and (set.source or {}).targets == "mask" then return segment end -- They are files.
   if not named then return BY_TARGETS[set.targets] or classify end
   local task = registry.get(named)
   registry.check_targets(task, set, owner)
@@ -70,9 +72,6 @@ end
 ---@param task dnn.Task
 function choose.expect_adaptable(net, task)
   local name = choose.name_of(net)
-  if name == detect.name and not (task == detect and task.build) then
-    errors.raise "the model is a detector; `dnnlua detector train` fine-tunes those"
-  end
   for _, own in ipairs(registry.built_in()) do
     if own.name == name and own.build and own ~= task then
       errors.raise('the model is for the task "%s", and cannot be made to %s', name, task.name)

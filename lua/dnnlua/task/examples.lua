@@ -11,6 +11,7 @@ examples.MOST_LISTED = 24
 ---@field index integer its place in the set
 ---@field text string what went wrong
 ---@field name? string its path or key
+---@field draw? fun(pixels: dnn.Tensor): dnn.Tensor, dnn.Tensor truth and prediction; internal
 
 ---Gives each example the name of its file or record, if the set has such.
 ---@param set dnn.Dataset
@@ -37,6 +38,11 @@ function examples.worst(badness, context, describe)
   examples.add_names(assert(context.set), list)
   return list
 end
+
+---Lets a report draw an example. The function is no field of it, so a score stays plain data.
+---@param example dnn.BadExample
+---@param draw function
+function examples.illustrate(example, draw) setmetatable(example, { __index = { draw = draw } }) end
 
 ---@param row dnn.Tensor one example's probabilities
 ---@return number[]

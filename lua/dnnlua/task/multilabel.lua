@@ -188,5 +188,6 @@ return registry.build_in("multilabel", {
   tabulate = tabulate,
   predict_options = "threshold tta embeddings explain",
   predict = function(output) return output:flatten(2):to("f32"):sigmoid() end,
+  exports_prediction = true,
   read = read,
 })

@@ -25,6 +25,7 @@ Predictor.__index = Predictor
 ---@field batch_size? integer 32 by default
 ---@field top? integer the classes that a classifier's prediction lists; 5 by default
 ---@field threshold? number the probability above which a label, a box or a second class counts
+---@field window? integer|integer[] the size of the tiles in which a mask is predicted
 ---@field tta? boolean average the predictions for an image and for its mirror image
 ---@field embeddings? boolean each prediction gets `embedding`, the features that the head is given
 
@@ -32,6 +33,7 @@ Predictor.OPTIONS = {
   batch_size = { "count", 32 },
   top = { "count" },
   threshold = { "fraction" },
+  window = { "counts" },
   tta = { "boolean" },
   embeddings = { "boolean" },
 }

@@ -39,6 +39,7 @@ local registry = {}
 ---@field recipe? table|fun(train: dnn.Dataset, net: dnn.Model): table its other defaults
 ---@field augment? fun(size: integer[], settings: table, train: dnn.Dataset): table, table
 ---@field predict? fun(output: any, context: dnn.TaskContext): dnn.Tensor what an output means
+---@field exports_prediction? boolean an ONNX file ends in `predict`
 ---@field read? dnn.OnRow a row of `predict` as plain data
 ---@field predict_file? fun(net: dnn.Model, settings: dnn.PredictOptions): fun(path: string): table
 ---@field predict_options? string those that it follows, between blanks, such as "threshold tta"
@@ -82,6 +83,7 @@ local OPTIONS = {
   recipe = { "table|function" },
   augment = FUNCTION,
   predict = FUNCTION,
+  exports_prediction = { "boolean" },
   read = FUNCTION,
   predict_file = FUNCTION,
   predict_options = { "string", "embeddings" },
@@ -139,6 +141,10 @@ function registry.built_in()
   end
   return tasks
 end
+
+---@param name? string
+---@return dnn.Task? task if one of that name has been defined
+function registry.find(name) return by_name[name] end
 
 ---The task of that name, whose functions a task of your own may call.
 ---@param task dnn.Task|string a name; a task is returned as it is

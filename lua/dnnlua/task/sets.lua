@@ -37,6 +37,7 @@ local sets = {}
 ---@field resident? boolean
 ---@field raw_order? "rgb"|"bgr"
 ---@field labels? string
+---@field void? integer|string|false
 ---@field root? string
 ---@field path_column? string|integer
 ---@field split_column? string|integer|false
@@ -55,6 +56,7 @@ local FOR_READERS = {
   resident = { "boolean" },
   raw_order = { { "rgb", "bgr" } },
   labels = { "string" },
+  void = { "whole|string|boolean" },
 }
 
 local FOR_LISTS = {
@@ -127,7 +129,7 @@ end
 ---@return dnn.Dataset set
 ---@return dnn.Dataset? held_out
 local function open_one(how, path, reading)
-  local reader = reader_for(path)
+  local reader = reader_for(path, reading.targets)
   reading = options.merge(reading)
   if TASKS_BY_TARGETS[reading.targets] and reader ~= lists then
     errors.raise("%s is no list; this task needs a CSV file with each image's targets", path)
@@ -172,12 +174,13 @@ end
 local function open_held_out(how, path, reading, train, split)
   reading = options.merge(reading, { classes = train.classes or train.target_names })
   reading.labels = nil
-  if reader_for(path) == lists then
+  local reader = reader_for(path, reading.targets)
+  if reader == lists then
     reading.split = split
     if type(reading.group_column) == "string" then
       reading.group_column = { reading.group_column }
     end
-  elseif not reader_for(path).targets then
+  elseif not reader.targets then
     for name in pairs(FOR_LISTS) do
       reading[name] = nil
     end

@@ -66,7 +66,9 @@ local function open(model, path)
   local has_names = model.classes and not matching.are_numbers(model.classes)
   local classes = has_names and reader_for(path).finds_classes_by_name and model.classes or nil
   local more = options.merge({ classes = classes }, choose_task.reading(choose_task.of_net(model)))
-  if more.targets then more.classes = model.classes end
+  if more.targets then
+    more.classes, more.mask_values = model.classes, model.mask_values
+  end
   local set, held_out = preprocessing.open(model.preprocessing, path, more)
   return held_out or set
 end

@@ -1,29 +1,43 @@
--- dnn.data.boxes: images whose targets are boxes, from YOLO's label files.
-local box_files = require "dnnlua.data.read.box_files"
+-- Images whose targets are boxes, from the files of YOLO, Pascal VOC or COCO.
 local console = require "dnnlua.util.console"
 local core = require "dnnlua.core"
 local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local labels = require "dnnlua.data.labels"
-local list_images = require "dnnlua.data.read.image_lists"
+local matching = require "dnnlua.data.classes"
 local numbers = require "dnnlua.util.numbers"
 local options = require "dnnlua.util.options"
 local record_sets = require "dnnlua.data.read.record_sets"
-local splits = require "dnnlua.data.read.splits"
+local yolo = require "dnnlua.data.read.box_yolo"
 
-local box_sets = {}
+local box_sets = { targets = "boxes", has_records = true }
 
 local NAME = "dnn.data.boxes"
 
 ---@class dnn.BoxSetOptions: dnn.RecordOptions
----@field classes string|string[]|integer a file of names, the names, or their number
+---@field classes? string|string[]|integer a file of names, the names, or their number
 ---@field max_boxes? integer the boxes that are kept of one image; all by default
+---@field root? string the folder of the images that a COCO file names
 
 local OPTIONS = options.merge(record_sets.OPTIONS, {
-  classes = { "string|table|count", required = true },
+  classes = { "string|table|count" },
   max_boxes = { "count" },
+  root = { "string" },
+  targets = { { "boxes" } },
 })
+
+---@class dnn.BoxPart
+---@field name string
+---@field images string[]
+---@field boxes table<integer, number[][]> rows of dnn.Boxes, for each image that has a file of them
+
+---@class dnn.BoxFormat
+---@field find fun(path: string): any what `read` takes, if the path is such a set
+---@field read fun(plan: any, settings: table, findings: dnn.BoxFindings): dnn.BoxPart[], string[]
+
+---@type dnn.BoxFormat[]
+local FORMATS = { yolo, require "dnnlua.data.read.box_voc", (require "dnnlua.data.read.box_coco") }
 
 local FAULTS_SHOWN = 10
 local ROW = "<fffff"
@@ -67,71 +81,109 @@ local function stack(packed)
   return core.from_bytes("f32", { #packed, longest // row, 5 }, table.concat(packed))
 end
 
----@param paths string[] of images
----@param classes integer
----@param settings dnn.BoxSetOptions
+---@param part dnn.BoxPart
+---@param most? integer
 ---@return dnn.Boxes
-local function read_boxes(paths, classes, settings)
-  local findings, packed, unlabelled, crowded = { faults = {}, empty = {} }, {}, {}, {}
-  for i, image in ipairs(paths) do
-    local path = box_files.find(image)
-    local rows = path and box_files.read(path, classes, findings) or {}
-    if not path then table.insert(unlabelled, image) end
-    if #rows > (settings.max_boxes or #rows) then table.insert(crowded, path) end
-    packed[i] = pack(rows, settings.max_boxes)
+local function as_tensor(part, most)
+  local packed, unlabelled, crowded = {}, {}, {}
+  for i, image in ipairs(part.images) do
+    local rows = part.boxes[i] or {}
+    if not part.boxes[i] then table.insert(unlabelled, image) end
+    if #rows > (most or #rows) then table.insert(crowded, image) end
+    packed[i] = pack(rows, most)
   end
-  if #unlabelled == #paths then
-    local message = "no image has a label file; that of %s would be %s.txt, or lie in a folder "
-      .. '"labels" in place of "images"'
-    errors.raise(message, paths[1], (paths[1]:gsub("%.[^./]*$", "")))
+  warn(unlabelled, "images without a label file count as background (%s); the first: %s")
+  warn(crowded, ("images with over %d boxes lose the rest (%%s); the first: %%s"):format(most or 0))
+  return stack(packed)
+end
+
+---Gives the boxes the labels that their classes have among `wanted`.
+---@param part dnn.BoxPart
+---@param own string[]
+---@param wanted string[]
+local function relabel(part, own, wanted)
+  local label_of = matching.index(wanted)
+  for place, image in ipairs(part.images) do
+    for _, row in ipairs(part.boxes[place] or {}) do
+      local name = own[math.abs(row[1])]
+      local label = label_of(name)
+      if not label then
+        local message = '%s has a box of "%s", which is not among the classes; did you mean "%s"?'
+        errors.raise(message, image, name, errors.nearest(name, wanted))
+      end
+      row[1] = row[1] < 0 and -label or label
+    end
   end
+end
+
+---@param path string
+---@return dnn.BoxFormat?
+---@return any plan
+local function find_format(path)
+  for _, format in ipairs(FORMATS) do
+    local plan = format.find(path)
+    if plan then return format, plan end
+  end
+  return nil
+end
+
+---@param given? dnn.BoxSetOptions
+---@return dnn.BoxSetOptions settings with a list for any classes
+local function read_options(given)
+  local settings = options.read(NAME, given, OPTIONS)
+  local classes = settings.classes
+  if type(classes) == "string" then classes = delimited.names(classes, settings.encoding) end
+  settings.classes = classes and labels.names(NAME, classes, 0)
+  return settings
+end
+
+---@param format dnn.BoxFormat
+---@param plan any
+---@param settings dnn.BoxSetOptions
+---@return dnn.Dataset ...
+local function open(format, plan, settings)
+  local findings, sets = { faults = {}, empty = {} }, {}
+  local parts, own = format.read(plan, settings, findings)
   if not settings.skip_bad then stop_at(findings.faults) end
   warn(findings.faults, "bad labels are left out (%s); the first: %s")
   warn(findings.empty, "boxes without an area are left out (%s); the first: %s")
-  warn(unlabelled, "images without a label file count as background (%s); the first: %s")
-  warn(
-    crowded,
-    ("images with over %d boxes lose the rest (%%s); the first: %%s"):format(
-      settings.max_boxes or 0
-    )
-  )
-  return stack(packed)
+  local classes = settings.classes or own --[[@as string[] ]]
+  if not classes[1] then errors.raise("%s has no boxes", parts[1].name) end
+  for i, part in ipairs(parts) do
+    if classes ~= own then relabel(part, own, classes) end
+    sets[i] = { name = part.name, records = files.records(part.images), classes = classes }
+    sets[i].labels, sets[i].targets = as_tensor(part, settings.max_boxes), "boxes"
+  end
+  return record_sets.open(sets, settings)
 end
 
 ---@param path string
 ---@return boolean
-local function is_folder(path) return files.kind(path) == "directory" end
+function box_sets.recognises(path) return find_format(path) ~= nil end
 
----A folder's training and held-out images, as in images/train and images/val, or else the source.
----@param source string
----@return string[]
-local function find_sources(source)
-  for _, root in ipairs { source, source .. "/images" } do
-    local chosen = is_folder(root) and splits.find(root, is_folder, is_folder)
-    if chosen and chosen[2] then
-      splits.tell_of_others(root, chosen, is_folder)
-      return chosen
-    end
-  end
-  return { source }
+---@param path string
+---@param given? dnn.BoxSetOptions
+---@return dnn.Dataset set
+---@return dnn.Dataset? held_out
+function box_sets.open(path, given)
+  local settings = read_options(given)
+  local format, plan = find_format(path)
+  return open(format or yolo, plan or yolo.plain(path), settings)
 end
 
----@param source string a list of images, or a folder of them
----@param settings dnn.BoxSetOptions
+---Opens images with boxes. With `classes`, a folder of YOLO's files is read as it lies, whatever
+---data.yaml or lists it also has.
+---@param source string a folder, a list of images, a data.yaml, Darknet's .data, or COCO's JSON
+---@param given? dnn.BoxSetOptions
 ---@return dnn.Dataset set
----@return dnn.Dataset? held_out if the folder has a training part and a validation or test part
-function box_sets.open(source, settings)
+---@return dnn.Dataset? held_out if there is a training part and a validation or test part
+function box_sets.boxes(source, given)
   source = files.trim(options.check(NAME, "the path", source, "string"))
-  settings = options.read(NAME, settings, OPTIONS)
-  local given, parts = settings.classes, {}
-  if type(given) == "string" then given = delimited.names(given, settings.encoding) end
-  local classes = labels.names(NAME, given, 0)
-  for i, name in ipairs(find_sources(source)) do
-    local paths = list_images(name, settings.encoding)
-    parts[i] = { name = name, records = files.records(paths), classes = classes, targets = "boxes" }
-    parts[i].labels = read_boxes(paths, #classes, settings)
+  local settings = read_options(given)
+  if settings.classes and yolo.has_labels(source) then
+    return open(yolo, yolo.plain(source), settings)
   end
-  return record_sets.open(parts, settings)
+  return box_sets.open(source, settings)
 end
 
 return box_sets

@@ -82,6 +82,19 @@ function folders.images(folder, has_labels)
   return found.images
 end
 
+---The files at any depth whose names are wanted.
+---@param folder string
+---@param is_wanted fun(name: string): boolean
+---@return string[] paths
+function folders.files(folder, is_wanted)
+  local all, paths = {}, {}
+  collect({ images = all, others = all }, folder)
+  for _, path in ipairs(all) do
+    if is_wanted(path:match "[^/]*$") then paths[#paths + 1] = path end
+  end
+  return paths
+end
+
 ---@param folder string
 ---@return string[]
 local function images_below(folder) return collect({ images = {}, others = {} }, folder).images end

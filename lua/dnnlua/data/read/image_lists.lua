@@ -6,6 +6,25 @@ local folders = require "dnnlua.data.read.folders"
 local locator = require "dnnlua.data.read.locator"
 local text = require "dnnlua.util.text"
 
+---A list may have been made elsewhere. Its paths then lose the same first folders, as few as lead
+---to the first file from the list's own folder.
+---@param folder string
+---@param first string
+---@param encoding? string
+---@return dnn.Locator?
+local function moved_to(folder, first, encoding)
+  local locate = locator.within(folder, encoding)
+  for length in first:gmatch "()[/\\]" do
+    local prefix = first:sub(1, length)
+    if locate(first:sub(length + 1)) then
+      return function(name)
+        return name:sub(1, length) == prefix and locate(name:sub(length + 1)) or nil
+      end
+    end
+  end
+  return nil
+end
+
 ---As in Darknet, paths are bytes and start from the working folder. The list's is tried second.
 ---@param list string
 ---@param encoding? string
@@ -16,6 +35,9 @@ local function read_list(list, encoding)
     names[number] = delimited.unquote(line)
   end
   local locate = locator.choose({ "", locator.folder_of(list) }, names, encoding)
+  if names[1] and not locate(names[1]) then
+    locate = moved_to(locator.folder_of(list), names[1], encoding) or locate
+  end
   for number, name in ipairs(names) do
     local path = name ~= "" and locate(name)
     if path then

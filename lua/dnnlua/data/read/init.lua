@@ -8,6 +8,7 @@ local torch = require "dnnlua.io.torch"
 ---@field open fun(path: string, settings?: table): dnn.Dataset, dnn.Dataset?
 ---@field finds_classes_by_name? boolean the option `classes` only says which label each name gets
 ---@field find_targets? fun(path: string, settings: table): dnn.Targets where that is in the data
+---@field targets? dnn.Targets the one kind that it gives
 ---@field has_records? boolean it takes the options of record_sets
 
 -- Asked in this order.
@@ -15,17 +16,23 @@ local READERS = {
   require "dnnlua.data.read.lmdb",
   require "dnnlua.data.read.idx",
   require "dnnlua.data.read.cifar",
+  require "dnnlua.data.read.mask_sets",
+  require "dnnlua.data.read.box_sets",
   require "dnnlua.data.read.lists",
   (require "dnnlua.data.read.folders"),
 }
 
 ---@param path string
+---@param targets? dnn.Targets that are wanted; masks and boxes each have one reader
 ---@return dnn.Reader
-return function(path)
+return function(path, targets)
   if not files.kind(path) then errors.raise("%s: no such file or folder", path) end
   files.refuse_empty(path)
   torch.refuse_t7(path)
   local found
+  for _, reader in ipairs(READERS) do
+    if targets and reader.targets == targets then return reader end
+  end
   for _, reader in ipairs(READERS) do
     found = found or reader.recognises(path) and reader
   end

@@ -5,7 +5,8 @@ local rearrange = require "dnnlua.ops.rearrange"
 local boxes = {}
 
 ---f32 [N, most, 5]: the class, from 1, then the centre's x and y, the width and the height as
----shares of the image. Rows of zeros, which may come anywhere, are no boxes.
+---shares of the image. Rows of zeros, which may come anywhere, are no boxes. A crowd, which
+---is neither learnt nor scored, has its class negated.
 ---@alias dnn.Boxes dnn.Tensor
 
 ---The entries of the last dimension, each of which keeps that dimension.

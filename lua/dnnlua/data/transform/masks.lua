@@ -18,7 +18,8 @@ local NUDGE = 2 ^ -8
 ---@return boolean
 function masks.are_targets_of(source)
   local image, target = source.shape, source.target_shape or {}
-  if source.targets or #image ~= 3 or #target ~= 2 and #target ~= 3 then return false end
+  if source.targets then return source.targets == "mask" end
+  if #image ~= 3 or #target ~= 2 and #target ~= 3 then return false end
   local height, width = table.unpack(target, #target - 1)
   if height == image[2] and width == image[3] then return true end
   return height * image[3] == width * image[2] and math.min(height, width) >= LEAST_SIDE
@@ -45,9 +46,13 @@ end
 ---@param pipeline dnn.Pipeline
 ---@return fun(stored: dnn.Tensor, raw: dnn.RawImages, shape: dnn.Shape): dnn.Tensor
 function masks.follower(source, pipeline)
-  local target = source.target_shape --[[@as dnn.Shape]]
+  -- Masks from files have a size of their own, take their images' new one, and have 0 for void.
+  local are_files = source.targets == "mask"
+  local target = are_files and { table.unpack(source.stream.labels.shape, 2) }
+    or assert(source.target_shape)
   local old_height, old_width = table.unpack(target, #target - 1)
   local function scaled(side)
+    if are_files then return side end
     local result = side * old_height // source.shape[2]
     local message = "augment: masks of %s for images of %s cannot follow them to a side of %d"
     if result * source.shape[2] ~= side * old_height then
@@ -58,7 +63,7 @@ function masks.follower(source, pipeline)
   local function nearest(share, side)
     return (share * side + NUDGE):floor():clamp(0, side - 1):to "i32"
   end
-  local fill = pipeline.mask_fill or (pipeline.classes and 1 or 0)
+  local fill = pipeline.mask_fill or (pipeline.classes and not are_files and 1 or 0)
   return function(stored, raw, shape)
     local count, height, width = #stored, scaled(shape[3]), scaled(shape[4])
     local x, y, is_shown = origins(raw.framings, height, width)

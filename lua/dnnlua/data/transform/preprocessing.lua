@@ -252,7 +252,7 @@ end
 ---@return dnn.Dataset? held_out
 function preprocessing.open(self, path, more)
   path = files.trim(path)
-  local reader = reader_for(path)
+  local reader = reader_for(path, more and more.targets)
   local settings =
     options.merge(reader.has_records and preprocessing.reading(self) or {}, more or {})
   local set, held_out = reader.open(path, settings)

@@ -88,7 +88,7 @@ function model.revive(stored)
     if layer.kind.tensors then net[layer.index] = stored[layer.index] end
   end
   net.classes, net.preprocessing = stored.classes, stored.preprocessing or net.preprocessing
-  net.input_shape = stored.input_shape or net.input_shape
+  net.input_shape, net.task = stored.input_shape or net.input_shape, stored.task
   net.seen = math.tointeger(stored.seen) or 0
   return net
 end

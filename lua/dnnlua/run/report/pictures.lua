@@ -4,12 +4,15 @@ local augment = require "dnnlua.data.transform.augment"
 local core = require "dnnlua.core"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
+local rearrange = require "dnnlua.ops.rearrange"
 local sampling = require "dnnlua.data.sampling"
 local state = require "dnnlua.tensor.state"
+local steps = require "dnnlua.data.transform.steps"
 
 local pictures = {}
 
 local SIDE, JPEG_QUALITY = 112, 85
+local COMPARED_SIDE, GAP = 256, 4
 local LARGEST_PNG = 48 * 48 -- in pixels
 local MOST_FILTERS = 96
 
@@ -73,18 +76,48 @@ local function thumbnail_steps(set)
   return { augment.resize { size = size } }
 end
 
----Reads them on the CPU, through a set of their own, so the set's own loader is not disturbed.
+---Reads examples on the CPU, through a set of their own, so the set's own loader is not disturbed.
+---@param set dnn.Dataset
+---@param places integer[]
+---@param list dnn.AugmentList
+---@return dnn.Tensor images in levels from 0 to 255
+local function read(set, places, list)
+  local chosen = Dataset.new(set.source, set.classes, set:indices(sampling.indices(places)))
+  chosen:augment(list):normalize {}
+  local x = chosen:batches { size = #places, device = "cpu", threads = 1 }() --[[@as dnn.Tensor]]
+  if set.source.dtype == "f32" then x = (x - x:min()) * 255 / (x:max() - x:min()) end
+  return x
+end
+
 ---@param set dnn.Dataset
 ---@param places integer[]
 ---@return string[] urls none if the examples are not images
 function pictures.examples(set, places)
   local dtype = set.source and set.source.dtype
   if #places == 0 or dtype ~= "u8" and dtype ~= "f32" or #set.shape ~= 3 then return {} end
-  local chosen = Dataset.new(set.source, set.classes, set:indices(sampling.indices(places)))
-  chosen:augment(thumbnail_steps(set)):normalize {}
-  local x = chosen:batches { size = #places, device = "cpu", threads = 1 }() --[[@as dnn.Tensor]]
-  if dtype == "f32" then x = (x - x:min()) * 255 / (x:max() - x:min()) end
-  return to_urls(x, is_bgr(set))
+  return to_urls(read(set, places, thumbnail_steps(set)), is_bgr(set))
+end
+
+---Each example's truth and prediction, side by side. They are drawn on what the net has seen.
+---@param set dnn.Dataset
+---@param examples dnn.BadExample[] that can be drawn
+---@return string[] urls
+function pictures.comparisons(set, examples)
+  local places, drawn, list = {}, {}, steps.in_test(set.pipeline.steps)
+  for i, example in ipairs(examples) do
+    places[i] = example.index
+  end
+  local scale = COMPARED_SIDE / math.max(set.shape[2], set.shape[3])
+  local size = { math.ceil(set.shape[2] * scale), math.ceil(set.shape[3] * scale) }
+  table.insert(list, augment.resize { size = size })
+  local x = read(set, places, list)
+  if x:size(2) ~= 3 then x = x:slice(2, 1, 1) end
+  x = (is_bgr(set) and x:flip(2) or x):clamp(0, 255):to "u8"
+  for i, example in ipairs(examples) do
+    local truth, prediction = example.draw(x[i])
+    drawn[i] = rearrange.cat({ truth:pad(3, 0, GAP, 255), prediction }, 3)
+  end
+  return to_urls(rearrange.stack(drawn):to "f32")
 end
 
 ---Each filter is scaled by itself, with 0 as middle grey.

@@ -1,4 +1,5 @@
 -- From images to detections. The device scores every box, and the host keeps the best.
+local anchor_free = require "dnnlua.task.detect.anchor_free"
 local autograd = require "dnnlua.tensor.autograd"
 local compile = require "dnnlua.jit"
 local core = require "dnnlua.core"
@@ -28,12 +29,13 @@ local NMS_OPTIONS = options.merge(OPTIONS, { beta = { "positive" } })
 detect.OPTIONS = OPTIONS
 
 ---@param scored dnn.Tensor f32 [boxes, 4 + classes]
----@param settings dnn.DetectOptions
+---@param settings table as `detect.read` takes them
 ---@param beta? number
 ---@return dnn.Detection[] detections the best first
 local function suppress(scored, settings, beta)
   local on_cpu = state.transfer(scored, devices.get "cpu")
-  local found, places = core.suppress(on_cpu, settings.threshold, settings.nms, beta or 0), {}
+  local most, places = settings.most or #scored, {}
+  local found = core.suppress(on_cpu, settings.threshold, settings.nms, beta or 0, most)
   for place, detection in ipairs(found) do
     places[detection] = place
   end
@@ -68,10 +70,19 @@ function detect.nms(boxes, scores, settings)
   )
 end
 
+---A net whose task is "detect" needs no Yolo layers. It then gives an anchor-free head's grid, or
+---else the scored boxes themselves.
+---@param net dnn.Module
+---@return boolean
+function detect.is_anchor_free(net) return not yolo.has_heads(net) and net.task == "detect" end
+
 ---@param net dnn.Module
 ---@param outputs dnn.Tensor[] the net's
 ---@return dnn.Tensor scored [N, boxes, 4 + classes]
 function detect.score_boxes(net, outputs)
+  if detect.is_anchor_free(net) then
+    return outputs[1]:dim() == 3 and outputs[1] or anchor_free.score_boxes(outputs[1])
+  end
   local parts = {}
   for i, head in ipairs(yolo.heads(net)) do
     local grid, rows = yolo.grid(head, outputs[i]), yolo.rows(head, outputs[i])
@@ -84,12 +95,11 @@ end
 
 ---@param net dnn.Module
 ---@param scored dnn.Tensor one image's [boxes, 4 + classes]
----@param settings? dnn.DetectOptions
+---@param settings { threshold: number, nms: number, most: integer? } `most` stay of each class
 ---@return dnn.Detection[] detections the best first
 function detect.read(net, scored, settings)
-  local heads = yolo.heads(net)
-  local found =
-    suppress(scored, settings or options.read("detect", nil, OPTIONS), heads[#heads].nms_beta)
+  local heads = detect.is_anchor_free(net) and { {} } or yolo.heads(net)
+  local found = suppress(scored, settings, heads[#heads].nms_beta)
   if not net.classes then return found end
   for _, detection in ipairs(found) do
     detection.name = net.classes[detection.class]

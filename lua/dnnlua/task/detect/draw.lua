@@ -3,6 +3,7 @@ local create = require "dnnlua.ops.create"
 local errors = require "dnnlua.util.errors"
 local font = require "dnnlua.view.font"
 local options = require "dnnlua.util.options"
+local palette = require "dnnlua.view.palette"
 local shapes = require "dnnlua.graph.shape"
 
 local NAME = "dnn.detection.draw"
@@ -35,17 +36,6 @@ local function fill(canvas, colour, left, top, width, height)
   end
 end
 
----Light colours, whose hues are the golden angle apart.
----@param class integer
----@return integer[]
-local function colour_of(class)
-  local colour = {}
-  for plane = 1, 3 do
-    colour[plane] = math.floor(170 + 85 * math.cos(2.4 * class - plane * 2 * math.pi / 3))
-  end
-  return colour
-end
-
 ---@param centre number
 ---@param size number
 ---@param side integer of the image
@@ -76,19 +66,20 @@ end
 ---@param box dnn.Detection
 local function draw_box(canvas, box)
   local line = math.max(canvas.height, canvas.width) // PIXELS_PER_LINE + 1
-  local colour = colour_of(box.class)
+  local colour = palette.colour(box.class)
   local left, width = pixels_of(box.x, box.w, canvas.width)
   local top, height = pixels_of(box.y, box.h, canvas.height)
   fill(canvas, colour, left, top, width, line)
   fill(canvas, colour, left, top + height - line, width, line)
   fill(canvas, colour, left, top, line, height)
   fill(canvas, colour, left + width - line, top, line, height)
+  if box.name == "" then return end
   local score = box.score and (" %.0f%%"):format(100 * box.score) or ""
   draw_caption(canvas, (box.name or box.class) .. score, colour, left, top)
 end
 
 ---@param pixels dnn.Tensor u8 [1 or 3, H, W]
----@param detections dnn.Detection[] the first ends up on top
+---@param detections dnn.Detection[] the first ends up on top; one whose name is "" gets no caption
 ---@return dnn.Tensor copy u8 [3, H, W], on the CPU
 return function(pixels, detections)
   local shape = options.check(NAME, "the image", pixels, "tensor").shape

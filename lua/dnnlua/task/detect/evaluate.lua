@@ -33,7 +33,7 @@ return function(net, set, settings)
     errors.raise("%s: points must be 0, or 2 or more", NAME)
   end
   if net.classes then set = set:matched_to(net.classes, "the net") end
-  yolo.expect_classes(net, set.classes)
+  if not detect.is_anchor_free(net) then yolo.expect_classes(net, set.classes) end
   if net.preprocessing then
     set =
       preprocessing.apply(net.preprocessing, Dataset.new(set.source, set.classes, set:indices()))

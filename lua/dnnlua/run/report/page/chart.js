@@ -63,9 +63,10 @@ function drawLine(line, toX, toY, isDrawn) {
     if (!isDrawn(y)) return null;
     path += `${isDrawn(line.y[i - 1]) ? "L" : "M"}${x},${toY(y).toFixed(1)}`;
     const isAlone = !isDrawn(line.y[i - 1]) && !isDrawn(line.y[i + 1]);
-    const hasDot = isAlone || (line.hasDots && line.y.length <= MOST_DOTS);
+    const hasDot = isAlone || line.isScattered || (line.hasDots && line.y.length <= MOST_DOTS);
     return hasDot && svg("circle", { class: "dot", cx: x, cy: toY(y), r: 2.6 });
   });
+  if (line.isScattered) return svg("g", { style: line.colour, opacity: 0.7 }, marks);
   const curve = svg("path", { class: line.isDashed ? "curve dashed" : "curve", d: path });
   return svg("g", { style: line.colour }, curve, marks);
 }
@@ -89,7 +90,8 @@ function drawChart(chart, lines, width) {
   const [height, right] = [chart.height, width - MARGIN.right];
   const bottom = height - MARGIN.bottom;
   const isDrawn = (y) => y != null && (!chart.logBase || y > 0);
-  const ticks = verticalTicks(chart, lines, isDrawn);
+  const ticks = chart.ticks ?? verticalTicks(chart, lines, isDrawn);
+  const start = chart.start ?? 0;
   const toY = scale(
     ticks[0],
     ticks.at(-1),
@@ -97,21 +99,25 @@ function drawChart(chart, lines, width) {
     MARGIN.top,
     chart.logBase ? Math.log : undefined,
   );
-  const toX = scale(0, chart.end, MARGIN.left, right);
+  const toX = scale(start, chart.end, MARGIN.left, right);
   const label = (x, y, anchor, text) => svg("text", { x, y, "text-anchor": anchor }, text);
   const rule = (kind, y) => svg("path", { class: kind, d: `M${MARGIN.left},${toY(y)}H${right}` });
 
   const levels = ticks.map((y) => {
     return [rule("grid", y), label(MARGIN.left - 6, toY(y) + 4, "end", levelText(chart, y))];
   });
-  const places = linearTicks(0, chart.end, Math.floor(width / 70))
-    .filter((x) => x > 0 && x <= chart.end && (chart.unit !== "step" || Number.isInteger(x)))
+  const places = linearTicks(start, chart.end, Math.floor(width / 70))
+    .filter((x) => x > start && x <= chart.end && (chart.unit !== "step" || Number.isInteger(x)))
     .map((x) => label(toX(x), height - 5, toX(x) > right - 8 ? "end" : "middle", tickText(x)));
   const chance = chart.chance > ticks[0] &&
     chart.chance < ticks.at(-1) && [
       rule("mark", chart.chance),
       label(right, toY(chart.chance) - 4, "end", "chance"),
     ];
+  const diagonal =
+    chart.hasDiagonal &&
+    svg("path", { class: "mark", d: `M${toX(start)},${toY(start)}L${right},${toY(chart.end)}` });
+  const unit = !chart.ticks && label(MARGIN.left - 6, height - 5, "end", chart.unit);
 
   const cursor = svg("path", { class: "mark" });
   function pointermove(event) {
@@ -120,7 +126,7 @@ function drawChart(chart, lines, width) {
       "d",
       `M${Math.min(Math.max(at, MARGIN.left), right)},${MARGIN.top}V${bottom}`,
     );
-    showTip(event, ...describePoints(chart, lines, scale(MARGIN.left, right, 0, chart.end)(at)));
+    showTip(event, ...describePoints(chart, lines, scale(MARGIN.left, right, start, chart.end)(at)));
   }
   function pointerleave() {
     cursor.removeAttribute("d");
@@ -130,7 +136,7 @@ function drawChart(chart, lines, width) {
   return svg(
     "svg",
     { viewBox, role: "img", "aria-label": chart.title, pointermove, pointerleave },
-    [levels, places, chance, cursor, label(MARGIN.left - 6, height - 5, "end", chart.unit)],
+    [levels, places, chance, diagonal, cursor, unit],
     lines.map((line) => drawLine(line, toX, toY, isDrawn)),
   );
 }

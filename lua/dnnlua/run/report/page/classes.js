@@ -87,6 +87,7 @@ function testSection(test) {
     "Classes",
     faint(`the test at step ${whole(test.step)}`),
     rows.map((row) => html("div.columns", {}, row)),
+    curveCards(test.curves),
     test.mistakes.length > 0 && mistakeCard(test),
   );
 }

@@ -1,0 +1,270 @@
+-- Finds the folders of a set whose images each have a file of annotations, and pairs those files.
+-- The part may come first or last, as in train/images, images/train and train_images.
+local delimited = require "dnnlua.util.delimited"
+local files = require "dnnlua.util.files"
+local folders = require "dnnlua.data.read.folders"
+local splits = require "dnnlua.data.read.splits"
+local text = require "dnnlua.util.text"
+
+local layouts = {}
+
+---@class dnn.LayoutPart
+---@field images string a folder
+---@field annotations string a folder, which may be the same
+---@field split? dnn.Split
+---@field list? string a file of the stems that belong to it, as in Pascal VOC's ImageSets
+
+---@class dnn.LayoutKind
+---@field words string that end the names of its folders of annotations, the likeliest first
+---@field is_annotation fun(name: string): boolean
+---@field lists string its folder in ImageSets
+---@field may_lie_beside? boolean annotations may be in the images' own folder
+
+local IMAGE_WORDS = "jpegimages images image imgs imgdir img photos frames"
+
+---@param path string
+---@return boolean
+local function is_folder(path) return files.kind(path) == "directory" end
+
+---@param name string
+---@return string
+local function letters_of(name) return (name:lower():gsub("[%s._-]", "")) end
+
+---@param name string
+---@param words string
+---@return string? rest before the first of the words that ends the name
+local function without_word(name, words)
+  for word in words:gmatch "%S+" do
+    local rest = letters_of(name):match("^(.*)" .. word .. "$")
+    if rest then return rest end
+  end
+  return nil
+end
+
+---@param folder string
+---@param is_wanted fun(name: string): boolean?
+---@return string[] paths of such files or folders, directly in it
+function layouts.entries(folder, is_wanted)
+  local paths = {}
+  for _, name in ipairs(is_folder(folder) and files.list(folder) or {}) do
+    if is_wanted(name) then table.insert(paths, folder .. "/" .. name) end
+  end
+  return paths
+end
+
+---@param folder string
+---@return string[] names
+local function subfolders(folder)
+  local names = {}
+  for _, name in ipairs(files.list(folder)) do
+    if not files.is_image(name) and is_folder(folder .. "/" .. name) then
+      names[#names + 1] = name
+    end
+  end
+  return names
+end
+
+---@param folder string
+---@param kind dnn.LayoutKind
+---@return boolean
+local function holds_annotations(folder, kind)
+  if layouts.entries(folder, kind.is_annotation)[1] then return true end
+  for _, name in ipairs(subfolders(folder)) do
+    if layouts.entries(folder .. "/" .. name, kind.is_annotation)[1] then return true end
+  end
+  return false
+end
+
+---@param folder string
+---@param names string[] of its subfolders
+---@param prefix string such as "train" of train_masks
+---@param kind dnn.LayoutKind
+---@return string?
+local function find_annotations(folder, names, prefix, kind)
+  for word in kind.words:gmatch "%S+" do
+    for _, name in ipairs(names) do
+      local path = folder .. "/" .. name
+      if letters_of(name) == prefix .. word and holds_annotations(path, kind) then return path end
+    end
+  end
+  return nil
+end
+
+---@param name string
+---@return dnn.Split? split if the name says nothing else
+local function split_of(name)
+  local split, rest = splits.of(name)
+  return rest == "" and split or nil
+end
+
+---@param path string
+---@return boolean is_part its name is just that of a part, such as "val"
+function layouts.is_part(path) return split_of(path:match "[^/]*$") ~= nil end
+
+---Adds a pair of folders, or its parts if it has subfolders for them.
+---@param found dnn.LayoutPart[]
+---@param whole dnn.LayoutPart
+local function add_divided(found, whole)
+  local count = #found
+  for _, name in ipairs(subfolders(whole.images)) do
+    local annotations = whole.annotations .. "/" .. name
+    if split_of(name) then
+      table.insert(found, {
+        images = whole.images .. "/" .. name,
+        annotations = is_folder(annotations) and annotations or whole.annotations,
+        split = split_of(name),
+      })
+    end
+  end
+  if #found == count then table.insert(found, whole) end
+end
+
+---@param found dnn.LayoutPart[]
+---@param folder string
+---@param kind dnn.LayoutKind
+---@param split? dnn.Split that the folder's own name tells
+local function add_parts(found, folder, kind, split)
+  local names = subfolders(folder)
+  for _, name in ipairs(names) do
+    local path, prefix = folder .. "/" .. name, without_word(name, IMAGE_WORDS)
+    local is_part = not split and split_of(name)
+    local annotations = (prefix or is_part)
+      and find_annotations(folder, names, prefix or letters_of(name), kind)
+    if not annotations and prefix and kind.may_lie_beside and holds_annotations(path, kind) then
+      annotations = path
+    end
+    if annotations then
+      add_divided(
+        found,
+        { images = path, annotations = annotations, split = split or split_of(name) }
+      )
+    elseif is_part then
+      add_parts(found, path, kind, split_of(name))
+    end
+  end
+  local has_both = kind.may_lie_beside
+    and layouts.entries(folder, kind.is_annotation)[1]
+    and layouts.entries(folder, files.is_image)[1]
+  if has_both then table.insert(found, { images = folder, annotations = folder, split = split }) end
+end
+
+---@generic T: { split: dnn.Split? }
+---@param found T[]
+---@return T[] parts the one for training, and then any held-out one
+function layouts.choose(found)
+  local by_split = {}
+  for _, part in ipairs(found) do
+    by_split[part.split or "whole"] = by_split[part.split or "whole"] or part
+  end
+  local training = by_split.train or by_split.whole
+  if not training then return { found[1] } end
+  return { training, by_split.val or by_split.test }
+end
+
+---The lists train.txt, val.txt and the like in a folder. trainval.txt stands in for the first.
+---@param folder string
+---@return { list: string, split: dnn.Split }[] lists the one for training, and any held-out one
+function layouts.lists(folder)
+  local found = {}
+  for _, path in ipairs(layouts.entries(folder, function(name) return name:find "%.txt$" end)) do
+    local split = split_of(path:match "([^/]*)%.txt$")
+    if split and files.head(path, 64):find "%S" then
+      table.insert(found, { list = path, split = split })
+    end
+  end
+  local chosen = layouts.choose(found)
+  if not (chosen[1] and chosen[1].split == "train") then return {} end
+  local repeats_val = chosen[2] and chosen[2].split == "val" and chosen[1].list:find "val%.txt$"
+  return repeats_val and { chosen[1] } or chosen
+end
+
+---@param root string
+---@param kind dnn.LayoutKind
+---@return dnn.LayoutPart[] parts none, or the one for training and then any held-out one
+function layouts.find(root, kind)
+  local found, listed = {}, {}
+  if is_folder(root) then add_parts(found, root, kind) end
+  local parts = layouts.choose(found)
+  if #parts ~= 1 then return parts end
+  for i, entry in ipairs(layouts.lists(root .. "/ImageSets/" .. kind.lists)) do
+    listed[i] = { images = parts[1].images, annotations = parts[1].annotations, list = entry.list }
+  end
+  return listed[1] and listed or parts
+end
+
+---@param path string
+---@param folder string that it is below
+---@return string key its path from there, without extension, and in one spelling
+local function key_of(path, folder)
+  return text.folded((path:sub(#folder + 2):gsub("%.[^./]*$", "")))
+end
+
+-- What an annotation's name may have after its image's.
+local SUFFIXES = "mask masks seg segmentation gt label labels l p ann annotation"
+
+---@param key string
+---@return string
+local function without_suffix(key)
+  local stem, last = key:match "^(.+)[._ -](%a+)$"
+  return last and (" " .. SUFFIXES .. " "):find(" " .. last .. " ", 1, true) and stem or key
+end
+
+---@param part dnn.LayoutPart
+---@param images string[]
+---@return string[] images those that the part's list names
+---@return string[] missing
+local function listed_images(part, images)
+  local by_key, listed, missing = {}, {}, {}
+  for _, path in ipairs(images) do
+    by_key[key_of(path, part.images)] = path
+  end
+  for number, line in ipairs(text.read_lines(part.list)) do
+    local stem = delimited.unquote(line)
+    local path = by_key[text.folded(stem)] or by_key[key_of("/" .. stem, "")]
+    if path then
+      table.insert(listed, path)
+    elseif stem ~= "" then
+      table.insert(
+        missing,
+        ("%s:%d: %s has no image %s"):format(part.list, number, part.images, stem)
+      )
+    end
+  end
+  return listed, missing
+end
+
+---@class dnn.Pairing
+---@field images string[]
+---@field annotations table<integer, string> by the place of their image, where it has one
+---@field faults string[]
+
+---@param part dnn.LayoutPart
+---@param kind dnn.LayoutKind
+---@return dnn.Pairing
+function layouts.pair(part, kind)
+  local pairing =
+    { images = folders.files(part.images, files.is_image), annotations = {}, faults = {} }
+  if part.list then
+    pairing.images, pairing.faults = listed_images(part, pairing.images)
+  end
+  local by_key, by_stem = {}, {}
+  for _, path in ipairs(folders.files(part.annotations, kind.is_annotation)) do
+    local key = key_of(path, part.annotations)
+    by_key[key], by_stem[without_suffix(key)] = path, path
+  end
+  for i, path in ipairs(pairing.images) do
+    local key = key_of(path, part.images)
+    local with_extension = text.folded(path:sub(#part.images + 2))
+    pairing.annotations[i] = by_key[with_extension] or by_key[key] or by_stem[key]
+  end
+  return pairing
+end
+
+---@param parts dnn.LayoutPart[]
+---@param kind dnn.LayoutKind
+---@return boolean
+function layouts.have_pairs(parts, kind)
+  return parts[1] ~= nil and next(layouts.pair(parts[1], kind).annotations) ~= nil
+end
+
+return layouts

@@ -1,0 +1,58 @@
+-- What `dnnlua finetune` does alike for masks and for boxes: the input's size and augmentation.
+local augment = require "dnnlua.data.transform.augment"
+local host = require "dnnlua.tensor.host"
+local survey = require "dnnlua.data.source.survey"
+
+local recipe = {}
+
+local SIZES_SAMPLED = 64
+local STRIDE, LEAST_SIDE = 32, 64 -- of a backbone's coarsest features
+
+---@param set dnn.Dataset
+---@return integer height, integer width the medians of its images'
+local function usual_size(set)
+  local stream = set.source.stream
+  if not stream then return set.source.shape[2], set.source.shape[3] end
+  local some = set:indices(survey.spread(#set, SIZES_SAMPLED))
+  local facts = survey.facts(stream.records, stream.decoding, some)
+  local function median(name)
+    local sides = host.numbers(survey.column(facts, name))
+    table.sort(sides)
+    return sides[#sides // 2 + 1]
+  end
+  return median "height", median "width"
+end
+
+---The images' own size, if it has no more pixels than a square of `side`.
+---@param set dnn.Dataset
+---@param side integer
+---@return integer[] size { height, width }
+function recipe.size(set, side)
+  local height, width = usual_size(set)
+  local scale = math.min(side / math.sqrt(height * width), 1)
+  local function rounded(length)
+    return math.max(math.floor(length * scale / STRIDE + 0.5) * STRIDE, LEAST_SIDE)
+  end
+  return { rounded(height), rounded(width) }
+end
+
+---A test sees the whole image. Training sees it a little larger or smaller, and off its centre.
+---@param size integer[]
+---@param settings { crop: boolean, flip: boolean }
+---@param train dnn.Dataset
+---@return table training_steps
+---@return table scoring_steps
+function recipe.augment(size, settings, train)
+  local steps, channels = {}, train.source.shape[1]
+  if settings.crop then
+    table.insert(steps, augment.jitter { share = 0.15, scale = { 0.75, 1.25 } })
+  end
+  table.insert(steps, augment.resize { size = size })
+  if settings.flip then table.insert(steps, augment.flip()) end
+  if channels == 1 or channels == 3 then
+    table.insert(steps, augment.color_jitter { brightness = 0.2, contrast = 0.2 })
+  end
+  return steps, { augment.resize { size = size } }
+end
+
+return recipe
