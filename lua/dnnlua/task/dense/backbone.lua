@@ -39,6 +39,7 @@ end
 ---@param net dnn.Model
 ---@param shape dnn.Shape of one input
 ---@return dnn.LayerRun[] runs in the order in which they end, up to the classifier
+---@return string? problem that stopped the net
 local function watch_run(net, shape)
   local layers, paths = net:modules()
   local path_of, first_run, runs = {}, {}, {}
@@ -46,7 +47,7 @@ local function watch_run(net, shape)
     path_of[layer] = paths[i]
   end
   local head = net.class_count and outputs.head(net)
-  local calls = record.calls(net, { { 2, table.unpack(shape) } }, false, function() end)
+  local calls, problem = record.calls(net, { { 2, table.unpack(shape) } }, false, function() end)
   for _, call in ipairs(calls) do
     local result, path = call.results[1], path_of[call.module]
     if path == head or path == "" then break end
@@ -58,7 +59,7 @@ local function watch_run(net, shape)
     end
     first_run[path], runs[#runs + 1] = first_run[path] or run, run
   end
-  return runs
+  return runs, problem
 end
 
 ---A block that halves its input may first widen it. That is no stage's result.
@@ -152,18 +153,15 @@ local Backbone = nn.define("Backbone", {
 ---@return dnn.Module backbone
 ---@return dnn.Tap[] taps what it gives, the finest first
 return function(net, shape, finest)
-  local runs, places, taps, paths = watch_run(net, shape), {}, {}, {}
+  local places, taps, paths, runs, problem = {}, {}, {}, watch_run(net, shape)
   for level = DEEPEST, 0, -1 do
     local place = (level >= finest or not places[1])
       and last_at(runs, level, places[1] or #runs + 1)
     if place then table.insert(places, 1, place) end
   end
   if not places[1] then
-    errors.raise(
-      "the model gives no maps of features at %dx%d, so it is no backbone",
-      shape[3],
-      shape[2]
-    )
+    local message = "the model gives no maps of features at %dx%d, so it is no backbone%s"
+    errors.raise(message, shape[3], shape[2], problem and ": " .. problem or "")
   end
   for i, place in ipairs(places) do
     local run = runs[place]

@@ -1,0 +1,118 @@
+-- Sets of images with boxes, in the files of YOLO, Pascal VOC and COCO.
+local Sandbox = require "tests.runner.sandbox"
+local dnn = require "dnnlua"
+local expect = require "tests.support.expect"
+local scenes = require "tests.dense.scenes"
+local scope = require "dnnlua.util.scope"
+
+describe("a set with boxes", function()
+  local box, root, quiet
+  before_each(function()
+    dnn.use "cpu"
+    box, quiet = Sandbox.new(), scope.set(io, "stderr", io.tmpfile())
+    root = box.folder
+  end)
+  after_each(function()
+    local _ <close> = quiet
+    box:remove()
+  end)
+
+  local function check(set, first, last)
+    local wanted = {}
+    for i = first, last do
+      for _, each in ipairs(scenes.boxes(i)) do
+        local class, left, top, w, h = table.unpack(each)
+        if set.classes[class] ~= scenes.CLASSES[class] then class = 3 - class end
+        table.insert(wanted, { class, (left + w / 2) / 32, (top + h / 2) / 24, w / 32, h / 24 })
+      end
+    end
+    expect.close(wanted, set:labels(), 1e-6)
+  end
+
+  local function check_both(path, classes)
+    local train, val = dnn.data.open(path)
+    assert.same({ classes, classes }, { train.classes, val.classes })
+    check(train, 1, 2)
+    check(val, 3, 3)
+  end
+
+  it("follows a data.yaml, even one that was written elsewhere", function()
+    scenes.images(root .. "/train/images", 1, 2)
+    scenes.yolo(root .. "/train/labels", 1, 2)
+    scenes.images(root .. "/valid/images", 3, 3)
+    scenes.yolo(root .. "/valid/labels", 3, 3)
+    for _, yaml in ipairs {
+      "train: ../train/images\nval: ../valid/images\nnc: 2\nnames: ['red', 'green']",
+      "\u{feff}path: /content/set # gone\r\ntrain: [train/images]\r\nval: valid\\images\r\ntest:\r\nnames:\r\n  1: green\r\n  0: red",
+    } do
+      check_both(box:write("data.yaml", yaml), scenes.CLASSES)
+      check_both(root, scenes.CLASSES)
+    end
+    check(dnn.data.open(root, { classes = { "green", "red" } }), 1, 2)
+    assert.same({ "no", "007" }, dnn.data.open(box:write("data.yaml", "train: train\nnames: [no, 007]")).classes)
+    expect.fails("data.yaml:", dnn.data.open, box:write("data.yaml", "train: train\nnames: [a, b"))
+    expect.fails("names nowhere, which is not in", dnn.data.open, box:write("data.yaml", "train: nowhere"))
+  end)
+
+  it("follows Darknet's .data, or finds YOLO's files by itself", function()
+    scenes.images(root .. "/images", 1, 3)
+    scenes.yolo(root .. "/images", 1, 3)
+    assert.same({ "0", "1" }, dnn.data.open(root).classes)
+    box:write("train.txt", "data/set/images/1.png\ndata/set/images/2.png\n")
+    box:write("valid.txt", "data/set/images/3.png\n")
+    box:write("obj.names", "red\ngreen\n")
+    check_both(root, scenes.CLASSES)
+    local data = "classes = 2\ntrain = set/train.txt\nvalid = set/valid.txt\nnames = set/obj.names"
+    check_both(box:write("obj.data", data), scenes.CLASSES)
+    assert.equal(3, #dnn.data.boxes(root, { classes = 2 }))
+  end)
+
+  it("reads Pascal VOC's XML", function()
+    scenes.images(root .. "/JPEGImages", 1, 3)
+    scenes.voc(root .. "/Annotations", 1, 3)
+    box:write("Annotations/2.xml", (scenes.xml(2):gsub(">32<", ">0<"))) -- as some tools write
+    box:write("ImageSets/Main/train.txt", "1\r\n2\r\n")
+    box:write("ImageSets/Main/val.txt", "3")
+    check_both(root, { "green", "red" })
+    local declared = '<?xml version="1.0" encoding="windows-1251"?>'
+    box:write("Annotations/3.xml", declared .. scenes.xml(3):gsub("red", "\xea\xee\xf2"):gsub(">0</d", ">1</d"))
+    local _, val = dnn.data.open(root)
+    assert.same({ "green", "red", "кот" }, val.classes)
+    expect.holds({ { -3, -1 } }, val:labels():select(3, 1))
+    box:write("Annotations/1.xml", scenes.xml(1):sub(1, -30))
+    expect.fails("1.xml:5: this is not XML", dnn.data.open, root)
+    assert.equal(1, #dnn.data.open(root, { skip_bad = true }))
+  end)
+
+  it("reads COCO's JSON", function()
+    scenes.images(root .. "/train2017", 1, 2)
+    scenes.images(root .. "/val2017", 3, 3)
+    scenes.write_json(root .. "/annotations/instances_train2017.json", scenes.coco(1, 2))
+    local path, content = root .. "/annotations/instances_val2017.json", scenes.coco(3, 3)
+    scenes.write_json(path, content)
+    check_both(root, scenes.CLASSES)
+    content.annotations[1].iscrowd = 1
+    scenes.write_json(path, content)
+    expect.holds({ { -1, 2 } }, dnn.data.open(path):labels():select(3, 1))
+    content.annotations[2].category_id = 5
+    scenes.write_json(path, content)
+    expect.fails("annotation 2: no category has the id 5", dnn.data.open, path)
+    content = scenes.coco(3, 3)
+    content.images[1].width, content.images[1].height = 24, 32
+    scenes.write_json(path, content)
+    expect.fails("it is for an image of 24x32, but the file is 32x24", dnn.data.open, path)
+  end)
+
+  it("is not seen in class folders with captions, and must be chosen if there are masks too", function()
+    scenes.images(root .. "/classes/photos", 1, 1)
+    scenes.images(root .. "/classes/sketches", 2, 2)
+    box:write("classes/photos/1.txt", "a red thing")
+    assert.equal("classify", dnn.task.of_data(root .. "/classes").name)
+    scenes.images(root .. "/voc/JPEGImages", 1, 1)
+    scenes.voc(root .. "/voc/Annotations", 1, 1)
+    assert.equal("detect", dnn.task.of_data(root .. "/voc").name)
+    scenes.masks(root .. "/voc/SegmentationClass", 1, 1)
+    expect.fails("has both masks and boxes", dnn.task.of_data, root .. "/voc")
+    assert.equal("boxes", dnn.data.open(root .. "/voc", { targets = "boxes" }).targets)
+  end)
+end)

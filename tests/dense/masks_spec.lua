@@ -1,0 +1,154 @@
+-- Sets of images with masks, as people save them.
+local Sandbox = require "tests.runner.sandbox"
+local dnn = require "dnnlua"
+local expect = require "tests.support.expect"
+local fixtures = require "tests.data.fixtures"
+local scenes = require "tests.dense.scenes"
+local scope = require "dnnlua.util.scope"
+
+describe("a set with masks", function()
+  local box, quiet, made
+  setup(function()
+    box, made = Sandbox.new(), 0
+  end)
+  teardown(function() box:remove() end)
+  before_each(function()
+    dnn.use "cpu"
+    quiet = scope.set(io, "stderr", io.tmpfile())
+  end)
+  after_each(function() local _ <close> = quiet end)
+
+  local function write(contents)
+    made = made + 1
+    local root = box.folder .. "/" .. made
+    for name, content in pairs(contents) do
+      scenes.write(root .. "/" .. name, content)
+    end
+    return root
+  end
+
+  local IMAGE = fixtures.plain_png(4, 1, 9, 9, 9)
+
+  local function row(bytes, kind, more)
+    more = more or {}
+    return fixtures.png { bytes, width = 4, kind = kind or "grey", palette = more.palette, depth = more.depth }
+  end
+
+  -- Opens images of 4x1 with these masks. Other files may be given by name.
+  local function open(masks, settings)
+    local contents = {}
+    for key, content in pairs(masks) do
+      contents[math.type(key) and ("masks/%d.png"):format(key) or key] = content
+      if math.type(key) then contents[("images/%d.png"):format(key)] = IMAGE end
+    end
+    return dnn.data.open(write(contents), settings)
+  end
+
+  local function check(set, classes, labels)
+    assert.same(classes, set.classes)
+    expect.holds(labels, set:labels():squeeze(2))
+  end
+
+  local BLACK, RED, BLUE, BINARY = "\0\0\0", "\255\0\0", "\0\0\255", { "background", "foreground" }
+  local COLOURS = row(BLACK .. RED .. BLUE .. RED, "rgb")
+
+  it("takes 255 among indices for void, unless told otherwise", function()
+    check(open { row "\0\1\2\255" }, { "0", "1", "2" }, { { 1, 2, 3, 0 } })
+    check(open({ row "\0\1\2\255" }, { void = false }), { "0", "1", "2", "255" }, { { 1, 2, 3, 4 } })
+    check(open({ row "\0\1\2\3" }, { void = 0 }), { "1", "2", "3" }, { { 0, 1, 2, 3 } })
+    check(open { row "\0\128\255\0" }, { "0", "128", "255" }, { { 1, 2, 3, 1 } })
+  end)
+
+  it("reads two classes however they are saved", function()
+    for _, mask in ipairs {
+      row "\0\255\255\0",
+      row "\0\1\1\0",
+      row("\x60", "grey", { depth = 1 }),
+      row("\0\0\255\255\255\255\0\0", "grey", { depth = 16 }),
+      row(BLACK .. RED .. RED .. BLACK, "rgb"),
+      row("\9\0\0\255\0\255\9\0", "grey_alpha"),
+    } do
+      check(open { mask }, BINARY, { { 1, 2, 2, 1 } })
+    end
+    check(open { row "\0\1\1\0", row "\255\0\0\0" }, BINARY, { { 1, 2, 2, 1 }, { 2, 1, 1, 1 } })
+  end)
+
+  it("rounds the greys that JPEG leaves", function()
+    local root = write {}
+    scenes.images(root .. "/images", 1, 1)
+    local mask = select(2, scenes.draw(1)):gt(0)
+    scenes.write(root .. "/masks/1.jpg", "")
+    dnn.image.save(root .. "/masks/1.jpg", (mask * 255):to "u8", { quality = 70 })
+    assert.same((mask + 1):totable(), dnn.data.open(root):labels():totable())
+  end)
+
+  it("takes a palette's indices, or its colours if each file has its own", function()
+    local first = row("\0\1\2\2", "palette", { palette = RED .. BLACK .. BLUE })
+    check(open { first }, { "0", "1", "2" }, { { 1, 2, 3, 3 } })
+    local second = row("\x10", "palette", { palette = BLUE .. RED, depth = 1 })
+    check(open { first, second }, { "#000000", "#0000ff", "#ff0000" }, { { 3, 1, 2, 2 }, { 2, 2, 2, 3 } })
+  end)
+
+  it("names the classes from a file beside them", function()
+    local names = { "sky", "road", "car" }
+    check(open { row "\0\2\2\255", ["classes.txt"] = "sky\r\nroad\r\ncar\r\n" }, names, { { 1, 3, 3, 0 } })
+    check(open({ row "\1\2\3\3" }, { classes = names }), names, { { 1, 2, 3, 3 } })
+    check(open({ row "\0\255\0\0" }, { classes = { "mole" } }), { "background", "mole" }, { { 1, 2, 1, 1 } })
+    for _, legend in ipairs {
+      "name,r,g,b\ncar,255,0,0\nsky,0,0,255\nvoid,0,0,0",
+      "# label:color_rgb:parts:actions\ncar:255,0,0::\nsky:0,0,255::\nignore:0,0,0::",
+      "255 0 0\tcar\n0 0 255\tsky\n0 0 0\tVoid",
+    } do
+      check(open { COLOURS, ["class_dict.csv"] = legend }, { "car", "sky" }, { { 0, 1, 2, 1 } })
+    end
+  end)
+
+  it("reads a second set as it read the first, though classes are missing", function()
+    local first = open { row "\0\100\255\0" }
+    check(open({ row "\255\0\0\0" }, { classes = first.classes }), first.classes, { { 3, 1, 1, 1 } })
+    expect.fails("1.png: it has the value 7", open, { row "\7\0\0\0" }, { classes = first.classes })
+  end)
+
+  it("finds its parts in the usual layouts", function()
+    for _, layout in ipairs {
+      { "train/images/a", "train/masks/a", "val/images/b", "val/masks/b" },
+      { "images/training/a", "annotations/training/a", "images/validation/b", "annotations/validation/b" },
+      { "images/a", "masks/a_mask", "test/images/b", "test/masks/B" },
+      { "train/a", "train_labels/a_L", "val/b", "val_labels/b_L" },
+      { "JPEGImages/a", "SegmentationClass/a", "JPEGImages/b", "SegmentationClass/b" },
+    } do
+      local contents = { ["ImageSets/Segmentation/train.txt"] = "a\n", ["ImageSets/Segmentation/val.txt"] = "b" }
+      for i, content in ipairs { IMAGE, row "\0\1\0\0", IMAGE, row "\1\1\0\0" } do
+        contents[layout[i] .. ".png"] = content
+      end
+      local train, val = dnn.data.open(write(contents))
+      check(train, BINARY, { { 1, 2, 1, 1 } })
+      check(val, BINARY, { { 2, 2, 1, 1 } })
+    end
+  end)
+
+  it("moves masks of any size with their images, in memory or streamed", function()
+    local root = write {
+      ["images/1.png"] = IMAGE,
+      ["masks/1.png"] = row "\0\1\2\2",
+      ["images/2.png"] = fixtures.plain_png(4, 2, 9, 9, 9),
+      ["masks/2.png"] = fixtures.png { "\2\1", width = 2, kind = "grey" },
+    }
+    local aug = dnn.data.augment
+    for _, resident in ipairs { true, false } do
+      local set = dnn.data.open(root, { resident = resident })
+      set:augment { aug.resize { size = { 1, 4 } }, aug.flip { probability = 1 }, aug.pad { pixels = { 0, 1 } } }
+      expect.holds({ { { 0, 3, 3, 2, 1, 0 } }, { { 0, 2, 2, 3, 3, 0 } } }, select(2, set:batches { size = 2 }()))
+    end
+  end)
+
+  it("says what is wrong, or leaves it out on request", function()
+    local good, lonely = row "\0\1\0\0", { row "\0\1\0\0", ["images/7.png"] = IMAGE }
+    expect.fails("7.png has no mask of its name", open, lonely)
+    assert.equal(1, #open(lonely, { skip_bad = true }))
+    expect.fails("2.png: it is 9x9, but its image", open, { good, fixtures.plain_png(9, 9, 1) })
+    expect.fails("2.png: bad PNG", open, { good, good:sub(1, 50) })
+    expect.fails("the masks have one value", open, { row "\0\0\0\0" })
+    expect.fails("give each name its value", open, { COLOURS }, { classes = { "a", "b", "c" } })
+  end)
+end)

@@ -1,0 +1,107 @@
+-- The tasks "segment" and "detect": their backbones, their scores, and a run from data to prediction.
+local Sandbox = require "tests.runner.sandbox"
+local backbone_of = require "dnnlua.task.dense.backbone"
+local coco = require "dnnlua.task.detect.coco_score"
+local dnn = require "dnnlua"
+local expect = require "tests.support.expect"
+local finetune = require "dnnlua.finetune"
+local gpu = require "tests.support.gpu"
+local json = require "dnnlua.util.json"
+local scenes = require "tests.dense.scenes"
+local scope = require "dnnlua.util.scope"
+local zoo = require "dnnlua.zoo"
+local nn = dnn.nn
+
+describe("a backbone", function()
+  for _, case in ipairs {
+    { "mobilenetv3_small_050", "act1 blocks.0 blocks.1 blocks.3 blocks" },
+    { "vit_tiny_patch16_224", "patch_embed norm", { depth = 1 } },
+  } do
+    it("has the stages of " .. case[1] .. ", and no classifier", function()
+      dnn.use "cpu"
+      local net = zoo.build(case[1], case[3])
+      local backbone = backbone_of(net, { 3, 256, 320 }, 1)
+      assert.equal(case[2], table.concat(backbone.features.paths, " "))
+      assert.same({}, net:parameters (zoo.head(case[1])))
+    end)
+  end
+end)
+
+describe("COCO's score", function()
+  local function box(class, x, score) return { class = class, x = x, y = 0.5, w = 0.1, h = 0.1, score = score } end
+
+  it("gives a box its second choice, spares crowds, and leaves out classes without boxes", function()
+    local truths = { box(1, 0.1), box(1, 0.12), box(-1, 0.5) }
+    local found = { box(1, 0.5, 0.9), box(1, 0.1, 0.8), box(1, 0.9, 0.7), box(1, 0.1, 0.6), box(2, 0.1, 0.5) }
+    local score = coco.score({ coco.match(found, truths) }, { "a", "b" })
+    local both, one = (51 + 50 * 2 / 3) / 101, 51 / 101 -- The second choice has an IoU of 2/3.
+    assert.near(both, score.map50, 1e-12)
+    assert.near((4 * both + 6 * one) / 10, score.map, 1e-12)
+    assert.is_nil(score.classes[2].ap)
+  end)
+end)
+
+describe("a dense task", function()
+  local box, root, quiet
+  setup(function()
+    dnn.use "cpu"
+    box = Sandbox.new()
+    root = box.folder
+    for _, set in ipairs { "masked", "boxed" } do
+      scenes.images(("%s/%s/images"):format(root, set), 1, 12)
+    end
+    scenes.masks(root .. "/masked/masks", 1, 12)
+    box:write("masked/classes.txt", "background\nred\ngreen")
+    scenes.voc(root .. "/boxed/annotations", 1, 12)
+  end)
+  teardown(function() box:remove() end)
+  before_each(function() quiet = scope.set(io, "stderr", io.tmpfile()) end)
+  after_each(function() local _ <close> = quiet end)
+
+  local function fit(data, out, epochs)
+    dnn.seed(1)
+    local net = nn.Sequential { nn.Conv2d(3, 8, 4, { stride = 4 }), nn.GlobalAvgPool(), nn.Flatten(), nn.Linear(8, 5) }
+    net.input_shape, net.class_count = { 3, 8, 8 }, 5
+    out = ("%s/%s-%s"):format(root, out, dnn.device():name())
+    local given = { model = net, data = root .. data, out = out, size = { 24, 32 }, epochs = epochs }
+    given.batch_size, given.lr, given.val_share, given.crop, given.flip, given.quiet = 3, 0.005, 0.25, false, false, true
+    local score = finetune(given)
+    local shown = json.decode(box:read(out:sub(#root + 2) .. "/details.json")).test
+    assert.is_true(shown.worst[1].is_comparison and #shown.curves == 1)
+    return score, dnn.models.load(out)
+  end
+
+  it("counts a mask's pixels by class, without the void ones", function()
+    dnn.use "cpu"
+    local found = dnn.tensor({ { { 1, 1, 2, 2, 3 } } }, { dtype = "i32" }):one_hot(4):permute(1, 4, 2, 3)
+    local task, truth = dnn.task.get "segment", dnn.tensor { { { 1, 2, 2, 2, 0 } } }
+    local context = { mistakes = 0 }
+    local score = task.score({ task.condense(task.measure(found:to "f32", truth, context)[1], context) }, context)
+    expect.close({ (1 / 2 + 2 / 3) / 2, (2 / 3 + 4 / 5) / 2, 3 / 4 }, { score.mean_iou, score.dice, score.pixel_accuracy }, 1e-9)
+    local scores = dnn.parameter(dnn.randn(1, 4, 1, 5))
+    task.loss(scores, truth, context):backward()
+    expect.holds({ 0, 0, 0, 0 }, scores.grad[{ 1, {}, 1, 5 }])
+  end)
+
+  gpu.it_everywhere(it, "learns masks, and predicts a large image by tiles", function()
+    local score, model = fit("/masked", "segment", 15)
+    assert.is_true(score.mean_iou > 0.85, score.mean_iou)
+    assert.is_true(dnn.evaluate(model, root .. "/masked").mean_iou > 0.85)
+    local pixels, mask = scenes.draw(13)
+    dnn.image.save(root .. "/large.png", pixels:tile(1, 2, 3))
+    local labels = dnn.segmentation.segment(model, root .. "/large.png")
+    assert.is_true(labels:eq(mask:tile(1, 2, 3)[1] + 1):to("f32"):mean():item() > 0.93)
+    assert.equal(12, dnn.task.predict(model, { root .. "/large.png" })[1].tiles)
+    assert.equal(1, dnn.task.predict(model, { root .. "/large.png" }, { window = 999 })[1].tiles)
+  end)
+
+  gpu.it_everywhere(it, "learns boxes", function()
+    local score, model = fit("/boxed", "detect", 15)
+    assert.is_true(score.map50 > 0.9, score.map50)
+    local path = root .. "/boxed/images/1.png"
+    for _, found in ipairs { table.unpack(dnn.task.predict(model, { path })[1].boxes, 1, 2) } do
+      local wanted = scenes.boxes(1)[found.class == "red" and 1 or 2]
+      expect.close({ table.unpack(wanted, 2) }, { found.left, found.top, found.width, found.height }, 0.2)
+    end
+  end)
+end)
