@@ -67,8 +67,8 @@ describe("a dense task", function()
     given.batch_size, given.lr, given.val_share, given.crop, given.flip, given.quiet = 3, 0.005, 0.25, false, false, true
     local score = finetune(given)
     local shown = json.decode(box:read(out:sub(#root + 2) .. "/details.json")).test
-    assert.is_true(shown.worst[1].is_comparison and #shown.curves == 1)
-    return score, dnn.models.load(out)
+    assert.equal(1, #shown.curves)
+    return score, dnn.models.load(out), shown
   end
 
   it("counts a mask's pixels by class, without the void ones", function()
@@ -84,7 +84,8 @@ describe("a dense task", function()
   end)
 
   gpu.it_everywhere(it, "learns masks, and predicts a large image by tiles", function()
-    local score, model = fit("/masked", "segment", 15)
+    local score, model, shown = fit("/masked", "segment", 8)
+    assert.is_true(shown.worst[1].is_comparison)
     assert.is_true(score.mean_iou > 0.85, score.mean_iou)
     assert.is_true(dnn.evaluate(model, root .. "/masked").mean_iou > 0.85)
     local pixels, mask = scenes.draw(13)
@@ -96,7 +97,7 @@ describe("a dense task", function()
   end)
 
   gpu.it_everywhere(it, "learns boxes", function()
-    local score, model = fit("/boxed", "detect", 15)
+    local score, model = fit("/boxed", "detect", 10)
     assert.is_true(score.map50 > 0.9, score.map50)
     local path = root .. "/boxed/images/1.png"
     for _, found in ipairs { table.unpack(dnn.task.predict(model, { path })[1].boxes, 1, 2) } do

@@ -16,11 +16,13 @@ local caffe = require "tests.caffe.support"
 local dnn = require "dnnlua"
 local files = require "dnnlua.util.files"
 local fixtures = require "tests.data.fixtures"
+local json = require "dnnlua.util.json"
 local pretrained = require "dnnlua.interop.pretrained"
 local read_plan = require "dnnlua.interop.caffe.read.solver"
 local records = require "tests.data.records"
 local runs = require "tests.fuzz.runs"
 local samples = require "tests.fuzz.samples"
+local scenes = require "tests.dense.scenes"
 local shapes = require "dnnlua.graph.shape"
 local singa = require "dnnlua.interop.singa"
 local sorted = require "tests.support.sorted"
@@ -347,6 +349,35 @@ for _, part in ipairs {
       return { files.head(part[2]) }
     end,
     read = function() open_sets "net.data" end,
+  }
+end
+
+-- Each is one file of a set with masks or boxes, in a folder of that name.
+for _, part in ipairs {
+  { "mask", "masks/1.png", is_binary = true },
+  { "mask-legend", "classes.txt", function() return "a\nb\nc", "name,r,g,b\na,0,0,0\nb,1,1,1\nc,2,2,2" end },
+  { "data-yaml", "data.yaml", function() return "path: .\ntrain: [images]\nnc: 2\nnames:\n  0: a\n  1: b\n" end },
+  { "voc", "annotations/1.xml", function() return scenes.xml(1) end },
+  { "coco", "boxes.json", function() return json.encode(scenes.coco(1, 1)) end },
+} do
+  local root, has_masks = part[1], part[1]:find "^mask" ~= nil
+  add {
+    name = root,
+    file = root .. "/" .. part[2],
+    blames = root,
+    is_text = not part.is_binary,
+    seeds = function()
+      scenes.images(root .. "/images", 1, 1)
+      scenes.write(root .. "/" .. part[2], "")
+      if root == "data-yaml" then scenes.yolo(root .. "/labels", 1, 1) end
+      if has_masks then scenes.masks(root .. "/masks", 1, 1) end
+      if not part.is_binary then return { part[3]() } end
+      local palette = { "\x1b", "\x1b", "\x1b", width = 4, kind = "palette", depth = 2, palette = "abcdefghijkl" }
+      return { files.head(root .. "/masks/1.png"), fixtures.png(palette) }
+    end,
+    read = function(path)
+      dnn.data.open((has_masks or root == "voc") and root or path):batches { size = 1 }()
+    end,
   }
 end
 

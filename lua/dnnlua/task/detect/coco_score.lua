@@ -36,7 +36,7 @@ end
 
 ---@param box dnn.Detection
 ---@param truths dnn.Box[] a crowd has its class negated
----@return table<integer, number> fits by the truth's place, for those that it may match
+---@return { place: integer, iou: number }[] fits for the true boxes that it overlaps by 0.5 or more
 ---@return number in_crowd the most of its area that one crowd covers
 local function fits_of(box, truths)
   local fits, in_crowd, area = {}, 0, box.w * box.h
@@ -60,7 +60,8 @@ function coco.match(found, truths)
   for _, box in ipairs(found) do
     local fits, in_crowd = fits_of(box, truths)
     box.hits, box.spared = 0, 0
-    for level = 0, (fits[1] or in_crowd > 0) and LEVELS - 1 or -1 do
+    for level = 0, LEVELS - 1 do
+      if not fits[1] and in_crowd == 0 then break end
       local least, bit, best = 0.5 + level * LEVEL_STEP, 1 << level, nil
       for _, fit in ipairs(fits) do
         if fit.iou >= (best and best.iou or least) and (taken[fit.place] or 0) & bit == 0 then
@@ -78,14 +79,15 @@ function coco.match(found, truths)
 end
 
 ---@param ranked dnn.MatchedDetection[]
+---@param notable integer[] the ranks of those that are not wrong at every overlap, which are few
 ---@param truths integer
 ---@param bit integer
 ---@return number[] precisions the best at each step of recall or beyond
-local function precision_curve(ranked, truths, bit)
-  local at_hit, counted, curve = {}, 0, {}
-  for _, box in ipairs(ranked) do
-    if box.spared & bit == 0 then counted = counted + 1 end
-    if box.hits & bit ~= 0 then at_hit[#at_hit + 1] = (#at_hit + 1) / counted end
+local function precision_curve(ranked, notable, truths, bit)
+  local at_hit, spared, curve = {}, 0, {}
+  for _, rank in ipairs(notable) do
+    if ranked[rank].spared & bit ~= 0 then spared = spared + 1 end
+    if ranked[rank].hits & bit ~= 0 then at_hit[#at_hit + 1] = (#at_hit + 1) / (rank - spared) end
   end
   local hits, best = #at_hit, 0
   for step = RECALL_STEPS, 0, -1 do
@@ -136,12 +138,13 @@ function coco.score(images, names)
   for i, class in ipairs(by_class(images, names)) do
     classes[i] = { name = names[i], truths = class.truths }
     if class.truths > 0 then
-      local ranked, averages = {}, {}
+      local ranked, notable, averages = {}, {}, {}
       for rank, place in ipairs(numbers.ranking(class.scores)) do
         ranked[rank] = class.found[place]
+        if ranked[rank].hits | ranked[rank].spared ~= 0 then table.insert(notable, rank) end
       end
       for level = 0, LEVELS - 1 do
-        local curve = precision_curve(ranked, class.truths, 1 << level)
+        local curve = precision_curve(ranked, notable, class.truths, 1 << level)
         curves[i], averages[level + 1] = curves[i] or curve, mean(curve)
       end
       classes[i].ap50, classes[i].ap = averages[1], mean(averages)
