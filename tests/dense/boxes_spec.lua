@@ -49,9 +49,16 @@ describe("a set with boxes", function()
       check_both(root, scenes.CLASSES)
     end
     check(dnn.data.open(root, { classes = { "green", "red" } }), 1, 2)
-    assert.same({ "no", "007" }, dnn.data.open(box:write("data.yaml", "train: train\nnames: [no, 007]")).classes)
+    assert.same(
+      { "no", "007" },
+      dnn.data.open(box:write("data.yaml", "train: train\nnames: [no, 007]")).classes
+    )
     expect.fails("data.yaml:", dnn.data.open, box:write("data.yaml", "train: train\nnames: [a, b"))
-    expect.fails("names nowhere, which is not in", dnn.data.open, box:write("data.yaml", "train: nowhere"))
+    expect.fails(
+      "names nowhere, which is not in",
+      dnn.data.open,
+      box:write("data.yaml", "train: nowhere")
+    )
   end)
 
   it("follows Darknet's .data, or finds YOLO's files by itself", function()
@@ -75,7 +82,10 @@ describe("a set with boxes", function()
     box:write("ImageSets/Main/val.txt", "3")
     check_both(root, { "green", "red" })
     local declared = '<?xml version="1.0" encoding="windows-1251"?>'
-    box:write("Annotations/3.xml", declared .. scenes.xml(3):gsub("red", "\xea\xee\xf2"):gsub(">0</d", ">1</d"))
+    box:write(
+      "Annotations/3.xml",
+      declared .. scenes.xml(3):gsub("red", "\xea\xee\xf2"):gsub(">0</d", ">1</d")
+    )
     local _, val = dnn.data.open(root)
     assert.same({ "green", "red", "кот" }, val.classes)
     expect.holds({ { -3, -1 } }, val:labels():select(3, 1))
@@ -103,16 +113,19 @@ describe("a set with boxes", function()
     expect.fails("it is for an image of 24x32, but the file is 32x24", dnn.data.open, path)
   end)
 
-  it("is not seen in class folders with captions, and must be chosen if there are masks too", function()
-    scenes.images(root .. "/classes/photos", 1, 1)
-    scenes.images(root .. "/classes/sketches", 2, 2)
-    box:write("classes/photos/1.txt", "a red thing")
-    assert.equal("classify", dnn.task.of_data(root .. "/classes").name)
-    scenes.images(root .. "/voc/JPEGImages", 1, 1)
-    scenes.voc(root .. "/voc/Annotations", 1, 1)
-    assert.equal("detect", dnn.task.of_data(root .. "/voc").name)
-    scenes.masks(root .. "/voc/SegmentationClass", 1, 1)
-    expect.fails("has both masks and boxes", dnn.task.of_data, root .. "/voc")
-    assert.equal("boxes", dnn.data.open(root .. "/voc", { targets = "boxes" }).targets)
-  end)
+  it(
+    "is not seen in class folders with captions, and must be chosen if there are masks too",
+    function()
+      scenes.images(root .. "/classes/photos", 1, 1)
+      scenes.images(root .. "/classes/sketches", 2, 2)
+      box:write("classes/photos/1.txt", "a red thing")
+      assert.equal("classify", dnn.task.of_data(root .. "/classes").name)
+      scenes.images(root .. "/voc/JPEGImages", 1, 1)
+      scenes.voc(root .. "/voc/Annotations", 1, 1)
+      assert.equal("detect", dnn.task.of_data(root .. "/voc").name)
+      scenes.masks(root .. "/voc/SegmentationClass", 1, 1)
+      expect.fails("has both masks and boxes", dnn.task.of_data, root .. "/voc")
+      assert.equal("boxes", dnn.data.open(root .. "/voc", { targets = "boxes" }).targets)
+    end
+  )
 end)

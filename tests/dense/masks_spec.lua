@@ -31,7 +31,13 @@ describe("a set with masks", function()
 
   local function row(bytes, kind, more)
     more = more or {}
-    return fixtures.png { bytes, width = 4, kind = kind or "grey", palette = more.palette, depth = more.depth }
+    return fixtures.png {
+      bytes,
+      width = 4,
+      kind = kind or "grey",
+      palette = more.palette,
+      depth = more.depth,
+    }
   end
 
   -- Opens images of 4x1 with these masks. Other files may be given by name.
@@ -54,7 +60,11 @@ describe("a set with masks", function()
 
   it("takes 255 among indices for void, unless told otherwise", function()
     check(open { row "\0\1\2\255" }, { "0", "1", "2" }, { { 1, 2, 3, 0 } })
-    check(open({ row "\0\1\2\255" }, { void = false }), { "0", "1", "2", "255" }, { { 1, 2, 3, 4 } })
+    check(
+      open({ row "\0\1\2\255" }, { void = false }),
+      { "0", "1", "2", "255" },
+      { { 1, 2, 3, 4 } }
+    )
     check(open({ row "\0\1\2\3" }, { void = 0 }), { "1", "2", "3" }, { { 0, 1, 2, 3 } })
     check(open { row "\0\128\255\0" }, { "0", "128", "255" }, { { 1, 2, 3, 1 } })
   end)
@@ -86,14 +96,26 @@ describe("a set with masks", function()
     local first = row("\0\1\2\2", "palette", { palette = RED .. BLACK .. BLUE })
     check(open { first }, { "0", "1", "2" }, { { 1, 2, 3, 3 } })
     local second = row("\x10", "palette", { palette = BLUE .. RED, depth = 1 })
-    check(open { first, second }, { "#000000", "#0000ff", "#ff0000" }, { { 3, 1, 2, 2 }, { 2, 2, 2, 3 } })
+    check(
+      open { first, second },
+      { "#000000", "#0000ff", "#ff0000" },
+      { { 3, 1, 2, 2 }, { 2, 2, 2, 3 } }
+    )
   end)
 
   it("names the classes from a file beside them", function()
     local names = { "sky", "road", "car" }
-    check(open { row "\0\2\2\255", ["classes.txt"] = "sky\r\nroad\r\ncar\r\n" }, names, { { 1, 3, 3, 0 } })
+    check(
+      open { row "\0\2\2\255", ["classes.txt"] = "sky\r\nroad\r\ncar\r\n" },
+      names,
+      { { 1, 3, 3, 0 } }
+    )
     check(open({ row "\1\2\3\3" }, { classes = names }), names, { { 1, 2, 3, 3 } })
-    check(open({ row "\0\255\0\0" }, { classes = { "mole" } }), { "background", "mole" }, { { 1, 2, 1, 1 } })
+    check(
+      open({ row "\0\255\0\0" }, { classes = { "mole" } }),
+      { "background", "mole" },
+      { { 1, 2, 1, 1 } }
+    )
     for _, legend in ipairs {
       "name,r,g,b\ncar,255,0,0\nsky,0,0,255\nvoid,0,0,0",
       "# label:color_rgb:parts:actions\ncar:255,0,0::\nsky:0,0,255::\nignore:0,0,0::",
@@ -105,19 +127,29 @@ describe("a set with masks", function()
 
   it("reads a second set as it read the first, though classes are missing", function()
     local first = open { row "\0\100\255\0" }
-    check(open({ row "\255\0\0\0" }, { classes = first.classes }), first.classes, { { 3, 1, 1, 1 } })
+    check(
+      open({ row "\255\0\0\0" }, { classes = first.classes }),
+      first.classes,
+      { { 3, 1, 1, 1 } }
+    )
     expect.fails("1.png: it has the value 7", open, { row "\7\0\0\0" }, { classes = first.classes })
   end)
 
   it("finds its parts in the usual layouts", function()
     for _, layout in ipairs {
       { "train/images/a", "train/masks/a", "val/images/b", "val/masks/b" },
-      { "images/training/a", "annotations/training/a", "images/validation/b", "annotations/validation/b" },
+      {
+        "images/training/a",
+        "annotations/training/a",
+        "images/validation/b",
+        "annotations/validation/b",
+      },
       { "images/a", "masks/a_mask", "test/images/b", "test/masks/B" },
       { "train/a", "train_labels/a_L", "val/b", "val_labels/b_L" },
       { "JPEGImages/a", "SegmentationClass/a", "JPEGImages/b", "SegmentationClass/b" },
     } do
-      local contents = { ["ImageSets/Segmentation/train.txt"] = "a\n", ["ImageSets/Segmentation/val.txt"] = "b" }
+      local contents =
+        { ["ImageSets/Segmentation/train.txt"] = "a\n", ["ImageSets/Segmentation/val.txt"] = "b" }
       for i, content in ipairs { IMAGE, row "\0\1\0\0", IMAGE, row "\1\1\0\0" } do
         contents[layout[i] .. ".png"] = content
       end
@@ -137,8 +169,15 @@ describe("a set with masks", function()
     local aug = dnn.data.augment
     for _, resident in ipairs { true, false } do
       local set = dnn.data.open(root, { resident = resident })
-      set:augment { aug.resize { size = { 1, 4 } }, aug.flip { probability = 1 }, aug.pad { pixels = { 0, 1 } } }
-      expect.holds({ { { 0, 3, 3, 2, 1, 0 } }, { { 0, 2, 2, 3, 3, 0 } } }, select(2, set:batches { size = 2 }()))
+      set:augment {
+        aug.resize { size = { 1, 4 } },
+        aug.flip { probability = 1 },
+        aug.pad { pixels = { 0, 1 } },
+      }
+      expect.holds(
+        { { { 0, 3, 3, 2, 1, 0 } }, { { 0, 2, 2, 3, 3, 0 } } },
+        select(2, set:batches { size = 2 }())
+      )
     end
   end)
 

@@ -51,14 +51,20 @@ function scenes.yolo(folder, first, last)
     for _, box in ipairs(scenes.boxes(i)) do
       local class, left, top, w, h = table.unpack(box)
       local x, y = (left + w / 2) / scenes.WIDTH, (top + h / 2) / scenes.HEIGHT
-      table.insert(lines, table.concat({ class - 1, x, y, w / scenes.WIDTH, h / scenes.HEIGHT }, " "))
+      table.insert(
+        lines,
+        table.concat({ class - 1, x, y, w / scenes.WIDTH, h / scenes.HEIGHT }, " ")
+      )
     end
     scenes.write(("%s/%d.txt"):format(folder, i), table.concat(lines, "\n"))
   end
 end
 
 function scenes.xml(i)
-  local text = ("<annotation><size><width>%d</width><height>%d</height></size>\n"):format(scenes.WIDTH, scenes.HEIGHT)
+  local text = ("<annotation><size><width>%d</width><height>%d</height></size>\n"):format(
+    scenes.WIDTH,
+    scenes.HEIGHT
+  )
   local object = "<object><name>%s</name><difficult>0</difficult>\n<bndbox><xmin>%d</xmin>"
     .. "<ymin>%d</ymin><xmax>%d</xmax><ymax>%d</ymax></bndbox></object>\n"
   for _, box in ipairs(scenes.boxes(i)) do
@@ -76,11 +82,21 @@ end
 
 -- The categories have the ids 7 and 14.
 function scenes.coco(first, last)
-  local content = { images = {}, annotations = {}, categories = { { id = 14, name = "green" }, { id = 7, name = "red" } } }
+  local content = {
+    images = {},
+    annotations = {},
+    categories = { { id = 14, name = "green" }, { id = 7, name = "red" } },
+  }
   for i = first, last do
-    table.insert(content.images, { id = 100 + i, file_name = i .. ".png", width = scenes.WIDTH, height = scenes.HEIGHT })
+    table.insert(
+      content.images,
+      { id = 100 + i, file_name = i .. ".png", width = scenes.WIDTH, height = scenes.HEIGHT }
+    )
     for _, box in ipairs(scenes.boxes(i)) do
-      table.insert(content.annotations, { image_id = 100 + i, category_id = 7 * box[1], bbox = { table.unpack(box, 2) } })
+      table.insert(
+        content.annotations,
+        { image_id = 100 + i, category_id = 7 * box[1], bbox = { table.unpack(box, 2) } }
+      )
     end
   end
   return content

@@ -22,23 +22,29 @@ describe("a backbone", function()
       local net = zoo.build(case[1], case[3])
       local backbone = backbone_of(net, { 3, 256, 320 }, 1)
       assert.equal(case[2], table.concat(backbone.features.paths, " "))
-      assert.same({}, net:parameters (zoo.head(case[1])))
+      assert.same({}, net:parameters(zoo.head(case[1])))
     end)
   end
 end)
 
 describe("COCO's score", function()
-  local function box(class, x, score) return { class = class, x = x, y = 0.5, w = 0.1, h = 0.1, score = score } end
+  local function box(class, x, score)
+    return { class = class, x = x, y = 0.5, w = 0.1, h = 0.1, score = score }
+  end
 
-  it("gives a box its second choice, spares crowds, and leaves out classes without boxes", function()
-    local truths = { box(1, 0.1), box(1, 0.12), box(-1, 0.5) }
-    local found = { box(1, 0.5, 0.9), box(1, 0.1, 0.8), box(1, 0.9, 0.7), box(1, 0.1, 0.6), box(2, 0.1, 0.5) }
-    local score = coco.score({ coco.match(found, truths) }, { "a", "b" })
-    local both, one = (51 + 50 * 2 / 3) / 101, 51 / 101 -- The second choice has an IoU of 2/3.
-    assert.near(both, score.map50, 1e-12)
-    assert.near((4 * both + 6 * one) / 10, score.map, 1e-12)
-    assert.is_nil(score.classes[2].ap)
-  end)
+  it(
+    "gives a box its second choice, spares crowds, and leaves out classes without boxes",
+    function()
+      local truths = { box(1, 0.1), box(1, 0.12), box(-1, 0.5) }
+      local found =
+        { box(1, 0.5, 0.9), box(1, 0.1, 0.8), box(1, 0.9, 0.7), box(1, 0.1, 0.6), box(2, 0.1, 0.5) }
+      local score = coco.score({ coco.match(found, truths) }, { "a", "b" })
+      local both, one = (51 + 50 * 2 / 3) / 101, 51 / 101 -- The second choice has an IoU of 2/3.
+      assert.near(both, score.map50, 1e-12)
+      assert.near((4 * both + 6 * one) / 10, score.map, 1e-12)
+      assert.is_nil(score.classes[2].ap)
+    end
+  )
 end)
 
 describe("a dense task", function()
@@ -60,11 +66,18 @@ describe("a dense task", function()
 
   local function fit(data, out, epochs)
     dnn.seed(1)
-    local net = nn.Sequential { nn.Conv2d(3, 8, 4, { stride = 4 }), nn.GlobalAvgPool(), nn.Flatten(), nn.Linear(8, 5) }
+    local net = nn.Sequential {
+      nn.Conv2d(3, 8, 4, { stride = 4 }),
+      nn.GlobalAvgPool(),
+      nn.Flatten(),
+      nn.Linear(8, 5),
+    }
     net.input_shape, net.class_count = { 3, 8, 8 }, 5
     out = ("%s/%s-%s"):format(root, out, dnn.device():name())
-    local given = { model = net, data = root .. data, out = out, size = { 24, 32 }, epochs = epochs }
-    given.batch_size, given.lr, given.val_share, given.crop, given.flip, given.quiet = 3, 0.005, 0.25, false, false, true
+    local given =
+      { model = net, data = root .. data, out = out, size = { 24, 32 }, epochs = epochs }
+    given.batch_size, given.lr, given.val_share, given.crop, given.flip, given.quiet =
+      3, 0.005, 0.25, false, false, true
     local score = finetune(given)
     local shown = json.decode(box:read(out:sub(#root + 2) .. "/details.json")).test
     assert.equal(1, #shown.curves)
@@ -73,11 +86,21 @@ describe("a dense task", function()
 
   it("counts a mask's pixels by class, without the void ones", function()
     dnn.use "cpu"
-    local found = dnn.tensor({ { { 1, 1, 2, 2, 3 } } }, { dtype = "i32" }):one_hot(4):permute(1, 4, 2, 3)
+    local found = dnn
+      .tensor({ { { 1, 1, 2, 2, 3 } } }, { dtype = "i32" })
+      :one_hot(4)
+      :permute(1, 4, 2, 3)
     local task, truth = dnn.task.get "segment", dnn.tensor { { { 1, 2, 2, 2, 0 } } }
     local context = { mistakes = 0 }
-    local score = task.score({ task.condense(task.measure(found:to "f32", truth, context)[1], context) }, context)
-    expect.close({ (1 / 2 + 2 / 3) / 2, (2 / 3 + 4 / 5) / 2, 3 / 4 }, { score.mean_iou, score.dice, score.pixel_accuracy }, 1e-9)
+    local score = task.score(
+      { task.condense(task.measure(found:to "f32", truth, context)[1], context) },
+      context
+    )
+    expect.close(
+      { (1 / 2 + 2 / 3) / 2, (2 / 3 + 4 / 5) / 2, 3 / 4 },
+      { score.mean_iou, score.dice, score.pixel_accuracy },
+      1e-9
+    )
     local scores = dnn.parameter(dnn.randn(1, 4, 1, 5))
     task.loss(scores, truth, context):backward()
     expect.holds({ 0, 0, 0, 0 }, scores.grad[{ 1, {}, 1, 5 }])
@@ -102,7 +125,11 @@ describe("a dense task", function()
     local path = root .. "/boxed/images/1.png"
     for _, found in ipairs { table.unpack(dnn.task.predict(model, { path })[1].boxes, 1, 2) } do
       local wanted = scenes.boxes(1)[found.class == "red" and 1 or 2]
-      expect.close({ table.unpack(wanted, 2) }, { found.left, found.top, found.width, found.height }, 0.2)
+      expect.close(
+        { table.unpack(wanted, 2) },
+        { found.left, found.top, found.width, found.height },
+        0.2
+      )
     end
   end)
 end)

@@ -355,8 +355,16 @@ end
 -- Each is one file of a set with masks or boxes, in a folder of that name.
 for _, part in ipairs {
   { "mask", "masks/1.png", is_binary = true },
-  { "mask-legend", "classes.txt", function() return "a\nb\nc", "name,r,g,b\na,0,0,0\nb,1,1,1\nc,2,2,2" end },
-  { "data-yaml", "data.yaml", function() return "path: .\ntrain: [images]\nnc: 2\nnames:\n  0: a\n  1: b\n" end },
+  {
+    "mask-legend",
+    "classes.txt",
+    function() return "a\nb\nc", "name,r,g,b\na,0,0,0\nb,1,1,1\nc,2,2,2" end,
+  },
+  {
+    "data-yaml",
+    "data.yaml",
+    function() return "path: .\ntrain: [images]\nnc: 2\nnames:\n  0: a\n  1: b\n" end,
+  },
   { "voc", "annotations/1.xml", function() return scenes.xml(1) end },
   { "coco", "boxes.json", function() return json.encode(scenes.coco(1, 1)) end },
 } do
@@ -372,7 +380,8 @@ for _, part in ipairs {
       if root == "data-yaml" then scenes.yolo(root .. "/labels", 1, 1) end
       if has_masks then scenes.masks(root .. "/masks", 1, 1) end
       if not part.is_binary then return { part[3]() } end
-      local palette = { "\x1b", "\x1b", "\x1b", width = 4, kind = "palette", depth = 2, palette = "abcdefghijkl" }
+      local palette =
+        { "\x1b", "\x1b", "\x1b", width = 4, kind = "palette", depth = 2, palette = "abcdefghijkl" }
       return { files.head(root .. "/masks/1.png"), fixtures.png(palette) }
     end,
     read = function(path)

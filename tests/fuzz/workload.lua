@@ -59,7 +59,9 @@ local function use_files()
   local images, first = core.file_records "images/1/a.png\0", core.permutation(1)
   local _, datums = images:pack(decoding.new({}, 3), first, first, "jpeg", 90)
   local _, masks = images:read_masks(decoding.new({}, 0), first)
-  if masks[1] ~= "" then core.paint_mask(masks[1], ("\1"):rep(256), dnn.zeros(1, 2, 3):to "u8", 1) end
+  if masks[1] ~= "" then
+    core.paint_mask(masks[1], ("\1"):rep(256), dnn.zeros(1, 2, 3):to "u8", 1)
+  end
   records.drain(dnn.data.open(records.lmdb("db", datums)))
   assert(lfs.mkdir "empty" and core.create_lmdb("empty"):sync())
   local file <close> = assert(io.open("x.gz", "wb"))

@@ -130,7 +130,9 @@ def check_boxes(run: str, flags: str) -> None:
         np.testing.assert_allclose(suppress(outputs[i], 0.1), sure, atol=2e-3)
         for row, box in zip(rows, prediction["boxes"], strict=True):
             category = 3 * NAMES.index(box["class"]) + 1
-            results.append({"image_id": i, "category_id": category, "bbox": row[:4], "score": row[4]})
+            results.append(
+                {"image_id": i, "category_id": category, "bbox": row[:4], "score": row[4]}
+            )
     with contextlib.redirect_stdout(io.StringIO()):
         truths = COCO(folder / "set/boxes.json")
         judge = COCOeval(truths, truths.loadRes(results), "bbox")

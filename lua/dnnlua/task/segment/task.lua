@@ -46,13 +46,6 @@ local function loss(output, target, context)
   local wanted, p = labels:eq(classes):to "f32", labels:gt(0):where(log_p:exp(), 0)
   local truths = wanted:sum { 3, 4 }
   local entropy = -(wanted * log_p):sum({ 3, 4 }):sum(2) / truths:sum(2):maximum(1)
-  if os.getenv "BATCH_DICE" then
-    local all = truths:sum(1)
-    return entropy:mean()
-      + ((1 - 2 * (p * wanted):sum({ 3, 4 }):sum(1) / (p:sum({ 3, 4 }):sum(1) + all + 1)) * all:gt(
-        0
-      )):mean()
-  end
   local misses = 1 - 2 * (p * wanted):sum { 3, 4 } / (p:sum { 3, 4 } + truths):maximum(1)
   local is_present = truths:gt(0):to "f32"
   return (entropy + (misses * is_present):sum(2) / is_present:sum(2):maximum(1)):mean()
