@@ -48,6 +48,13 @@ describe("a cfg", function()
     )
   end)
 
+  on_cpu("may list fewer anchors than num says, with a warning", function()
+    local head =
+      support.net(START .. "[conv] filters=6 [yolo] classes=1 num=2 mask=0 anchors=2,3").definition.heads[1]
+    assert.same({ { 2, 3 }, { 0.5, 0.5 } }, head.yolo.anchors)
+    expect.contains(head.section.warnings[1], "num=2 needs 4 numbers in anchors=, not 2")
+  end)
+
   on_cpu("has each fault named with its line", function()
     for text, wanted in pairs {
       ["[crnn] size=2"] = "net.cfg:5: [crnn] is not supported",

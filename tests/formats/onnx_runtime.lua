@@ -78,7 +78,11 @@ function run.Clip(_, x, low, high) return x:maximum(low):minimum(high) end
 function run.Cast(given, x) return given.to == INT32 and x:trunc() or x end
 function run.Reshape(_, x, shape) return x:reshape(shape:totable()) end
 function run.Expand(_, x, shape) return x * dnn.ones(shape:totable(), F64) end
-function run.Flatten(given, x) return x:reshape(-1, x:flatten(given.axis + 1):size(-1)) end
+function run.Flatten(given, x)
+  assert(given.axis < x:dim(), "TensorRT 7 refuses such a Flatten")
+  return x:reshape(-1, x:flatten(given.axis + 1):size(-1))
+end
+
 function run.Transpose(given, x) return x:permute(plus_one(given.perm)) end
 function run.Concat(given, ...) return dnn.cat({ ... }, given.axis + 1) end
 function run.Gather(given, x, at) return x:index_select(given.axis + 1, (at + 1):to "i32") end
@@ -152,6 +156,7 @@ for name, method in pairs { ArgMax = "argmax", ArgMin = "argmin" } do
 end
 
 function run.TopK(given, x, k)
+  assert(k:item() <= 3840, "TensorRT refuses such a TopK")
   local values, places = x:topk(k:item(), given.axis + 1)
   return values, places - 1
 end

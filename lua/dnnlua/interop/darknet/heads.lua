@@ -2,18 +2,27 @@
 local options = require "dnnlua.util.options"
 local yolo = require "dnnlua.task.detect.yolo"
 
+local MOST_ANCHORS, SPARE_SIDE = 1000, 0.5
+
 ---@param keys table
 ---@param section dnn.darknet.Section
 ---@return number[][] anchors
 ---@return integer[] mask from 1
 local function read_anchors(keys, section)
   local numbers, anchors, mask = keys.anchors, {}, {}
-  if #numbers < 2 * keys.num then
-    local message = "num=%d needs %d numbers in anchors=, not %d"
-    section:reject("anchors", message, keys.num, 2 * keys.num, #numbers)
+  if keys.num > MOST_ANCHORS then
+    section:reject("num", "num=%d is over the limit of %d", keys.num, MOST_ANCHORS)
+  elseif #numbers < 2 * keys.num then
+    local message =
+      "%s: num=%d needs %d numbers in anchors=, not %d; as in Darknet, the rest are %g"
+    local place = section:place "anchors"
+    table.insert(
+      section.warnings,
+      message:format(place, keys.num, 2 * keys.num, #numbers, SPARE_SIDE)
+    )
   end
   for i = 1, keys.num do
-    anchors[i] = { numbers[2 * i - 1], numbers[2 * i] }
+    anchors[i] = { numbers[2 * i - 1] or SPARE_SIDE, numbers[2 * i] or SPARE_SIDE }
   end
   for i = 1, keys.mask and #keys.mask or keys.num do
     mask[i] = keys.mask and keys.mask[i] + 1 or i

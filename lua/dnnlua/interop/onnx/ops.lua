@@ -81,7 +81,7 @@ function lower.upsample(shape, x, settings)
   return x
 end
 
-local EXACT_IN_F32 = 1 << 24
+local EXACT_IN_F32, LARGEST_FLOAT = 1 << 24, 0x1.fffffep127
 
 ---TensorRT 7 has no GatherElements, so each place is counted from the tensor's start.
 function lower.gather(shape, x, dim, indices)
@@ -91,6 +91,27 @@ function lower.gather(shape, x, dim, indices)
   local firsts = create.range(1, count):reshape(x.shape):slice(dim, 1, 1)
   local places = (indices - 1) * shapes.count(x.shape, dim + 1) + firsts
   return graph:call("index_select", x:reshape(-1), 1, places:reshape(-1)):reshape(shape)
+end
+
+local LONGEST_TOP_K = 3840 -- that TensorRT takes
+
+---A longer sort goes in rounds, each of which finds the largest of what the earlier ones have left.
+---Of equal elements, TopK takes the first.
+function lower.argsort(shape, x, dim, settings)
+  dim = arguments.dim("sort", dim or -1, #shape)
+  if shape[dim] <= LONGEST_TOP_K then return nil end
+  local places =
+    create.range(1, x.shape[dim]):reshape(shapes.with(shapes.filled(#shape, 1), dim, -1))
+  local keys, parts = (x * ((settings or {}).descending and 1.0 or -1.0)):clamp(-LARGEST_FLOAT), {}
+  for done = 0, shape[dim] - 1, LONGEST_TOP_K do
+    local count = math.min(shape[dim] - done, LONGEST_TOP_K)
+    local part = keys:argsort(dim, { descending = true, count = count })
+    local last = part:slice(dim, count, count)
+    local least = last:eq(places):where(keys, -math.huge):max(dim, { keep_dims = true })
+    local is_taken = keys:eq(least):where(last:ge(places), keys:gt(least))
+    keys, parts[#parts + 1] = is_taken:where(-math.huge, keys), part
+  end
+  return x.graph:call("cat", parts, dim)
 end
 
 function lower.linear(_, x, weight, bias)
@@ -184,8 +205,6 @@ for op, rule in pairs(public.activations) do
   end
 end
 
-local LARGEST_FLOAT = 0x1.fffffep127
-
 function write.clamp(out, _, x, low, high)
   low, high =
     math.max(low or -math.huge, -LARGEST_FLOAT), math.min(high or math.huge, LARGEST_FLOAT)
@@ -231,8 +250,9 @@ function write.argsort(out, node, x, dim, settings)
   return write.add(out, node, out:as_float(places), 1)
 end
 
+---TensorRT 7 refuses to flatten a vector, since it has no axis 1.
 function write.reshape(out, node, x)
-  if #node.shape == 2 and node.shape[1] == x.shape[1] then
+  if #node.shape == 2 and #x.shape > 1 and node.shape[1] == x.shape[1] then
     return out:node("Flatten", { x }, { axis = 1 })
   end
   return out:node("Reshape", { x, out:integers(node.shape) })
