@@ -44,7 +44,7 @@ local trace = require "dnnlua.graph.trace"
 local Job = {}
 Job.__index = Job
 
-local LEAST_BETWEEN_SCORES = 100
+local LEAST_BETWEEN_SCORES, ENDLESS = 100, (1 << 31) - 1
 
 -- The keys of [net] that the report lists.
 -- stylua: ignore
@@ -58,8 +58,13 @@ local function check_trainable(net)
   local section, obstacle = settings.section, settings.section.obstacle or net.definition.obstacle
   if obstacle then errors.raise("%s", obstacle) end
   if settings.max_batches == 0 then
-    section:reject("max_batches", "training needs max_batches=, the number of iterations")
-  elseif settings.subdivisions > settings.batch then
+    if net.definition.heads[1] or settings.policy == "poly" then
+      section:reject("max_batches", "training needs max_batches=, the number of iterations")
+    end
+    console.tell("%s: without max_batches=, training goes on until it is stopped", section:place())
+    settings.max_batches = ENDLESS
+  end
+  if settings.subdivisions > settings.batch then
     local message = "a batch of %d cannot have %d subdivisions"
     section:reject("subdivisions", message, settings.batch, settings.subdivisions)
   elseif settings.batch == 1 then
