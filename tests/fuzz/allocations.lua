@@ -5,7 +5,28 @@ package.path, package.cpath = "./?.lua;" .. package.path, "./?.so;" .. package.c
 local calls = require "tests.fuzz.calls"
 local faults = require "faults"
 
-local cpu = require("dnnlua.core").open_device "cpu"
+local core = require "dnnlua.core"
+
+local cpu = core.open_device "cpu"
+
+-- Each failure costs a collection of the whole heap, so the library, which is most of it, must go.
+local function drop_library()
+  _G.dnn, require("dnnlua.util.errors").running_layer = nil, nil
+  for name, module in pairs(package.loaded) do
+    local is_needed = module == core or name:find "^dnnlua%.cli" or name:find "^dnnlua%.util"
+    if name:find "^dnnlua" and not is_needed then
+      package.loaded[name] = nil
+      for key in next, type(module) == "table" and module or {} do
+        rawset(module, key, nil)
+      end
+    end
+  end
+  package.loaded["tests.fuzz.workload"] = nil
+  for key, method in pairs(core.tensor_metatable) do
+    local is_in_c = type(method) == "function" and debug.getinfo(method, "S").what == "C"
+    if not is_in_c and key ~= "__name" then core.tensor_metatable[key] = nil end
+  end
+end
 
 -- These keep what they allocate, in the object that they are given.
 local KEEPERS = { reserve = true, ["dnn.LmdbWriter.append"] = true }
@@ -18,6 +39,7 @@ local function leaks()
 end
 
 io.stdout:setvbuf "line"
+drop_library()
 local failed = 0
 for _, call in ipairs(calls.list) do
   for _, stays_out in ipairs(call.name:find "f64" and {} or { false, true }) do
@@ -35,6 +57,6 @@ end
 
 -- The count is worth nothing unless it sees a block that is kept.
 local kept = {}
-faults.attempt(math.maxinteger, false, function() kept[1] = require("dnnlua").ones(1) end)
+faults.attempt(math.maxinteger, false, function() kept[1] = core.empty(cpu, "f32", { 1 }) end)
 assert(leaks() > 0 and kept[1])
 print(("%d failures"):format(failed))

@@ -68,6 +68,11 @@ local function record(all)
   local latest = {}
   for _, binding in ipairs(all) do
     binding.owner[binding.key] = function(...)
+      -- An era stands in for Lua's allocator until it is closed, and is asked about whole modules.
+      if binding.name:find "^dnn%.Era%." then
+        binding.is_used = true
+        return binding.fn(...)
+      end
       if CLOSERS[binding.key] then return end
       if TRUSTING[binding.key] then
         binding.is_used, lent[#lent + 1] = true, { ... }
