@@ -59,9 +59,11 @@ function sampling.split(groups, share, seed, repeats)
     seen = seen + #group
     local count =
       math.min(math.floor(seen * share + 0.5) - #held_out, math.ceil(#group * share), #group - 1)
-    for i, member in ipairs(group[1] and shuffled(group, next_key()) or {}) do
-      side_of[member] = i <= count and held_out or kept
-      table.insert(side_of[member], member)
+    if group[1] then
+      for i, member in ipairs(shuffled(group, next_key())) do
+        side_of[member] = i <= count and held_out or kept
+        table.insert(side_of[member], member)
+      end
     end
   end
   for member, original in pairs(repeats) do

@@ -63,7 +63,8 @@ end
 ---@return string[] checkpoints the newest first
 function folder.checkpoints(path)
   local inner, steps, paths = path .. "/" .. folder.CHECKPOINTS, {}, {}
-  for _, name in ipairs(files.kind(inner) == "directory" and files.list(inner) or {}) do
+  if files.kind(inner) ~= "directory" then return paths end
+  for _, name in ipairs(files.list(inner)) do
     local digits = name:match "^step%-(%d+)%.safetensors$"
     if digits then
       table.insert(paths, inner .. "/" .. name)

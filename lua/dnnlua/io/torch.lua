@@ -33,7 +33,8 @@ local View = {}
 ---@return table map an OrderedDict, which Python 2 gave its items as a list of pairs
 local function ordered_dict(arguments)
   local map = {}
-  for _, pair in ipairs(type(arguments[1]) == "table" and arguments[1] or {}) do
+  if type(arguments[1]) ~= "table" then return map end
+  for _, pair in ipairs(arguments[1]) do
     if type(pair) == "table" and type(pair[1]) == "string" then map[pair[1]] = pair[2] end
   end
   return map
@@ -188,13 +189,15 @@ function torch.load(path, deliver)
     if is_dict(contents) and is_dict(contents[name]) then contents = contents[name] end
   end
   local tensors, left = {}, MOST_GROWTH * size + SMALL
-  for _, name in ipairs(is_dict(contents) and options.sorted_keys(contents) or {}) do
-    if type(name) == "string" and getmetatable(contents[name]) == View then
-      tensors[name] =
-        tensor_of(('%s, tensor "%s"'):format(path, name), contents[name], read_storage)
-      left = left - tensors[name]:numel() * shapes.BYTES[tensors[name].dtype]
-      expect(path, left >= 0)
-      tensors[name] = deliver(tensors[name])
+  if is_dict(contents) then
+    for _, name in ipairs(options.sorted_keys(contents)) do
+      if type(name) == "string" and getmetatable(contents[name]) == View then
+        tensors[name] =
+          tensor_of(('%s, tensor "%s"'):format(path, name), contents[name], read_storage)
+        left = left - tensors[name]:numel() * shapes.BYTES[tensors[name].dtype]
+        expect(path, left >= 0)
+        tensors[name] = deliver(tensors[name])
+      end
     end
   end
   if next(tensors) then return tensors end

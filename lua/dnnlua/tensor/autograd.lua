@@ -93,10 +93,12 @@ end
 ---@return boolean needs_gradient
 function autograd.record(result, arguments, backward, call)
   local own, parents = state.of(result), {}
-  for i = 1, autograd.enabled and arguments.n or 0 do
-    if state.is_tensor(arguments[i]) then
-      parents[i] = autograd.node(arguments[i])
-      own.is_cut = own.is_cut or not trace.active and state.of(arguments[i]).is_cut
+  if autograd.enabled then
+    for i = 1, arguments.n do
+      if state.is_tensor(arguments[i]) then
+        parents[i] = autograd.node(arguments[i])
+        own.is_cut = own.is_cut or not trace.active and state.of(arguments[i]).is_cut
+      end
     end
   end
   return autograd.link(result, parents, arguments.n, backward, call)
@@ -231,7 +233,8 @@ function autograd.backward(tensor, seed, settings)
     errors.raise "backward reaches no parameter; for the gradient of an input, use dnn.grad(y, x)"
   end
   deposit(own.device, leaves, gradients, settings.scaler)
-  for _, node in ipairs(settings.keep_graph and {} or nodes) do
+  if settings.keep_graph then return end
+  for _, node in ipairs(nodes) do
     node.backward, node.call = nil, nil -- frees the activations that it held
   end
 end

@@ -28,7 +28,8 @@ end
 ---@return number[] numbers
 local function gather(item, numbers)
   if type(item) == "number" then numbers[#numbers + 1] = item end
-  for _, part in ipairs(type(item) == "table" and item or {}) do
+  if type(item) ~= "table" then return numbers end
+  for _, part in ipairs(item) do
     gather(part, numbers)
   end
   return numbers

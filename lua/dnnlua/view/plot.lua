@@ -69,8 +69,10 @@ local function read_curve(name, given, shared_x)
   end
   local ys = read_numbers(what, given)
   local xs = x and read_numbers("x", x) or {}
-  for i = 1, x and 0 or #ys do
-    xs[i] = i
+  if not x then
+    for i = 1, #ys do
+      xs[i] = i
+    end
   end
   if #xs ~= #ys then errors.raise("dnn.plot: %s has %d numbers, but x has %d", what, #ys, #xs) end
   return { name = name, xs = xs, ys = ys }

@@ -25,8 +25,10 @@ end
 ---@return string[] names sorted
 return function(value, wants_methods)
   local keys, class = keys_of(value), reference.class_of(value)
-  for name, is_public in pairs(class and class.visibility or {}) do
-    keys[name] = is_public or nil
+  if class then
+    for name, is_public in pairs(class.visibility) do
+      keys[name] = is_public or nil
+    end
   end
   local names = {}
   for _, key in ipairs(options.sorted_keys(keys)) do

@@ -54,8 +54,10 @@ local function parse(path, encoding)
     or errors.raise("%s is not JSON, or is cut off", path)
   for _, key in ipairs { "images", "annotations", "categories" } do
     local is_list = type(content[key]) == "table"
-    for _, entry in pairs(is_list and content[key] or {}) do
-      is_list = is_list and type(entry) == "table"
+    if is_list then
+      for _, entry in pairs(content[key]) do
+        is_list = is_list and type(entry) == "table"
+      end
     end
     if not is_list then
       errors.raise('%s is not COCO\'s JSON: it has no list of "%s"', path, key)

@@ -180,7 +180,8 @@ end
 ---@param source string
 ---@return boolean is_folder of images, of which some have a label file
 function yolo.has_labels(source)
-  for _, image in ipairs(is_folder(source) and folders.files(source, files.is_image) or {}) do
+  if not is_folder(source) then return false end
+  for _, image in ipairs(folders.files(source, files.is_image)) do
     if box_files.find(image) then return true end
   end
   return false

@@ -179,8 +179,10 @@ local function refuse_splits(root, names)
       and name:find "%a" ~= nil
       and name:gsub("%d", "") == names[1]:gsub("%d", "")
   end
-  for _, name in ipairs(has_same_subfolders and names or {}) do
-    if are_numbered or splits.of(name) then named = named or name end
+  if has_same_subfolders then
+    for _, name in ipairs(names) do
+      if are_numbered or splits.of(name) then named = named or name end
+    end
   end
   named = named or inner_named and names[1] .. "/" .. inner_named
   if named then

@@ -46,7 +46,8 @@ end
 ---@return string[] paths of such files or folders, directly in it
 function layouts.entries(folder, is_wanted)
   local paths = {}
-  for _, name in ipairs(is_folder(folder) and files.list(folder) or {}) do
+  if not is_folder(folder) then return paths end
+  for _, name in ipairs(files.list(folder)) do
     if is_wanted(name) then table.insert(paths, folder .. "/" .. name) end
   end
   return paths

@@ -18,8 +18,10 @@ local function speller(encoding)
     if not by_folder[folder] then
       local is_listed, entries = errors.try(files.list, folder == "" and "." or folder)
       by_folder[folder] = {}
-      for _, entry in ipairs(is_listed and entries or {}) do
-        by_folder[folder][text.composed(text.of_name(entry, encoding))] = entry
+      if is_listed then
+        for _, entry in ipairs(entries) do
+          by_folder[folder][text.composed(text.of_name(entry, encoding))] = entry
+        end
       end
     end
     return by_folder[folder][text.composed(name)]
@@ -35,11 +37,13 @@ local function completer()
     if not by_folder[folder] then
       local is_listed, entries = errors.try(files.list, folder == "" and "." or folder)
       by_folder[folder] = {}
-      for _, entry in ipairs(is_listed and entries or {}) do
-        if files.is_image(entry) then
-          local key = text.composed(entry:match "^(.*)%.")
-          by_folder[folder][key] = by_folder[folder][key] or {}
-          table.insert(by_folder[folder][key], folder .. entry)
+      if is_listed then
+        for _, entry in ipairs(entries) do
+          if files.is_image(entry) then
+            local key = text.composed(entry:match "^(.*)%.")
+            by_folder[folder][key] = by_folder[folder][key] or {}
+            table.insert(by_folder[folder][key], folder .. entry)
+          end
         end
       end
     end

@@ -123,8 +123,10 @@ local function refuse_empty_classes(part, set)
   for _, label in ipairs(host.numbers(set:labels())) do
     is_left[label] = true
   end
-  for _, label in ipairs(part.labels and host.numbers(part.labels) or {}) do
-    lost[label] = true
+  if part.labels then
+    for _, label in ipairs(host.numbers(part.labels)) do
+      lost[label] = true
+    end
   end
   for label, name in ipairs(set.classes) do
     if lost[label] and not is_left[label] then

@@ -45,10 +45,12 @@ function Custom:example(index, key)
   options.check(owner, "the input", input, "tensor")
   local is_tensor = state.is_tensor(options.check(owner, "the label", target, "number|tensor"))
   local numbers = is_tensor and host.numbers(target) or { target }
-  for _, label in ipairs(self.classes and numbers or {}) do
-    if label ~= label // 1 or label < 1 or label > #self.classes then
-      local message = "%s: label %.10g, but there are %d classes (labels 1 to %d)"
-      errors.raise(message, owner, label, #self.classes, #self.classes)
+  if self.classes then
+    for _, label in ipairs(numbers) do
+      if label ~= label // 1 or label < 1 or label > #self.classes then
+        local message = "%s: label %.10g, but there are %d classes (labels 1 to %d)"
+        errors.raise(message, owner, label, #self.classes, #self.classes)
+      end
     end
   end
   return input.dtype == "f64" and input:to "f32" or input, is_tensor and target.shape or {}, numbers

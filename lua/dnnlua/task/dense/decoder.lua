@@ -48,10 +48,12 @@ local Decoder = {}
 function Decoder:init(taps, inputs, finest, widths)
   local maps = {}
   self.stem, self.stages, self.first_stem = {}, {}, finest
-  for level = 1, taps[1].level > finest and taps[1].level - 1 or 0 do
-    local channels = STEM_WIDTH << level - 1
-    self.stem[level], inputs = decoder.unit(inputs, channels, 3, 2), channels
-    if level >= finest then table.insert(maps, { level = level, channels = channels }) end
+  if taps[1].level > finest then
+    for level = 1, taps[1].level - 1 do
+      local channels = STEM_WIDTH << level - 1
+      self.stem[level], inputs = decoder.unit(inputs, channels, 3, 2), channels
+      if level >= finest then table.insert(maps, { level = level, channels = channels }) end
+    end
   end
   table.move(taps, 1, #taps, #maps + 1, maps)
   local function width_of(map) return widths[math.max(map.level, 1)] end

@@ -37,8 +37,10 @@ function arithmetic.apply(definition, net)
     check_types(layer, "", layer.forward_type or default)
     has_half = has_half or (layer.forward_type or default) == "FLOAT16"
   end
-  for _, step in ipairs(has_half and not precision.is_forced() and net.graph.steps or {}) do
-    step.is_wide = (step.layer.forward_type or default) == "FLOAT"
+  if has_half and not precision.is_forced() then
+    for _, step in ipairs(net.graph.steps) do
+      step.is_wide = (step.layer.forward_type or default) == "FLOAT"
+    end
   end
   return precision.choose(
     has_half and "fp16" or devices.is_gpu(device) and "tf32" or "fp32",
