@@ -17,7 +17,7 @@ static int record_size(lua_State *L) {
     const dnn_records *records = bind_records(L, 1);
     const dnn_entry *entry = &records->entries[record_index(L, records)];
     struct stat facts;
-    if (records->env) lua_pushinteger(L, entry->data_bytes);
+    if (dnn_records_are_datums(records)) lua_pushinteger(L, entry->data_bytes);
     else lua_pushinteger(L, stat(entry->name, &facts) == 0 ? facts.st_size : 0);
     return 1;
 }

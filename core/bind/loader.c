@@ -180,7 +180,7 @@ static int loader_take(lua_State *L) {
     int count;
     if (dnn_loader_take(loader, &block, &count) != DNN_OK) return bind_failure(L);
     push_batch(L, block, at, count);
-    if (feeding->records->env) set_part(L, "labels", block, at->labels, DNN_I32, count, 0);
+    if (dnn_records_are_datums(feeding->records)) set_part(L, "labels", block, at->labels, DNN_I32, count, 0);
     else set_part(L, "indices", block, at->indices, DNN_I32, count, 0);
     set_part(L, "pixels", block, at->pixels, feeding->first.holds_floats ? DNN_F32 : DNN_U8,
              count * dnn_round_up(feeding->capacity * feeding->first.channels,

@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <stdlib.h>
 
+#include "program/libraries.h"
 #include "records/masks.h"
 
 static const char RECORDS[] = "dnn.Records", LEFTOVERS[] = "dnn.Leftovers";
@@ -56,6 +57,15 @@ static int lmdb_records(lua_State *L) {
     bool locks = lua_toboolean(L, 2);
     dnn_records *records = bind_new(L, RECORDS, sizeof *records);
     if (dnn_records_of_lmdb(records, path, locks) == DNN_OK) return 1;
+    dnn_records_close(records);
+    return bind_failure(L);
+}
+
+static int leveldb_records(lua_State *L) {
+    const char *path = luaL_checkstring(L, 1);
+    dnn_records *records = bind_new(L, RECORDS, sizeof *records);
+    const dnn_store *store = dnn_optional_plugin("leveldb", "LevelDB");
+    if (store && dnn_records_of_store(records, path, store) == DNN_OK) return 1;
     dnn_records_close(records);
     return bind_failure(L);
 }
@@ -234,6 +244,7 @@ void bind_open_records(lua_State *L) {
     };
     static const luaL_Reg functions[] = {{"file_records", file_records},
                                          {"lmdb_records", lmdb_records},
+                                         {"leveldb_records", leveldb_records},
                                          {"paint_mask", paint_mask},
                                          {NULL, NULL}};
     bind_class(L, RECORDS, methods);

@@ -77,3 +77,17 @@ dnn_status dnn_load_plugin(const char *name, void **out) {
     *out = NULL;
     return access(path, F_OK) == 0 ? load_with_needs(path, out) : DNN_OK;
 }
+
+const void *dnn_optional_plugin(const char *name, const char *title) {
+    char file[NAME_MAX], symbol[NAME_MAX];
+    snprintf(file, sizeof file, "libdnnlua_%s.so", name);
+    snprintf(symbol, sizeof symbol, "dnn_%s_plugin", name);
+    void *library;
+    if (dnn_load_plugin(file, &library) != DNN_OK) {
+        dnn_set_message("%s does not load (%s); install it again", title, dnn_message());
+        return NULL;
+    }
+    const void *plugin = library ? dlsym(library, symbol) : NULL;
+    if (!plugin) dnn_set_message("this build has no %s; install its headers, and run make", title);
+    return plugin;
+}

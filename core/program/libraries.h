@@ -13,3 +13,7 @@ bool dnn_load_from_places(const char *name);
 
 // Loads a plug-in that lies next to dnnlua's own library. Sets `out` to NULL if none was built.
 dnn_status dnn_load_plugin(const char *name, void **out);
+
+// What libdnnlua_NAME.so exports as dnn_NAME_plugin. Without it, this gives NULL and sets a message
+// that asks for the library of that title.
+const void *dnn_optional_plugin(const char *name, const char *title);

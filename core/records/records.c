@@ -24,7 +24,14 @@ dnn_status dnn_records_of_files(dnn_records *records, const char *paths, size_t 
     return DNN_OK;
 }
 
+dnn_status dnn_records_of_store(dnn_records *records, const char *path, const dnn_store *store) {
+    records->store = store;
+    records->text = strdup(path);
+    return records->text ? store->open(records) : dnn_no_host_memory();
+}
+
 void dnn_records_close(dnn_records *records) {
+    if (records->handle) records->store->close(records->handle);
     if (records->snapshot) mdb_txn_abort(records->snapshot);
     if (records->env) mdb_env_close(records->env);
     free(records->entries);
@@ -54,7 +61,9 @@ dnn_status dnn_records_read(const dnn_records *records, int64_t index, dnn_datum
                             void **owned) {
     const dnn_entry *entry = &records->entries[index];
     *owned = NULL;
-    if (records->env) return dnn_datum_parse((dnn_bytes){entry->data, entry->data_bytes}, datum);
+    dnn_bytes value = {entry->data, entry->data_bytes};
+    if (records->store) DNN_TRY(records->store->get(records->handle, entry, &value, owned));
+    if (dnn_records_are_datums(records)) return dnn_datum_parse(value, datum);
     *datum = (dnn_datum){.is_encoded = true};
     int file = open(entry->name, O_RDONLY | O_CLOEXEC | O_NONBLOCK); // a pipe must not block it
     if (file < 0) return dnn_fail("%m");
@@ -65,7 +74,7 @@ dnn_status dnn_records_read(const dnn_records *records, int64_t index, dnn_datum
 
 void dnn_records_name(const dnn_records *records, int64_t index, char *name, size_t capacity) {
     const dnn_entry *entry = &records->entries[index];
-    if (!records->env) {
+    if (!dnn_records_are_datums(records)) {
         snprintf(name, capacity, "%s", entry->name);
         return;
     }

@@ -1,4 +1,4 @@
-// A numbered collection of stored examples: image files, or the Datums of an LMDB. It never
+// A numbered collection of stored examples: image files, or the Datums of a database. It never
 // changes once it is open, so any thread may read it.
 #pragma once
 
@@ -10,23 +10,39 @@ typedef struct {
     uint32_t name_bytes, data_bytes;
 } dnn_entry;
 
+typedef struct dnn_store dnn_store;
+
 typedef struct {
     int64_t count;
     dnn_entry *entries;
     char *text;          // the files' paths, or the database's
-    struct MDB_env *env; // NULL for files
+    struct MDB_env *env; // of an LMDB
     struct MDB_txn *snapshot;
+    const dnn_store *store; // of another database, with its own state
+    void *handle;
     int loaders;      // that are open on them
     bool is_unlocked; // they do not keep a writer from changing the database
 } dnn_records;
 
-// Both start from zeroed records, which the caller closes even if they fail.
+// A kind of database that a plug-in reads.
+struct dnn_store {
+    dnn_status (*open)(dnn_records *records); // lists the entries of the one that `text` names
+    dnn_status (*get)(void *handle, const dnn_entry *entry, dnn_bytes *value, void **owned);
+    void (*close)(void *handle);
+};
+
+static inline bool dnn_records_are_datums(const dnn_records *records) {
+    return records->env || records->store;
+}
+
+// These start from zeroed records, which the caller closes even if they fail.
 // Each of the paths ends with a zero byte.
 dnn_status dnn_records_of_files(dnn_records *records, const char *paths, size_t bytes);
 dnn_status dnn_records_of_lmdb(dnn_records *records, const char *path, bool locks);
+dnn_status dnn_records_of_store(dnn_records *records, const char *path, const dnn_store *store);
 void dnn_records_close(dnn_records *records);
 
-// A file comes as an encoded Datum, in memory that the caller frees through `owned`.
+// A file comes as an encoded Datum. The caller frees `owned`, which is its memory or NULL.
 dnn_status dnn_records_read(const dnn_records *records, int64_t index, dnn_datum *datum,
                             void **owned);
 

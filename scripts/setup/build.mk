@@ -6,6 +6,8 @@ CFLAGS ?= -O3 -g
 ONEDNN ?= auto
 CUDA ?= auto
 MPI ?= auto
+HDF5 ?= auto
+LEVELDB ?= auto
 
 # What is installed
 
@@ -27,6 +29,13 @@ WITH_ONEDNN := $(if $(filter no,$(ONEDNN)),,$(call has,dnnl.h))
 
 WITH_MPI := $(if $(filter no,$(MPI)),,$(shell pkg-config --exists ompi-c && echo yes))
 
+# Each of these formats has a plug-in of one file, core/NAME/plugin.c, that links its library.
+FORMATS := $(if $(filter no,$(HDF5)),,$(shell pkg-config --exists hdf5 && echo hdf5)) \
+	$(if $(filter no,$(LEVELDB)),,$(if $(call has,leveldb/c.h),leveldb))
+ALL_FORMATS := hdf5 leveldb
+hdf5_LIBS = $(shell pkg-config --libs hdf5)
+leveldb_LIBS := -lleveldb
+
 # This sets CUDA_FOUND, and then either CUDA_INCLUDE and CUDA_LINK, or CUDA_MISSING.
 ifeq ($(CUDA),no)
 CUDA_MISSING := CUDA=no
@@ -41,10 +50,11 @@ WITH_CUDA := $(CUDA_FOUND)
 
 KERNELS := $(wildcard core/cpu/kernels/*.c)
 ENTRY := core/bind/entry.c
-SOURCES := $(filter-out $(ENTRY) core/cuda/% core/mpi/% $(if $(WITH_ONEDNN),,core/cpu/onednn.c), \
+SOURCES := $(filter-out $(ENTRY) core/cuda/% core/%/plugin.c $(if $(WITH_ONEDNN),,core/cpu/onednn.c), \
 	$(wildcard core/*/*.c))
 CUDA_SOURCES := $(if $(WITH_CUDA),$(wildcard core/cuda/*.c))
 MPI_SOURCES := $(if $(WITH_MPI),core/mpi/plugin.c)
+FORMAT_SOURCES := $(FORMATS:%=core/%/plugin.c)
 
 OBJECTS := $(patsubst %.c,$(BUILD)/%.o,$(SOURCES) $(KERNELS)) $(KERNELS:%.c=$(BUILD)/%.wide.o)
 CUDA_OBJECTS := $(CUDA_SOURCES:%.c=$(BUILD)/%.o)
@@ -73,13 +83,15 @@ CUDA_LIBS := $(CUDA_LINK) -Wl,--disable-new-dtags -lm
 CORE := $(BUILD)/lib/libdnnlua.so
 PLUGIN := $(BUILD)/lib/libdnnlua_cuda.so
 MPI_PLUGIN := $(BUILD)/lib/libdnnlua_mpi.so
+FORMAT_PLUGINS := $(FORMATS:%=$(BUILD)/lib/libdnnlua_%.so)
 
 .PHONY: all tidy always
 .DELETE_ON_ERROR:
 say = $(if $(V),,@echo '$1';)
 
 all: $(BUILD)/bin/dnnlua $(BUILD)/lib/core.so $(BUILD)/lua $(if $(CUDA_SOURCES),$(PLUGIN)) \
-	$(if $(WITH_MPI),$(MPI_PLUGIN))
+	$(if $(WITH_MPI),$(MPI_PLUGIN)) $(FORMAT_PLUGINS)
+	@rm -f $(patsubst %,$(BUILD)/lib/libdnnlua_%.so,$(filter-out $(FORMATS),$(ALL_FORMATS)))
 ifeq ($(WITH_MPI),)
 	@rm -f $(MPI_PLUGIN)
 endif
@@ -130,6 +142,12 @@ $(MPI_PLUGIN): $(MPI_OBJECTS) $(CORE)
 $(MPI_OBJECTS) $(addprefix tidy/,$(MPI_SOURCES)): private INCLUDE = \
 	$(patsubst -I%,-isystem %,$(shell pkg-config --cflags ompi-c))
 
+$(FORMAT_PLUGINS): $(BUILD)/lib/libdnnlua_%.so: $(BUILD)/core/%/plugin.o $(CORE)
+	$(call say,link $@) $(LINK) $(SHARED) -o $@ $^ -Wl,-rpath,'$$ORIGIN' $($*_LIBS)
+
+$(BUILD)/core/hdf5/plugin.o tidy/core/hdf5/plugin.c: private INCLUDE = \
+	$(patsubst -I%,-isystem %,$(shell pkg-config --cflags hdf5))
+
 # This one embeds the kernels' text with .incbin, which -MMD does not see.
 $(BUILD)/core/cuda/sources.o: $(wildcard core/cuda/kernels/*) core/tensor/scalar.h core/optim/rule.h \
 	core/tensor/resample.h
@@ -152,10 +170,12 @@ $(BUILD)/compile.settings $(BUILD)/cuda.settings $(BUILD)/link.settings: always
 	@echo "$$SETTINGS" | cmp -s - $@ || echo "$$SETTINGS" >$@
 
 # clang-tidy reads each file as the compiler does.
-TIDY := $(addprefix tidy/,core/main.c $(ENTRY) $(SOURCES) $(KERNELS) $(CUDA_SOURCES) $(MPI_SOURCES))
+TIDY := $(addprefix tidy/,core/main.c $(ENTRY) $(SOURCES) $(KERNELS) $(CUDA_SOURCES) $(MPI_SOURCES) \
+	$(FORMAT_SOURCES))
 .PHONY: $(TIDY)
 tidy: $(TIDY)
 $(TIDY): tidy/%:
 	@clang-tidy --quiet $* -- $(LANGUAGE) $(INCLUDE) -fopenmp -fno-caret-diagnostics
 
--include $(patsubst %.o,%.d,$(BUILD)/core/main.o $(BUILD)/tests/fuzz/parsers.o $(OBJECTS) $(CUDA_OBJECTS) $(MPI_OBJECTS))
+-include $(patsubst %.o,%.d,$(BUILD)/core/main.o $(BUILD)/tests/fuzz/parsers.o $(OBJECTS) $(CUDA_OBJECTS) $(MPI_OBJECTS)) \
+	$(FORMAT_SOURCES:%.c=$(BUILD)/%.d)

@@ -48,6 +48,7 @@ local trace = require "dnnlua.graph.trace"
 ---@field shape dnn.Shape of the first input
 ---@field dtype dnn.Dtype of the inputs
 ---@field is_bgr? boolean
+---@field has_unknown_colours? boolean its file does not say in which order they are
 ---@field target_shape? dnn.Shape of one example's, unless that is a single number
 ---@field targets? dnn.Targets if their shape does not tell
 ---@field target_names? string[]

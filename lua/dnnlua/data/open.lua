@@ -18,7 +18,8 @@ local reader_for = require "dnnlua.data.read"
 ---@field mask_values? (integer|string)[] the one that each of `classes` has in masks
 ---@field max_boxes? integer the boxes that are kept of one image; all by default
 ---@field split_column? string|integer|false likewise; false reads all lines as one set
----@field labels? string the labels' file, for a file of IDX images
+---@field labels? string the labels' file, for IDX images; or their name in an HDF5 file
+---@field inputs? string their name in an HDF5 file; "data" by default
 
 ---Opens whatever kind of data set is at `path`.
 ---@param path string

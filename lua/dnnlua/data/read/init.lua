@@ -14,6 +14,7 @@ local torch = require "dnnlua.io.torch"
 -- Asked in this order.
 local READERS = {
   require "dnnlua.data.read.lmdb",
+  require "dnnlua.data.read.hdf5",
   require "dnnlua.data.read.idx",
   require "dnnlua.data.read.cifar",
   require "dnnlua.data.read.mask_sets",
@@ -36,7 +37,8 @@ return function(path, targets)
   for _, reader in ipairs(READERS) do
     found = found or reader.recognises(path) and reader
   end
-  local kinds = "an LMDB, a folder of class folders, a list or CSV file, or IDX or CIFAR files"
+  local kinds = "an LMDB or LevelDB, a folder of class folders, a list or CSV file, "
+    .. "or HDF5, IDX or CIFAR files"
   if not found then errors.raise("%s is not a data set; give %s", path, kinds) end
   return found --[[@as dnn.Reader]]
 end

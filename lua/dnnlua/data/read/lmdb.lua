@@ -1,4 +1,4 @@
--- Reads an LMDB of Caffe's Datums.
+-- Reads a database of Caffe's Datums: an LMDB, or a LevelDB.
 local classes = require "dnnlua.data.classes"
 local console = require "dnnlua.util.console"
 local core = require "dnnlua.core"
@@ -43,7 +43,15 @@ local versions = {}
 
 ---@param folder string
 ---@return boolean
-local function is_database(folder) return files.kind(folder .. "/data.mdb") ~= nil end
+local function is_leveldb(folder)
+  return files.kind(folder .. "/CURRENT") == "file" and not files.kind(folder .. "/data.mdb")
+end
+
+---@param folder string
+---@return boolean
+local function is_database(folder)
+  return files.kind(folder .. "/data.mdb") ~= nil or is_leveldb(folder)
+end
 
 ---@param file string
 ---@param at integer
@@ -59,9 +67,27 @@ function lmdb.recognises(path)
   return is_database(path) or splits.find(path, is_database, is_database) ~= nil
 end
 
+---Opening one reads all of it, so the sets that read it share its records until it changes.
+---@param path string
+---@return dnn.core.Records
+local function leveldb_records(path)
+  local version = { files.identity(path) }
+  for _, name in ipairs(files.list(path)) do
+    table.insert(version, ("%s %s"):format(name, lfs.attributes(path .. "/" .. name, "size")))
+  end
+  local key = table.concat(version, "/")
+  local records, why = open_records[key], nil
+  if not records then
+    records, why = core.leveldb_records(path)
+  end
+  open_records[key] = records or errors.raise("%s: %s", path, why)
+  return records
+end
+
 ---@param path string
 ---@return dnn.core.Records
 local function records_at(path)
+  if is_leveldb(path) then return leveldb_records(path) end
   local file = files.kind(path) == "directory" and path .. "/data.mdb" or path
   files.refuse_empty(file)
   if not has_magic(file, MAGIC_AT) then

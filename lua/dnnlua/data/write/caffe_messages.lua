@@ -23,6 +23,15 @@ function messages.datum(shape, planes, label)
   return message(shape[1], shape[2], shape[3], planes, label)
 end
 
+---The same, with floats.
+---@param shape dnn.Shape
+---@param floats string
+---@param label integer
+---@return string
+function messages.float_datum(shape, floats, label)
+  return message(shape[1], shape[2], shape[3], "", label, floats)
+end
+
 ---A BlobProto in the old four dimensions, as a mean.binaryproto has it.
 ---@param image dnn.Tensor f32 [C, H, W]
 ---@return string

@@ -54,10 +54,13 @@ end
 ---@return integer[] names
 local function pack_tensors(set, indices, labels)
   local images, shape, datums = set.source:unpack(indices, set.pipeline), set.source.shape, {}
-  if shape[1] == 3 then images = images:index_select(2, sampling.indices { 3, 2, 1 }) end
-  local bytes, each = images:tobytes(), shapes.count(shape)
+  if shape[1] == 3 and not set.source.has_unknown_colours then
+    images = images:index_select(2, sampling.indices { 3, 2, 1 })
+  end
+  local bytes, encode = images:tobytes(), messages[images.dtype == "u8" and "datum" or "float_datum"]
+  local each = #bytes // #indices
   for i, label in ipairs(host.numbers(labels)) do
-    datums[i] = messages.datum(shape, bytes:sub((i - 1) * each + 1, i * each), label)
+    datums[i] = encode(shape, bytes:sub((i - 1) * each + 1, i * each), label)
   end
   return datums, host.numbers(indices)
 end
@@ -67,7 +70,8 @@ end
 local function write_notes(set, folder)
   local stream, notes = set.source.stream, { classes = set.classes, channels = set.source.shape[1] }
   notes.version = lmdb.NOTES_VERSION
-  if not stream or stream.knows_colours then notes.raw_order = "bgr" end
+  local knows_colours = not set.source.has_unknown_colours and (not stream or stream.knows_colours)
+  if knows_colours then notes.raw_order = "bgr" end
   -- A model that learns from the database must read its images' originals in the same way.
   notes.range = depth.range_of(set.source)
   if stream and stream.decoding.short_side > 0 then
@@ -118,10 +122,11 @@ end
 ---@param settings dnn.CreateLmdbOptions
 return function(sets, path, settings)
   local source = sets[1].source
-  if
-    not source.stream and (source.dtype ~= "u8" or #source.shape ~= 3 or settings.encode ~= "raw")
-  then
-    errors.raise "IDX and CIFAR files can only be stored raw, and only if they hold images of bytes"
+  local holds_images = #source.shape == 3 and (source.dtype == "u8" or source.dtype == "f32")
+  if not source.stream and not (holds_images and settings.encode == "raw") then
+    errors.raise "HDF5, IDX and CIFAR files can only be stored raw, and only if they hold images"
+  elseif sets[1].targets ~= "label" then
+    errors.raise "a Datum holds one class, and this set has other targets"
   end
   if source.stream and source.stream.decoding.gives_floats and settings.encode ~= "original" then
     local message = "the images have 16 bits, and their levels from %g to %g are stored in 8; "
