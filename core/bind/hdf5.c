@@ -111,8 +111,9 @@ static int file_bytes(lua_State *L) {
 
 void bind_open_hdf5(lua_State *L) {
     static const luaL_Reg methods[] = {
-        {"names", file_names}, {"describe", file_describe}, {"read", file_read},
-        {"write", file_write}, {"bytes", file_bytes},       {"__close", file_close},
+        {"names", file_names}, {"describe", file_describe},
+        {"read", file_read},   {"write", file_write},
+        {"bytes", file_bytes}, {"__close", file_close},
         {"__gc", file_close},  {NULL, NULL},
     };
     bind_class(L, HDF5, methods);

@@ -119,6 +119,10 @@ static int new_loader(lua_State *L) {
         .class_count = bind_bounded_field(L, SETTINGS, "class_count", 0, INT32_MAX),
         .ignored = bind_int_field(L, SETTINGS, "ignored"),
     };
+    lua_getfield(L, SETTINGS, "size_advice");
+    snprintf(feeding.size_advice, sizeof feeding.size_advice, "%s",
+             luaL_optstring(L, -1, "the option size, or --size, resizes them all"));
+    lua_pop(L, 1);
     feeding.first.channels = feeding.decoding.channels;
     double bytes =
         (double)dnn_pixel_bytes(&feeding.first) * (double)feeding.capacity * feeding.size;
@@ -180,7 +184,8 @@ static int loader_take(lua_State *L) {
     int count;
     if (dnn_loader_take(loader, &block, &count) != DNN_OK) return bind_failure(L);
     push_batch(L, block, at, count);
-    if (dnn_records_are_datums(feeding->records)) set_part(L, "labels", block, at->labels, DNN_I32, count, 0);
+    if (dnn_records_are_datums(feeding->records))
+        set_part(L, "labels", block, at->labels, DNN_I32, count, 0);
     else set_part(L, "indices", block, at->indices, DNN_I32, count, 0);
     set_part(L, "pixels", block, at->pixels, feeding->first.holds_floats ? DNN_F32 : DNN_U8,
              count * dnn_round_up(feeding->capacity * feeding->first.channels,

@@ -31,6 +31,8 @@ dnn_decoding bind_decoding(lua_State *L, int table) {
         .rules = {.keeps_alpha = bind_flag_field(L, table, "keeps_alpha"),
                   .drops_alpha = bind_flag_field(L, table, "drops_alpha"),
                   .turns_only_jpeg = bind_flag_field(L, table, "turns_only_jpeg"),
+                  .is_unchanged = bind_flag_field(L, table, "is_unchanged"),
+                  .reads_damaged = bind_flag_field(L, table, "reads_damaged"),
                   .gives_floats = bind_flag_field(L, table, "gives_floats"),
                   .low = (float)bind_number_field(L, table, "low"),
                   .high = (float)bind_number_field(L, table, "high")},
@@ -89,6 +91,12 @@ static int records_name(lua_State *L) {
     lua_pushstring(L, name);
     lua_pushlstring(L, records->entries[index - 1].name, records->entries[index - 1].name_bytes);
     return 2;
+}
+
+static int records_next_damaged(lua_State *L) {
+    int64_t index = dnn_records_next_damaged(luaL_checkudata(L, 1, RECORDS));
+    lua_pushinteger(L, index + 1);
+    return index >= 0;
 }
 
 static int records_gc(lua_State *L) {
@@ -239,6 +247,7 @@ void bind_open_records(lua_State *L) {
         {"decode", records_decode},
         {"pack", records_pack},
         {"read_masks", records_read_masks},
+        {"next_damaged", records_next_damaged},
         {"__gc", records_gc},
         {NULL, NULL},
     };

@@ -39,11 +39,17 @@ static void copy_bytes(uint8_t *out, const uint8_t *in, const dnn_image *to, con
     size_t width = (size_t)to->width;
     if (to->channels < from->channels)
         for (size_t x = 0; x < width; x++) out[x] = luma(in + 3 * x, swaps);
+    else if (to->channels == 4 && from->channels == 2)
+        for (size_t x = 0; x < width; x++)
+            memset(out + 4 * x, in[2 * x], 3), out[4 * x + 3] = in[2 * x + 1];
     else if (to->channels > from->channels)
         for (size_t x = 0; x < width; x++) memset(out + 3 * x, in[x], 3);
     else if (swaps && dnn_pixel_bytes(to) == 3)
         for (size_t i = 0; i < 3 * width; i += 3)
             out[i] = in[i + 2], out[i + 1] = in[i + 1], out[i + 2] = in[i];
+    else if (swaps && to->channels == 4)
+        for (size_t i = 0; i < 4 * width; i += 4)
+            out[i] = in[i + 2], out[i + 1] = in[i + 1], out[i + 2] = in[i], out[i + 3] = in[i + 3];
     else memcpy(out, in, width * dnn_pixel_bytes(to));
 }
 

@@ -16,8 +16,9 @@ typedef struct {
     int channels, height, width;
     uint8_t *pixels;
     bool holds_floats;
-    bool is_deep;   // its file has 16 bits in a sample
-    bool has_alpha; // only while it is being decoded
+    bool is_deep;    // its file has 16 bits in a sample
+    bool is_damaged; // some of its pixels were made up
+    bool has_alpha;  // only while it is being decoded
 } dnn_image;
 
 // What becomes of the things that a file may have besides 8-bit colours.
@@ -26,8 +27,10 @@ typedef struct {
     bool keeps_alpha;     // as a last channel
     bool keeps_indices;   // a PNG or TIFF with a palette gives its indices, as one channel
     bool turns_only_jpeg; // the EXIF orientation of other files is ignored
-    bool gives_floats;    // for a deep file, whose levels are otherwise rounded
-    float low, high;      // the deep samples that become 0 and 255; both are 0 for the whole range
+    bool is_unchanged;  // as OpenCV has it: nothing is turned, and no level of grey is transparent
+    bool reads_damaged; // a JPEG that has lost data, as far as it goes
+    bool gives_floats;  // for a deep file, whose levels are otherwise rounded
+    float low, high;    // the deep samples that become 0 and 255; both are 0 for the whole range
 } dnn_image_rules;
 
 // A part of an image, at a size that is divided by `shrink` and rounded up.
@@ -56,7 +59,7 @@ dnn_status dnn_image_allocate(dnn_image *image);
 void dnn_image_free(dnn_image *image);
 
 // Fills `to` with the pixels of `from` that start at (left, top). Grey is replicated, colour
-// becomes its luma, bytes become floats, and `swaps` turns RGB into BGR or back.
+// becomes its luma, bytes become floats, and `swaps` turns RGB into BGR or back. Alpha stays last.
 void dnn_image_copy(const dnn_image *to, const dnn_image *from, int left, int top, bool swaps);
 
 // These change an image in place. The first antialiases, as Pillow's BILINEAR or BICUBIC does. The

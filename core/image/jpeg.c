@@ -13,6 +13,12 @@
 
 enum { EXIF_MARKER = JPEG_APP0 + 1, LONGEST_SEGMENT = 0xffff, MOST_SCANS = 500 };
 
+typedef struct {
+    jmp_buf escape;
+    const dnn_image_rules *rules;
+    bool is_damaged;
+} reading;
+
 // Past the end of the file, the library reads an end marker of its own.
 static bool is_past_end(j_common_ptr jpeg) { return jpeg->err->num_warnings > 0; }
 
@@ -20,31 +26,32 @@ static void on_error(j_common_ptr jpeg) {
     char cause[JMSG_LENGTH_MAX] = "the file is cut off";
     if (!is_past_end(jpeg)) jpeg->err->format_message(jpeg, cause);
     dnn_set_message("bad JPEG: %s", cause);
-    longjmp(*(jmp_buf *)jpeg->client_data, 1);
+    longjmp(((reading *)jpeg->client_data)->escape, 1);
 }
 
 // When data is lost the library only warns, and makes up the pixels. Its other warnings, such as
 // padding between segments, are common and harmless.
+static bool loses_data(j_decompress_ptr jpeg, int code) {
+    // A plain scan may lack just its end marker. If it lacks pixels, another warning follows.
+    if (code == JWRN_JPEG_EOF)
+        return jpeg->output_scan_number == 0 || jpeg->arith_code || jpeg_has_multiple_scans(jpeg);
+    return code == JWRN_HIT_MARKER || code == JWRN_HUFF_BAD_CODE || code == JWRN_ARITH_BAD_CODE ||
+           code == JWRN_MUST_RESYNC;
+}
+
 static void on_message(j_common_ptr jpeg, int level) {
-    int code = jpeg->err->msg_code;
-    j_decompress_ptr reader = (j_decompress_ptr)jpeg;
-    if (code == JWRN_JPEG_EOF) {
-        jpeg->err->num_warnings++;
-        // A plain scan may lack just its end marker. If it lacks pixels, another warning follows.
-        if (reader->output_scan_number > 0 && !reader->arith_code &&
-            !jpeg_has_multiple_scans(reader))
-            return;
-    }
-    if (code == JWRN_JPEG_EOF || code == JWRN_HIT_MARKER || code == JWRN_HUFF_BAD_CODE ||
-        code == JWRN_ARITH_BAD_CODE || code == JWRN_MUST_RESYNC)
-        on_error(jpeg);
+    reading *state = jpeg->client_data;
+    if (jpeg->err->msg_code == JWRN_JPEG_EOF) jpeg->err->num_warnings++;
+    if (!loses_data((j_decompress_ptr)jpeg, jpeg->err->msg_code)) return;
+    if (!state->rules->reads_damaged) on_error(jpeg);
+    state->is_damaged = true;
 }
 
 // A scan can be a few bytes long, and still costs a pass over the whole image.
 static void on_progress(j_common_ptr jpeg) {
     if (((j_decompress_ptr)jpeg)->input_scan_number <= MOST_SCANS) return;
     dnn_set_message("bad JPEG: it has over %d scans", MOST_SCANS);
-    longjmp(*(jmp_buf *)jpeg->client_data, 1);
+    longjmp(((reading *)jpeg->client_data)->escape, 1);
 }
 
 // Huffman coding spends a bit or more on each block, so a short file cannot claim much memory.
@@ -124,7 +131,8 @@ static dnn_status read_pixels(j_decompress_ptr jpeg, dnn_region *region, dnn_ima
 }
 
 static dnn_status read_image(j_decompress_ptr jpeg, dnn_region *region, dnn_image *image) {
-    jpeg_save_markers(jpeg, EXIF_MARKER, LONGEST_SEGMENT);
+    const reading *state = jpeg->client_data;
+    if (!state->rules->is_unchanged) jpeg_save_markers(jpeg, EXIF_MARKER, LONGEST_SEGMENT);
     jpeg_read_header(jpeg, TRUE);
     if (jpeg->out_color_space == JCS_UNKNOWN)
         return dnn_fail("a JPEG of %d components is not grey, RGB or CMYK", jpeg->num_components);
@@ -141,7 +149,7 @@ static dnn_status read_image(j_decompress_ptr jpeg, dnn_region *region, dnn_imag
 static dnn_status try_read(j_decompress_ptr jpeg, struct jpeg_progress_mgr *progress,
                            const uint8_t *data, size_t bytes, dnn_region *region,
                            dnn_image *image) {
-    if (setjmp(*(jmp_buf *)jpeg->client_data)) return DNN_FAILED;
+    if (setjmp(((reading *)jpeg->client_data)->escape)) return DNN_FAILED;
     jpeg_create_decompress(jpeg);
     jpeg->progress = progress;
     jpeg_mem_src(jpeg, data, bytes);
@@ -150,13 +158,14 @@ static dnn_status try_read(j_decompress_ptr jpeg, struct jpeg_progress_mgr *prog
 
 dnn_status dnn_jpeg_decode(const uint8_t *data, size_t bytes, const dnn_image_rules *rules,
                            dnn_region *region, dnn_image *image) {
-    jmp_buf escape;
+    reading state = {.rules = rules};
     struct jpeg_error_mgr handlers;
-    struct jpeg_decompress_struct jpeg = {.err = jpeg_std_error(&handlers), .client_data = &escape};
+    struct jpeg_decompress_struct jpeg = {.err = jpeg_std_error(&handlers), .client_data = &state};
     handlers.error_exit = on_error;
     handlers.emit_message = on_message;
     struct jpeg_progress_mgr progress = {.progress_monitor = on_progress};
     dnn_status status = try_read(&jpeg, &progress, data, bytes, region, image);
     jpeg_destroy_decompress(&jpeg);
+    image->is_damaged = state.is_damaged;
     return status;
 }

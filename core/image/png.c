@@ -50,7 +50,8 @@ static dnn_orientation orientation_of(const uint8_t *data, size_t bytes) {
 static dnn_status read_pixels(png_structp png, png_infop info, dnn_image *image) {
     if (image->channels == 1 && png_get_color_type(png, info) == PNG_COLOR_TYPE_PALETTE)
         png_set_packing(png);
-    else png_set_expand(png);
+    else if (image->has_alpha || image->channels == 3) png_set_expand(png);
+    else png_set_expand_gray_1_2_4_to_8(png);
     if (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__) png_set_swap(png);
     int passes = png_set_interlace_handling(png);
     png_read_update_info(png, info);
@@ -70,6 +71,7 @@ static dnn_status read_image(png_structp png, png_infop info, const dnn_image_ru
     image->channels = png_get_color_type(png, info) & PNG_COLOR_MASK_COLOR ? 3 : 1;
     image->height = (int)png_get_image_height(png, info);
     image->width = (int)png_get_image_width(png, info);
+    if (rules->is_unchanged && image->channels == 1) png_free_data(png, info, PNG_FREE_TRNS, -1);
     image->has_alpha = png_get_color_type(png, info) & PNG_COLOR_MASK_ALPHA ||
                        png_get_valid(png, info, PNG_INFO_tRNS);
     if (rules->keeps_indices && png_get_color_type(png, info) == PNG_COLOR_TYPE_PALETTE)

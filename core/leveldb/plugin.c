@@ -2,8 +2,10 @@
 //
 // The library cannot open a database for reading alone: it locks the folder, and rewrites files in
 // it. So it is given a temporary folder of links to the database's files, which it only reads or
-// unlinks. The database then stays as it is, and may be read-only or in use by other readers.
+// unlinks. The database then stays as it is, and may be read-only, or read by several jobs.
+#include <ctype.h>
 #include <dirent.h>
+#include <fcntl.h>
 #include <leveldb/c.h>
 #include <limits.h>
 #include <stdlib.h>
@@ -37,7 +39,18 @@ static dnn_status check(const store *opened, char *error) {
 static bool is_data(const char *name) {
     const char *dot = strrchr(name, '.');
     if (!dot) return strcmp(name, "CURRENT") == 0 || strncmp(name, "MANIFEST-", 9) == 0;
+    if (!isdigit((unsigned char)name[0])) return false;
     return strcmp(dot, ".ldb") == 0 || strcmp(dot, ".sst") == 0 || strcmp(dot, ".log") == 0;
+}
+
+// The library's own programs hold this lock, and may write while they do.
+static bool is_in_use(int folder) {
+    struct flock lock = {.l_type = F_RDLCK};
+    int file = openat(folder, "LOCK", O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (file < 0) return false;
+    bool is_locked = fcntl(file, F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+    close(file);
+    return is_locked;
 }
 
 static dnn_status link_file(const store *opened, const char *source, const char *name) {
@@ -56,6 +69,7 @@ static dnn_status link_files(store *opened, const char *path) {
     DIR *listing = opendir(source);
     if (!listing) return dnn_fail("%m");
     dnn_status status = DNN_OK;
+    if (is_in_use(dirfd(listing))) status = dnn_fail("another program has it open; end that first");
     for (const struct dirent *file; status == DNN_OK && (file = readdir(listing));)
         if (is_data(file->d_name)) status = link_file(opened, source, file->d_name);
     closedir(listing);
@@ -64,7 +78,8 @@ static dnn_status link_files(store *opened, const char *path) {
 
 static dnn_status walk(dnn_records *records, leveldb_iterator_t *cursor, FILE *keys) {
     size_t room = 0, key_bytes, value_bytes;
-    for (leveldb_iter_seek_to_first(cursor); leveldb_iter_valid(cursor); leveldb_iter_next(cursor)) {
+    for (leveldb_iter_seek_to_first(cursor); leveldb_iter_valid(cursor);
+         leveldb_iter_next(cursor)) {
         if ((size_t)records->count == room) {
             room = 2 * room + 1024;
             dnn_entry *entries = realloc(records->entries, room * sizeof *entries);

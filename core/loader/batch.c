@@ -44,8 +44,8 @@ static dnn_status check_shape(const dnn_feeding *feeding, const dnn_image *shape
         return DNN_OK;
     char name[PATH_MAX];
     dnn_records_name(feeding->records, feeding->first_index, name, sizeof name);
-    return dnn_fail("it is %dx%d, but %s is %dx%d; the option size, or --size, resizes them all",
-                    shape->width, shape->height, name, first->width, first->height);
+    return dnn_fail("it is %dx%d, but %s is %dx%d; %s", shape->width, shape->height, name,
+                    first->width, first->height, feeding->size_advice);
 }
 
 static int64_t area_of(dnn_box box) {

@@ -26,12 +26,13 @@ typedef struct {
     dnn_pipeline pipeline;
     dnn_image first; // the sizes of the set's first example
     int64_t first_index;
-    bool needs_one_size; // all must have them
-    bool may_shrink;     // a JPEG that is seen much smaller may be decoded smaller
-    int64_t capacity;    // the pixels that one sample may send
-    int size;            // the most samples in a batch
-    int class_count;     // labels are below it, unless it is 0
-    int64_t ignored;     // a label that is let through
+    bool needs_one_size;  // all must have them
+    char size_advice[96]; // ends the error if one does not
+    bool may_shrink;      // a JPEG that is seen much smaller may be decoded smaller
+    int64_t capacity;     // the pixels that one sample may send
+    int size;             // the most samples in a batch
+    int class_count;      // labels are below it, unless it is 0
+    int64_t ignored;      // a label that is let through
     dnn_batch_layout layout;
 } dnn_feeding;
 

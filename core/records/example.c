@@ -15,7 +15,8 @@ static bool is_resized(const dnn_example *example) {
 static bool swaps(const dnn_example *example) {
     const dnn_decoding *decoding = example->decoding;
     if (example->stored.holds_floats) return false;
-    return example->datum.is_encoded ? decoding->swaps_encoded : decoding->swaps_raw;
+    if (example->datum.is_encoded) return decoding->swaps_encoded;
+    return decoding->swaps_raw && example->stored.channels == 3;
 }
 
 static dnn_status find_shape(dnn_example *example) {
@@ -32,6 +33,8 @@ static dnn_status find_shape(dnn_example *example) {
     }
     bool converts =
         is_picture(shape->channels) && is_picture(stored.channels) && !stored.holds_floats;
+    converts |= decoding->rules.is_unchanged && stored.channels == 2 && shape->channels == 4 &&
+                example->datum.is_encoded && !shape->holds_floats;
     if (shape->channels != stored.channels && !converts)
         return dnn_fail("it has %d channels, but the set has %d", stored.channels, shape->channels);
     if (stored.holds_floats && is_resized(example))
@@ -41,7 +44,7 @@ static dnn_status find_shape(dnn_example *example) {
 
 dnn_status dnn_example_open(dnn_example *example, const dnn_records *records, int64_t index,
                             const dnn_decoding *decoding) {
-    *example = (dnn_example){.decoding = decoding};
+    *example = (dnn_example){.records = records, .index = index, .decoding = decoding};
     const dnn_datum *datum = &example->datum;
     DNN_TRY(dnn_records_read(records, index, &example->datum, &example->owned));
     if (!datum->is_encoded) example->stored = dnn_datum_shape(datum);
@@ -98,6 +101,7 @@ dnn_status dnn_example_decode(dnn_example *example, dnn_region wanted) {
     else
         DNN_TRY(dnn_image_decode(datum->data.data, datum->data.count, &example->decoding->rules,
                                  region, &example->image));
+    if (example->image.is_damaged) dnn_records_note_damage(example->records, example->index);
     if (example->decoding->truncates_grey && example->shape.channels == 1) truncate_grey(example);
     return is_resized(example) ? resize(example) : DNN_OK;
 }

@@ -15,6 +15,8 @@ typedef struct {
 } dnn_decoding;
 
 typedef struct {
+    const dnn_records *records;
+    int64_t index;
     const dnn_decoding *decoding;
     dnn_datum datum;
     void *owned;

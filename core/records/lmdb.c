@@ -45,7 +45,7 @@ static dnn_status walk(dnn_records *records, MDB_cursor *cursor, size_t count) {
     for (MDB_val key, value; records->count < (int64_t)count;) {
         DNN_TRY(check(mdb_cursor_get(cursor, &key, &value, MDB_NEXT)));
         records->entries[records->count++] =
-            (dnn_entry){key.mv_data, value.mv_data, key.mv_size, value.mv_size};
+            (dnn_entry){key.mv_data, value.mv_data, key.mv_size, value.mv_size, DNN_SOUND};
     }
     return DNN_OK;
 }

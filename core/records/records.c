@@ -20,7 +20,7 @@ dnn_status dnn_records_of_files(dnn_records *records, const char *paths, size_t 
     if (!records->text || !records->entries) return dnn_no_host_memory();
     const char *path = memcpy(records->text, paths, bytes);
     for (; records->count < (int64_t)count; path += strlen(path) + 1)
-        records->entries[records->count++] = (dnn_entry){path, NULL, strlen(path), 0};
+        records->entries[records->count++] = (dnn_entry){path, NULL, strlen(path), 0, DNN_SOUND};
     return DNN_OK;
 }
 
@@ -70,6 +70,21 @@ dnn_status dnn_records_read(const dnn_records *records, int64_t index, dnn_datum
     dnn_status status = read_file(file, &datum->data, owned);
     close(file);
     return status;
+}
+
+void dnn_records_note_damage(const dnn_records *records, int64_t index) {
+    int sound = DNN_SOUND;
+    if (atomic_compare_exchange_strong(&records->entries[index].condition, &sound, DNN_DAMAGED))
+        ((dnn_records *)records)->unreported++;
+}
+
+int64_t dnn_records_next_damaged(dnn_records *records) {
+    if (records->unreported <= 0) return -1;
+    int64_t index = 0;
+    while (records->entries[index].condition != DNN_DAMAGED) index++;
+    records->entries[index].condition = DNN_REPORTED;
+    records->unreported--;
+    return index;
 }
 
 void dnn_records_name(const dnn_records *records, int64_t index, char *name, size_t capacity) {

@@ -1,13 +1,18 @@
-// A numbered collection of stored examples: image files, or the Datums of a database. It never
-// changes once it is open, so any thread may read it.
+// A numbered collection of stored examples: image files, or the Datums of a database. Once it is
+// open only its notes of damage change, so any thread may read it.
 #pragma once
 
+#include <stdatomic.h>
+
 #include "records/datum.h"
+
+enum { DNN_SOUND, DNN_DAMAGED, DNN_REPORTED };
 
 typedef struct {
     const char *name;    // a file's path, or a key, which has no terminator
     const uint8_t *data; // in an LMDB's map
     uint32_t name_bytes, data_bytes;
+    atomic_int condition; // one of those
 } dnn_entry;
 
 typedef struct dnn_store dnn_store;
@@ -20,8 +25,9 @@ typedef struct {
     struct MDB_txn *snapshot;
     const dnn_store *store; // of another database, with its own state
     void *handle;
-    int loaders;      // that are open on them
-    bool is_unlocked; // they do not keep a writer from changing the database
+    atomic_int unreported; // of the damaged entries
+    int loaders;           // that are open on them
+    bool is_unlocked;      // they do not keep a writer from changing the database
 } dnn_records;
 
 // A kind of database that a plug-in reads.
@@ -45,6 +51,11 @@ void dnn_records_close(dnn_records *records);
 // A file comes as an encoded Datum. The caller frees `owned`, which is its memory or NULL.
 dnn_status dnn_records_read(const dnn_records *records, int64_t index, dnn_datum *datum,
                             void **owned);
+
+// Notes that a record was read in spite of damage. The second gives each such index once, and then
+// -1.
+void dnn_records_note_damage(const dnn_records *records, int64_t index);
+int64_t dnn_records_next_damaged(dnn_records *records);
 
 // Writes how a message names a record: its path, or the database's and its key.
 void dnn_records_name(const dnn_records *records, int64_t index, char *name, size_t capacity);

@@ -181,10 +181,10 @@ describe("dnnlua train", function()
     contains(box:run({ shell.dnnlua, "device_query", "--gpu=all" }).err, "cannot use GPU 0")
   end)
 
-  it("names a LevelDB source, a missing one and a record with a bad label", function()
+  it("names a damaged LevelDB, a missing one and a record with a bad label", function()
     box:write("level/CURRENT", "")
     for _, case in ipairs {
-      { "level", 'train_val.prototxt:3: layer "data": "level" is a LevelDB source' },
+      { "level", 'layer "data": level: ' },
       {
         "nowhere",
         'train_val.prototxt:3: layer "data": source "nowhere" does not exist',

@@ -94,7 +94,9 @@ local function with_glog(folder, action)
   local failure = errors.failure(problem)
   if failure.kind == "usage" then errors.throw(failure) end
   local is_own_line = failure.place:find "scripts/[^/]*$" -- and not that of a user's layer
-  log.write("F", ranks.speak_up() .. failure.text .. (is_own_line and "" or failure.place))
+  local said = failure.summary or failure.text
+  log.write("F", ranks.speak_up() .. said .. (is_own_line and "" or failure.place))
+  if failure.code then io.stderr:write("\n", failure.code, "\n") end -- bare, to be copied
   os.exit(errors.is_interrupt(problem) and 130 or 1, true)
 end
 

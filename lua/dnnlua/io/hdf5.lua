@@ -65,6 +65,10 @@ end
 ---@return boolean
 function File:has(name) return self.file:describe(name) ~= nil end
 
+---@param name string
+---@return boolean
+function File:is_array(name) return DTYPES[select(2, self.file:describe(name))] ~= nil end
+
 ---@param name string of an array of numbers
 ---@return dnn.Shape
 ---@return "u8"|"i32"|"f32" dtype that suits it

@@ -120,4 +120,18 @@ function divergence.check(loop, last_loss)
   return skips == 0
 end
 
+---A listener for a loop whose logs may be far apart. It waits for the device only at the first step
+---at which there can have been too many skips.
+---@param loop dnn.Loop
+---@return dnn.Listener
+function divergence.watch(loop)
+  local due = loop.step + MOST_SKIPS + 1
+  local function step()
+    if loop.step < due then return end
+    divergence.check(loop)
+    due = loop.step + MOST_SKIPS + 1 - loop.optimizer:status().skipped_in_a_row
+  end
+  return { step = step }
+end
+
 return divergence

@@ -18,6 +18,8 @@ local FAILURES_KEPT = 16
 ---@field errno? integer the system's number for the cause
 ---@field owner? string the function that was given a wrong option
 ---@field option? string that option
+---@field code? string Lua for the user to fill in, which ends the text
+---@field summary? string the text without that
 ---@field shortage? string for a batch that is too large, what is needed and what there is
 ---@field share? string how much of that batch may fit
 

@@ -117,8 +117,9 @@ function reader.open(path, settings)
   targets = targets:to "f32"
   local are_classes = settings.targets == "label" or settings.classes ~= nil
   if not (are_classes or settings.targets) then are_classes = look_like_classes(targets) end
-  local classes, largest = settings.classes and labels.names(path, settings.classes, 0), 0
+  local classes = settings.classes and labels.names(path, settings.classes, 0)
   if are_classes then
+    local largest
     targets, largest = labels.read(path, targets, 0, classes)
     classes = classes or labels.names(path, largest, 0)
   end

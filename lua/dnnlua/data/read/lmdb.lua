@@ -193,6 +193,15 @@ function lmdb.open(path, settings)
   return table.unpack(sets)
 end
 
+---One database, for a reader with rules of its own.
+---@param path string
+---@return dnn.core.Records
+---@return { classes: string[]?, channels: integer?, short_side: integer? } notes
+function lmdb.records(path)
+  local database = find_databases(path)[1]
+  return records_at(database), read_notes(database)
+end
+
 ---@param database string
 ---@return string[]? classes that are noted beside it
 function lmdb.classes_of(database) return read_notes(database).classes end

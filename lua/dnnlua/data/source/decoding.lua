@@ -51,6 +51,8 @@ decoding.AS_STORED = { alpha = "drop", exif = "jpeg", range = false }
 ---@field high number
 ---@field gives_floats? boolean pixels keep the levels between the whole numbers
 ---@field truncates_grey? boolean
+---@field is_unchanged? boolean
+---@field reads_damaged? boolean
 
 ---@param owner string
 ---@param range any
@@ -63,7 +65,7 @@ function decoding.check_range(owner, range)
   end
 end
 
----@param settings dnn.ImageOptions
+---@param settings dnn.ImageOptions|{ quirks: table? } another tool's fields of the result
 ---@param channels integer 0 keeps each record's own
 ---@param raw_order? "rgb"|"bgr" of raw Datums; if it is not known, they are left as they are
 ---@return dnn.Decoding how without a range, which depth.lua adds
@@ -72,7 +74,7 @@ function decoding.new(settings, channels, raw_order)
     errors.raise 'give only one of the options "size" and "short_side"'
   end
   local size, is_bgr = options.pair(settings.size or 0), settings.bgr and channels == 3
-  return {
+  local how = {
     channels = channels,
     height = size[1],
     width = size[2],
@@ -87,6 +89,7 @@ function decoding.new(settings, channels, raw_order)
     low = 0,
     high = 0,
   }
+  return options.merge(how, settings.quirks or {})
 end
 
 ---Whether a source's inputs are levels from 0 to 255: bytes, or the floats of 16-bit files.

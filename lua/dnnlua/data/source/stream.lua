@@ -18,6 +18,7 @@ local survey = require "dnnlua.data.source.survey"
 ---@field raw_labels? boolean a record's label is given as it is, in f32
 ---@field class_count? integer what a record's label has to be below
 ---@field ignore? integer a label that may be anything
+---@field size_advice? string what to do about images of several sizes
 ---@field is_encoded boolean its first record is an image file
 ---@field knows_colours boolean false for raw Datums in an order that nothing has told
 ---@field package copies table<dnn.Device, dnn.Tensor> of the labels
@@ -82,6 +83,7 @@ function Stream:new_loader(pass, pipeline, threads)
     holds_floats = self.dtype == "f32",
     first_index = self.first_index,
     needs_one_size = pipeline.needs_one_size or pass.is_exact,
+    size_advice = self.size_advice,
     may_shrink = pipeline.draft and pipeline.antialias and not pass.is_exact,
     capacity = self:capacity(pass, pipeline),
     size = pass.size,

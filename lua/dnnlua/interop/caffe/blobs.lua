@@ -3,6 +3,7 @@ local create = require "dnnlua.ops.create"
 local elements = require "dnnlua.io.elements"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
+local hdf5 = require "dnnlua.io.hdf5"
 local log = require "dnnlua.interop.caffe.log"
 local shapes = require "dnnlua.graph.shape"
 local wire = require "dnnlua.util.protobuf.wire"
@@ -15,6 +16,7 @@ local blobs = {}
 ---@field bottom? string[]
 ---@field top? string[]
 ---@field blobs dnn.Tensor[] f32, and on the CPU when read
+---@field omits_shared? boolean there are gaps for the blobs that an earlier layer has too
 
 local BLOB = { data = 5, shape = 7, double_data = 8, raw_type = 10, raw_data = 12 }
 local NET = { name = 1, v1_layer = 2, layer = 100 }
@@ -84,9 +86,7 @@ end
 function blobs.read_file(path)
   files.refuse_empty(path)
   local bytes = files.head(path)
-  if bytes:find "^\x89HDF" then
-    errors.raise("%s is HDF5, which is not supported; save it as BINARYPROTO in Caffe", path)
-  elseif bytes:find "^version https://git%-lfs" then
+  if bytes:find "^version https://git%-lfs" then
     errors.raise("%s is only a Git LFS pointer; fetch the file with `git lfs pull`", path)
   end
   return bytes
@@ -111,13 +111,33 @@ local function read_layer(fields, numbers, path)
   return layer
 end
 
+local IS_STATE = "%s is a solverstate; give it as --snapshot, or name its .caffemodel"
+
+---Blob N of a layer is the array "data/LAYER/N".
+---@param path string
+---@return dnn.caffe.StoredLayer[]
+local function read_hdf5_model(path)
+  local file <close>, layers, by_name = hdf5.open(path), {}, {}
+  if file:has "history" then errors.raise(IS_STATE, path) end
+  for _, array in ipairs(file:names()) do
+    local name, number = array:match "^data/(.+)/(%d%d?)$"
+    if name and file:is_array(array) then
+      if not by_name[name] then
+        by_name[name] = { name = name, blobs = {}, omits_shared = true }
+        layers[#layers + 1] = by_name[name]
+      end
+      by_name[name].blobs[tonumber(number) + 1] = file:read(array, "f32")
+    end
+  end
+  return layers
+end
+
 ---@param path string
 ---@return dnn.caffe.StoredLayer[] layers those with blobs, in order
 function blobs.read_model(path)
+  if hdf5.recognises(path) then return read_hdf5_model(path) end
   local net, layers = wire.decode(blobs.read_file(path), path), {}
-  if blobs.is_solverstate(net) then
-    errors.raise("%s is a solverstate; give it as --snapshot, or name its .caffemodel", path)
-  end
+  if blobs.is_solverstate(net) then errors.raise(IS_STATE, path) end
   for _, kind in ipairs { { NET.v1_layer, V1_LAYER }, { NET.layer, LAYER } } do
     for _, bytes in ipairs(net[kind[1]]) do
       local layer = read_layer(wire.decode(bytes, path), kind[2], path)
@@ -150,6 +170,18 @@ function blobs.write_model(path, name, layers)
     write(wire.field(NET.name, name))
     for _, layer in ipairs(layers) do
       write(wire.field(NET.layer, encode_layer(layer)))
+    end
+  end)
+end
+
+---@param path string
+---@param layers dnn.caffe.StoredLayer[]
+function blobs.write_hdf5_model(path, layers)
+  hdf5.write(path, function(put)
+    for _, layer in ipairs(layers) do
+      for i, tensor in ipairs(layer.blobs) do
+        put(("data/%s/%d"):format(layer.name, i - 1), tensor)
+      end
     end
   end)
 end

@@ -1,6 +1,7 @@
 -- Wires a definition's layers together, and makes a module for each as its bottoms' shapes become
 -- known. Blobs are never overwritten here: a layer that works in place makes a new one.
 local autograd = require "dnnlua.tensor.autograd"
+local create = require "dnnlua.ops.create"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
 local layers = require "dnnlua.interop.caffe.layers"
@@ -44,16 +45,18 @@ local LARGEST_BLOB = 1 << 36
 
 local function call_plainly(module, ...) return module(...) end
 
----Runs a layer on tensors without data, which compiles and computes nothing.
+---Runs a layer on tensors without data, which compiles and computes nothing. One that needs numbers
+---gets ones.
 ---@param step dnn.caffe.Step
 ---@param module dnn.Module
 ---@return dnn.Shape[]
 local function top_shapes(step, module)
   local device, bottoms, shapes = devices.default(), {}, {}
-  local _ <close> = scope.set(trace, "active", trace.new(device, "fp32"))
+  local is_eager = layers.find(step.layer).eager
+  local _ <close> = not is_eager and scope.set(trace, "active", trace.new(device, "fp32"))
   local _ <close> = scope.set(autograd, "enabled", false)
   for i, blob in ipairs(step.bottoms) do
-    bottoms[i] = state.input(blob.shape, "f32", device)
+    bottoms[i] = is_eager and create.ones(blob.shape) or state.input(blob.shape, "f32", device)
   end
   for i, top in ipairs { step.call(module, table.unpack(bottoms)) } do
     shapes[i] = top.shape
@@ -100,6 +103,8 @@ end
 function graph.blaming(layer, action, ...)
   local ok, result, more = pcall(action, ...)
   if ok then return result, more end
+  local failure = errors.failure(result)
+  if failure.kind == "interrupt" or failure.code then error(result, 0) end
   local place, problem = message.place(layer), errors.without_place(result)
   local own_place, rest =
     problem:match("^(" .. place:gsub("%p", "%%%0"):gsub("%d+$", "%%d+): (.*)"))
@@ -120,7 +125,7 @@ local function connect_bottoms(layer, by_name)
   end
   for i, name in ipairs(layer.bottom) do
     if not by_name[name] then
-      local nearest = errors.nearest(name, options.sorted_keys(by_name))
+      local nearest = errors.likely(name, options.sorted_keys(by_name))
       local hint = nearest and ('did you mean "%s"?'):format(nearest) or "add a data layer"
       message.reject(layer, "bottom", 'no earlier layer of this phase makes "%s"; %s', name, hint)
     end

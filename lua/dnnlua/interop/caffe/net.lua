@@ -1,5 +1,6 @@
 -- A Caffe net as a module. Its children are its layers, under their names. It takes the tops of
 -- its input layers, and returns the blobs that no layer reads, sorted by name.
+local create = require "dnnlua.ops.create"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
 local graph = require "dnnlua.interop.caffe.graph"
@@ -105,11 +106,11 @@ function Net:forward(...)
     values[blob] = select(i, ...)
   end
   for _, step in ipairs(self.graph.steps) do
-    local bottoms = {}
+    local bottoms, is_empty = {}, false -- a Filter may let nothing through
     for i, blob in ipairs(step.bottoms) do
-      bottoms[i] = values[blob]
+      bottoms[i], is_empty = values[blob], is_empty or not values[blob]
     end
-    if step.key then
+    if step.key and not is_empty then
       local tops = { self:run_step(step, bottoms) }
       for i, blob in ipairs(step.tops) do
         values[blob] = tops[i]
@@ -117,7 +118,7 @@ function Net:forward(...)
     end
   end
   for i, output in ipairs(self.graph.outputs) do
-    results[i] = self:as_result(values[output.blob])
+    results[i] = self:as_result(values[output.blob] or create.zeros(output.blob.shape))
   end
   return table.unpack(results)
 end

@@ -36,6 +36,7 @@ local function copy(loading, step, tensors, sources, by_count)
     mismatch(loading, step, #tensors .. " blobs", #sources .. " blobs")
   end
   for i, tensor in ipairs(tensors) do
+    if not sources[i] then mismatch(loading, step, "a blob " .. i - 1, "none") end
     local own, stored = tensor.shape, sources[i].shape
     if not (by_count and tensor:numel() == sources[i]:numel() or blobs.same_shape(own, stored)) then
       mismatch(loading, step, "a blob of " .. log.shape(own), log.shape(stored))
@@ -109,12 +110,24 @@ local function steps_except(net, names)
   end
   for _, name in ipairs(names) do
     if not steps[name] then
-      local nearest = errors.nearest(name, known)
-      errors.raise('there is no layer "%s" to reinitialize; did you mean "%s"?', name, nearest)
+      local meant = errors.likely(name, known)
+      local hint = meant and ('; did you mean "%s"?'):format(meant) or ""
+      errors.raise('there is no layer "%s" to reinitialize%s', name, hint)
     end
     steps[name] = nil
   end
   return steps
+end
+
+---Fills the gaps that an HDF5 file has for shared blobs, with those blobs as they are.
+---@param net dnn.caffe.Net
+---@param step dnn.caffe.Step
+---@param layer dnn.caffe.StoredLayer
+local function fill_gaps(net, step, layer)
+  local own, given = parameters.of(net[step.key]), layer.blobs
+  for i, spec in ipairs(step.layer.param) do
+    if spec.name ~= "" then given[i] = given[i] or own[i] and own[i]:detach() end
+  end
 end
 
 ---@param net dnn.caffe.Net
@@ -129,6 +142,7 @@ function weights.read(net, path, kept_out, only_new)
   for index, layer in ipairs(loading.stored) do
     local named = steps[layer.name]
     local step = named and not (only_new and named.is_loaded) and named
+    if step and layer.omits_shared then fill_gaps(net, step, layer) end
     if step and net[step.key].batches then
       load_batch_norm(loading, step, index)
     elseif step then
@@ -182,7 +196,8 @@ end
 ---Batch norm's factor is always 1, so that a reader that ignores it is right too.
 ---@param net dnn.caffe.Net
 ---@param path string
-function weights.save(net, path)
+---@param is_hdf5? boolean
+function weights.save(net, path, is_hdf5)
   local stored, one = {}, create.ones({ 1 }, { device = "cpu" })
   for i, step in ipairs(net.graph.steps) do
     local layer, module = step.layer, net[step.key]
@@ -196,6 +211,7 @@ function weights.save(net, path)
       blobs = tensors,
     }
   end
+  if is_hdf5 then return blobs.write_hdf5_model(path, stored) end
   blobs.write_model(path, net.graph.name, stored)
 end
 

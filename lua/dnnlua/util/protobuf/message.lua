@@ -157,9 +157,11 @@ function message.read(node, schema, is_partial)
     if schema[child.name] ~= nil then
       store(result, as_field(schema[child.name]), child)
     elseif not is_partial then
-      local nearest = errors.nearest(child.name, options.sorted_keys(schema))
-      local problem = '%s:%d: %s has no field "%s"; did you mean "%s"?'
-      errors.raise(problem, child.file, child.line, node.name, child.name, nearest)
+      local meant = errors.likely(child.name, options.sorted_keys(schema))
+      local advice = meant and ('did you mean "%s"?'):format(meant)
+        or "delete it if it can be spared"
+      local problem = '%s:%d: %s has no field "%s"; %s'
+      errors.raise(problem, child.file, child.line, node.name, child.name, advice)
     end
   end
   return result

@@ -72,7 +72,7 @@ end
 ---@return string? warning
 function health.warn_of_coverage(pass, batches)
   local records, seen = (pass.sources[1] or {}).records, batches * pass:batch_size()
-  if not records or records == seen then return nil end
+  if not records or records == seen or seen == 0 then return nil end
   local text = "a test reads %s examples of a set of %s, so its score is not the whole set's; "
     .. "make the iterations times batch_size equal the set"
   return warn(text, numbers.commas(seen), numbers.commas(records))

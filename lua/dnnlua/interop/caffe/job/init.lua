@@ -5,7 +5,9 @@ local Loop = require "dnnlua.train.loop"
 local Pass = require "dnnlua.interop.caffe.job.phase"
 local Progress = require "dnnlua.interop.caffe.job.progress"
 local arithmetic = require "dnnlua.interop.caffe.job.arithmetic"
+local divergence = require "dnnlua.train.divergence"
 local health = require "dnnlua.interop.caffe.job.health"
+local layers = require "dnnlua.interop.caffe.layers"
 local log = require "dnnlua.interop.caffe.log"
 local message = require "dnnlua.util.protobuf.message"
 local new_optimizer = require "dnnlua.interop.caffe.job.optimizer"
@@ -14,6 +16,7 @@ local parameters = require "dnnlua.interop.caffe.parameters"
 local paths = require "dnnlua.interop.caffe.read.paths"
 local random = require "dnnlua.ops.random"
 local ranks = require "dnnlua.device.ranks"
+local skeleton = require "dnnlua.interop.caffe.layers.skeleton"
 local snapshot = require "dnnlua.interop.caffe.job.snapshot"
 local weights = require "dnnlua.interop.caffe.weights"
 
@@ -30,6 +33,7 @@ local weights = require "dnnlua.interop.caffe.weights"
 ---@field tests dnn.caffe.Pass[]
 ---@field optimizer dnn.Optimizer
 ---@field start dnn.caffe.Start
+---@field uses_hdf5 boolean for its snapshots
 ---@field package seed integer
 ---@field package effects table<string, dnn.SignalEffect>
 ---@field package warnings string[] from before the first step, for the report
@@ -95,6 +99,18 @@ function Job:build_nets()
   end
 end
 
+---Caffe's own tool cannot train such a net either, and zeros would teach it nothing.
+---@param plan dnn.caffe.Plan
+local function refuse_unfed(plan)
+  for _, definition in ipairs { plan.train, table.unpack(plan.tests) } do
+    for _, layer in ipairs(definition.layers) do
+      if layer.type == "MemoryData" and not layers.find(layer).data then
+        skeleton.raise({ layer }, layers.name_of, "is MemoryData, which a program has to fill;")
+      end
+    end
+  end
+end
+
 ---Builds the job on the default device.
 ---@param plan dnn.caffe.Plan
 ---@param settings dnn.caffe.JobOptions
@@ -108,9 +124,11 @@ function Job.new(plan, settings)
     effects = settings.effects or {},
     warnings = {},
   }, Job)
+  refuse_unfed(plan)
   random.seed(self.seed)
   self:build_nets()
   health.summarize(self.train, plan.dialect)
+  self.uses_hdf5 = snapshot.uses_hdf5(self)
   local scale = arithmetic.loss_scale(plan.train.net, self.train.precision)
   self.optimizer = new_optimizer(plan, self.train.net, self.start, scale)
   if saved then
@@ -150,6 +168,7 @@ function Job:whereabouts() return assert(self.folder):whereabouts() end
 function Job:test_net(number)
   local pass, batches = self.tests[number], self.plan.solver.test_iter[number]
   log.info("Iteration %d, Testing net (#%d)", self.loop.step, number - 1)
+  if batches == 0 then return {} end
   pass:clear()
   for _ = 1, batches do
     if self.loop:is_interrupted() then return log.info "Test interrupted." end
@@ -179,7 +198,7 @@ function Job:test()
       all[number == 1 and name or ("%s #%d"):format(name, number - 1)] = figure
     end
   end
-  return all
+  return next(all) and all
 end
 
 ---@return dnn.RunPlan
@@ -201,7 +220,8 @@ function Job:loop_plan()
     feed = function() return next_batch end,
     prepare = function(raw) return train:prepare(raw) end,
     loss = function(inputs) return train:train_on(inputs) end,
-    compile = { precision = train.precision },
+    compile = train:compile_options(),
+    has_several_sizes = train.is_eager,
     kept_losses = solver.average_loss,
     effects = self.effects,
     test = function() return self:test() end,
@@ -264,7 +284,8 @@ function Job:run()
   local solver = self.plan.solver
   local loop <close> = Loop.new(self:loop_plan())
   local progress = Progress.new(loop, self.train, solver)
-  self.loop, loop.listeners = loop, { progress, Health.new(loop, self.train:scored_classes()) }
+  self.loop, loop.listeners =
+    loop, { progress, divergence.watch(loop), Health.new(loop, self.train:scored_classes()) }
   local folder <close> = ranks.rank == 0 and self:open_folder() or nil
   self.folder, loop.writer = folder, folder and self
   local _ <close> = loop:seed_random()

@@ -4,20 +4,26 @@ local arithmetic = require "dnnlua.interop.caffe.job.arithmetic"
 local autograd = require "dnnlua.tensor.autograd"
 local compile = require "dnnlua.jit"
 local create = require "dnnlua.ops.create"
+local graph = require "dnnlua.interop.caffe.graph"
 local host = require "dnnlua.tensor.host"
+local layers = require "dnnlua.interop.caffe.layers"
 local log = require "dnnlua.interop.caffe.log"
+local options = require "dnnlua.util.options"
 local shapes = require "dnnlua.graph.shape"
 local sources = require "dnnlua.interop.caffe.job.sources"
 
 ---@class dnn.caffe.Pass
 ---@field net dnn.caffe.Net
 ---@field precision dnn.Precision
+---@field is_eager boolean its shapes change from batch to batch, so it is not compiled
 ---@field sources dnn.caffe.Source[] one for each input layer
 ---@field position integer the batches read so far; it may be set before the first
 ---@field package inputs dnn.caffe.Step[] the layer of each source
 ---@field package figures table<integer, string> what the report calls the outputs of one number
 ---@field package totals dnn.Tensor[] one for each output
----@field package readers? (fun(): any)[]
+---@field package readers? dnn.caffe.Reader[]
+---@field package first_position? integer of those
+---@field package has_filter? boolean
 ---@field package add_batch? dnn.Compiled
 local Pass = {}
 Pass.__index = Pass
@@ -38,18 +44,18 @@ local ACCURACIES, MOST_FIGURES = { [1] = "accuracy", [5] = "top5" }, 16
 ---@field figure? string its name in the report
 
 ---The first accuracies get the names that the report knows. An only loss needs no curve of its own.
----@param graph table
+---@param wiring dnn.caffe.Graph
 ---@return table<integer, string>
-local function name_figures(graph)
+local function name_figures(wiring)
   local makers, names, is_taken, count = {}, {}, {}, 0
-  for _, step in ipairs(graph.steps) do
+  for _, step in ipairs(wiring.steps) do
     if step.tops[1] then makers[step.tops[1]] = step.layer end
   end
   local losses = 0
-  for _, output in ipairs(graph.outputs) do
+  for _, output in ipairs(wiring.outputs) do
     if output.blob.loss_weight ~= 0 then losses = losses + 1 end
   end
-  for i, output in ipairs(graph.outputs) do
+  for i, output in ipairs(wiring.outputs) do
     local layer, name = makers[output.blob], output.name
     local usual = layer and layer.type == "Accuracy" and ACCURACIES[layer.accuracy_param.top_k]
     local is_only_loss = losses == 1 and output.blob.loss_weight ~= 0
@@ -67,10 +73,69 @@ local function name_figures(graph)
 end
 
 ---@param definition dnn.caffe.Definition
+---@return table<string, true> names of the blobs that some layer makes use of
+local function blobs_read(definition)
+  local is_read = {}
+  for _, layer in ipairs(definition.layers) do
+    for _, name in ipairs(layer.type == "Silence" and {} or layer.bottom) do
+      is_read[name] = true
+    end
+  end
+  return is_read
+end
+
+---@return string? reason why the net cannot be compiled
+---@package
+function Pass:reason_for_eager()
+  for i, source in ipairs(self.sources) do
+    if source.varies then
+      return ('the sizes of layer "%s" vary'):format(self.inputs[i].layer.name)
+    end
+  end
+  for _, step in ipairs(self.net.graph.steps) do
+    if layers.find(step.layer).eager then
+      return ('layer "%s" depends on its bottoms\' numbers'):format(step.layer.name)
+    end
+  end
+end
+
+---Reads a source again, up to the first record that has a label.
+---@param which integer the source
+---@param top integer
+---@param label integer
+---@return string? name
+---@package
+function Pass:find_record(which, top, label)
+  local source = self.sources[which]
+  local read = source.start(self.first_position or 0, {})
+  for _ = (self.first_position or 0) + 1, self.position do
+    local raw, name_of = read()
+    local labels = select(top, source.prepare(raw))
+    local found = labels:trunc():eq(label):reshape(#labels, -1):max(2)
+    if name_of and found:max():item() == 1 then return name_of(found:argmax():item()) end
+  end
+end
+
+---Lets the losses that take their labels straight from the data name the record of a bad one.
+---@package
+function Pass:link_labels()
+  for which, step in ipairs(self.inputs) do
+    for top, blob in ipairs(step.tops) do
+      for _, reader in ipairs(blob.readers) do
+        if reader.bottoms[2] == blob then
+          function reader.layer.find_record(label) return self:find_record(which, top, label) end
+        end
+      end
+    end
+  end
+end
+
+---@param definition dnn.caffe.Definition
 ---@param settings dnn.caffe.PassOptions
 ---@return dnn.caffe.Pass
 function Pass.new(definition, settings)
   local self = setmetatable({ sources = {}, inputs = {}, totals = {}, position = 0 }, Pass)
+  settings = options.merge(settings, { is_read = blobs_read(definition) })
   self.net = Net(definition, settings.dialect, function(layer)
     local source = (settings.open or sources.open)(layer, definition.phase, settings)
     table.insert(self.sources, source)
@@ -78,14 +143,26 @@ function Pass.new(definition, settings)
   end)
   for _, step in ipairs(self.net.graph.steps) do
     if not step.key then table.insert(self.inputs, step) end
+    if step.layer.type == "Filter" then self.has_filter = true end
   end
   self.net:train(definition.phase == "TRAIN")
   self.figures = name_figures(self.net.graph)
-  self.precision = arithmetic.apply(definition, self.net)
+  self:link_labels()
+  local reason = self:reason_for_eager()
+  if reason then
+    log.info("The %s net runs eagerly, in fp32, since %s", definition.phase, reason)
+  end
+  self.is_eager = reason ~= nil
+  self.precision = reason and "fp32" or arithmetic.apply(definition, self.net)
   for i, output in ipairs(self.net.graph.outputs) do
     self.totals[i] = create.zeros(output.blob.shape)
   end
   return self
+end
+
+---@return dnn.CompileOptions
+function Pass:compile_options()
+  return self.is_eager and { eager = true } or { precision = self.precision }
 end
 
 ---@return integer
@@ -125,10 +202,10 @@ end
 ---@return table raw
 function Pass:next_batch()
   local raw = {}
-  self.readers = self.readers or {}
+  self.readers, self.first_position = self.readers or {}, self.first_position or self.position
   for i, source in ipairs(self.sources) do
     self.readers[i] = self.readers[i] or source.start(self.position, label_range(self.inputs[i]))
-    raw[i] = self.readers[i]()
+    raw[i] = graph.blaming(self.inputs[i].layer, self.readers[i])
   end
   self.position = self.position + 1
   return raw
@@ -165,6 +242,14 @@ function Pass:loss(outputs)
   return total
 end
 
+---An output whose size varies keeps only its sum.
+---@param output dnn.Tensor
+---@param total dnn.Tensor
+---@return dnn.Tensor
+local function fitted(output, total)
+  return shapes.equal(output.shape, total.shape) and output or output:sum() / total:numel()
+end
+
 ---Gives a training batch's loss, and keeps its outputs for `read`.
 ---@param inputs dnn.Tensor[]
 ---@return dnn.Tensor loss
@@ -172,10 +257,15 @@ end
 function Pass:train_on(inputs)
   local outputs, figures = { self.net(table.unpack(inputs)) }, {}
   for i, total in ipairs(self.totals) do
-    total:copy_(outputs[i]:detach())
-    if self.figures[i] then figures[self.figures[i]] = outputs[i]:detach():reshape {} end
+    total:copy_(fitted(outputs[i]:detach(), total))
+    if self.figures[i] then figures[self.figures[i]] = outputs[i]:detach():sum() end
   end
-  return assert(self:loss(outputs)), figures
+  local loss = assert(self:loss(outputs))
+  -- Caffe decays the weights that a Filter has kept out of the loss too.
+  for _, parameter in ipairs(self.has_filter and self.net:parameters() or {}) do
+    if parameter.requires_grad then loss = loss + parameter:sum() * 0 end
+  end
+  return loss, figures
 end
 
 ---Runs the next batch forward, and adds its outputs to those that `read` will give.
@@ -183,9 +273,9 @@ function Pass:forward()
   self.add_batch = self.add_batch
     or compile(function(raw)
       for i, output in ipairs { self.net(table.unpack(self:prepare(raw))) } do
-        self.totals[i]:add_(output)
+        self.totals[i]:add_(fitted(output, self.totals[i]))
       end
-    end, { precision = self.precision })
+    end, self:compile_options())
   local raw = self:next_batch()
   autograd.no_grad(function() self.add_batch(raw) end)
 end

@@ -4,7 +4,9 @@ local core = require "dnnlua.core"
 local create = require "dnnlua.ops.create"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
+local hdf5 = require "dnnlua.io.hdf5"
 local log = require "dnnlua.interop.caffe.log"
+local message = require "dnnlua.util.protobuf.message"
 local parameters = require "dnnlua.interop.caffe.parameters"
 local rates = require "dnnlua.interop.caffe.job.rates"
 local state = require "dnnlua.tensor.state"
@@ -24,7 +26,7 @@ local OWN = {
   loss_scale = 1004,
   weights = 1005,
 }
-local OWN_VERSION = 1
+local OWN_VERSION, OWN_ARRAY = 1, "dnnlua"
 
 ---@class dnn.caffe.HistoryEntry
 ---@field shape dnn.Shape
@@ -77,19 +79,78 @@ local function checksum_of(path)
 end
 
 ---@param job dnn.caffe.Job
----@param model { path: string, checksum: integer } the weights
----@param write fun(bytes: string)
-local function write_state(job, model, write)
-  local iteration = job.optimizer.iteration
-  write(wire.field(STATE.iteration, iteration))
-  write(wire.field(STATE.learned_net, model.path))
-  for _, entry in ipairs(history_of(job)) do
-    local moment = entry.moment or create.zeros(entry.shape, { device = "cpu" })
-    write(wire.field(STATE.history, blobs.encode(moment)))
+---@return dnn.Tensor[]
+local function moments_of(job)
+  local moments = {}
+  for i, entry in ipairs(history_of(job)) do
+    moments[i] = entry.moment or create.zeros(entry.shape, { device = "cpu" })
   end
-  write(wire.field(STATE.current_step, rates.drops(job.plan.solver, job.start, iteration - 1)))
-  write(wire.field(OWN.weights, model.checksum))
-  write_own_fields(job, write)
+  return moments
+end
+
+---@param job dnn.caffe.Job
+---@return integer
+local function current_step(job)
+  return rates.drops(job.plan.solver, job.start, job.optimizer.iteration - 1)
+end
+
+---@param job dnn.caffe.Job
+---@param model { path: string, checksum: integer } the weights
+---@param path string
+local function write_state(job, model, path)
+  files.write(path, function(write)
+    write(wire.field(STATE.iteration, job.optimizer.iteration))
+    write(wire.field(STATE.learned_net, model.path))
+    for _, moment in ipairs(moments_of(job)) do
+      write(wire.field(STATE.history, blobs.encode(moment)))
+    end
+    write(wire.field(STATE.current_step, current_step(job)))
+    write(wire.field(OWN.weights, model.checksum))
+    write_own_fields(job, write)
+  end)
+end
+
+---The fields that Caffe does not save are the bytes of one more array, encoded as ever.
+---@param job dnn.caffe.Job
+---@param model { path: string, checksum: integer }
+---@param path string
+local function write_hdf5_state(job, model, path)
+  local own = { wire.field(OWN.weights, model.checksum) }
+  write_own_fields(job, function(bytes) own[#own + 1] = bytes end)
+  local encoded = table.concat(own)
+  hdf5.write(path, function(put)
+    put("iter", core.from_numbers("i32", { 1 }, { job.optimizer.iteration }))
+    put("learned_net", model.path)
+    put("current_step", core.from_numbers("i32", { 1 }, { current_step(job) }))
+    for i, moment in ipairs(moments_of(job)) do
+      put("history/" .. i - 1, moment)
+    end
+    put(OWN_ARRAY, core.from_bytes("u8", { #encoded }, encoded))
+  end)
+end
+
+---Whether a job's snapshots are HDF5. If they cannot be, it is better to save them otherwise.
+---@param job dnn.caffe.Job
+---@return boolean
+function snapshot.uses_hdf5(job)
+  local solver, net, is_taken = job.plan.solver, job.train.net, {}
+  if solver.snapshot_format ~= "HDF5" then return false end
+  local obstacle = hdf5.obstacle()
+  for _, step in ipairs(net.graph.steps) do
+    local name = parameters.of(net[step.key])[1] and step.layer.name
+    if name and (is_taken[name] or name:find "/" or name:find "^%.?$") then
+      obstacle = obstacle
+        or ('Caffe cannot keep the layer "%s" under that name in HDF5'):format(name)
+    end
+    if name then is_taken[name] = true end
+  end
+  if not obstacle then return true end
+  log.warn(
+    "%s: snapshots will be BINARYPROTO: %s",
+    message.place(solver, "snapshot_format"),
+    obstacle
+  )
+  return false
 end
 
 ---@param job dnn.caffe.Job
@@ -97,15 +158,20 @@ end
 ---@return dnn.PendingFile solverstate
 function snapshot.files(job)
   local stem = ("%s_iter_%d"):format(job.plan.prefix, job.optimizer.iteration)
-  local model, solver = { path = stem .. ".caffemodel" }, { path = stem .. ".solverstate" }
+  local ending, format, write = "", "binary proto", write_state
+  if job.uses_hdf5 then
+    ending, format, write = ".h5", "HDF5", write_hdf5_state
+  end
+  local model = { path = stem .. ".caffemodel" .. ending }
+  local solver = { path = stem .. ".solverstate" .. ending }
   function model.save(draft)
-    log.info("Snapshotting to binary proto file %s", model.path)
-    weights.save(job.train.net, draft)
+    log.info("Snapshotting to %s file %s", format, model.path)
+    weights.save(job.train.net, draft, job.uses_hdf5)
     model.checksum = checksum_of(draft)
   end
   function solver.save(draft)
-    log.info("Snapshotting solver state to binary proto file %s", solver.path)
-    files.write(draft, function(write) write_state(job, model, write) end)
+    log.info("Snapshotting solver state to %s file %s", format, solver.path)
+    write(job, model, draft)
   end
   return model, solver
 end
@@ -113,7 +179,8 @@ end
 ---@class dnn.caffe.SolverState: dnn.caffe.Start
 ---@field path string
 ---@field weights string
----@field fields dnn.proto.Fields
+---@field history dnn.Tensor[]
+---@field fields dnn.proto.Fields among them, those that Caffe does not save
 
 ---The weights beside the state come first, so that a copy of a job does not use the original's, and
 ---a pair that has been renamed does not use a later job's.
@@ -122,7 +189,9 @@ end
 ---@return string
 local function find_weights(path, written)
   local beside = files.parent(path) .. "/" .. written:match "[^/]*$"
-  for _, candidate in ipairs { path:gsub("%.%w+$", ".caffemodel"), beside, written } do
+  local stem, ending = path:match "^(.*)%.%w+(%.h5)$"
+  local twin = stem and stem .. ".caffemodel" .. ending or path:gsub("%.%w+$", ".caffemodel")
+  for _, candidate in ipairs { twin, beside, written } do
     if candidate ~= path and files.kind(candidate) == "file" then return candidate end
   end
   errors.raise('%s needs its weights, "%s"; put that file beside it', path, written)
@@ -130,46 +199,84 @@ local function find_weights(path, written)
 end
 
 ---@param path string
+local function refuse_weights(path)
+  local problem = "%s is a weights file; give --snapshot its .solverstate to resume, "
+    .. "or give it as --weights to start a new run"
+  errors.raise(problem, path)
+end
+
+---@param path string
+---@return dnn.caffe.SolverState saved with its weights' path as it was written
+local function read_state(path)
+  local fields, history = wire.decode(blobs.read_file(path), path), {}
+  if not blobs.is_solverstate(fields) then refuse_weights(path) end
+  errors.refuse_later(path, wire.integers(fields[OWN.version], path)[1], OWN_VERSION)
+  for i, bytes in ipairs(fields[STATE.history]) do
+    history[i] = blobs.decode(bytes, path)
+  end
+  fields[STATE.history] = nil
+  return {
+    path = path,
+    fields = fields,
+    history = history,
+    iteration = fields[STATE.iteration][1],
+    current_step = wire.integers(fields[STATE.current_step], path)[1] or 0,
+    weights = tostring(fields[STATE.learned_net][1]),
+  }
+end
+
+---@param path string
+---@return dnn.caffe.SolverState saved likewise
+local function read_hdf5_state(path)
+  local file <close>, history = hdf5.open(path), {}
+  if not file:has "iter" then refuse_weights(path) end
+  local fields =
+    wire.decode(file:has(OWN_ARRAY) and file:read(OWN_ARRAY, "u8"):tobytes() or "", path)
+  errors.refuse_later(path, wire.integers(fields[OWN.version], path)[1], OWN_VERSION)
+  while file:has("history/" .. #history) do
+    history[#history + 1] = file:read("history/" .. #history, "f32")
+  end
+  return {
+    path = path,
+    fields = fields,
+    history = history,
+    iteration = file:elements("iter", "i32")[1]:item(),
+    current_step = file:elements("current_step", "i32")[1]:item(),
+    weights = file:text "learned_net",
+  }
+end
+
+---@param path string
 ---@return dnn.caffe.SolverState
 function snapshot.read(path)
-  -- A script that asked for HDF5 snapshots goes on to name them so.
+  -- A script that asked for HDF5 snapshots goes on to name them so, even if they could not be.
   if not files.kind(path) and files.kind((path:gsub("%.h5$", ""))) then path = path:sub(1, -4) end
-  local fields = wire.decode(blobs.read_file(path), path)
-  if not blobs.is_solverstate(fields) then
-    local problem = "%s is a weights file; give --snapshot its .solverstate to resume, "
-      .. "or give it as --weights to start a new run"
-    errors.raise(problem, path)
-  end
-  errors.refuse_later(path, wire.integers(fields[OWN.version], path)[1], OWN_VERSION)
+  local saved = (hdf5.recognises(path) and read_hdf5_state or read_state)(path)
+  local fields = saved.fields
   if fields[OWN.version][1] and not fields[OWN.updates][1] then
     errors.raise("%s is cut off; copy it again", path)
   end
-  local found = find_weights(path, tostring(fields[STATE.learned_net][1]))
+  local found = find_weights(path, saved.weights)
   local checksum = wire.integers(fields[OWN.weights], path)[1]
   if checksum and checksum ~= checksum_of(found) then
     local problem = "%s is not the weights that %s was saved with; put those beside it, or give "
       .. "these as --weights to start a new run"
     errors.raise(problem, found, path)
   end
-  return {
-    path = path,
-    fields = fields,
-    iteration = fields[STATE.iteration][1],
-    current_step = wire.integers(fields[STATE.current_step], path)[1] or 0,
-    weights = found,
-  }
+  saved.weights = found
+  return saved
 end
 
 ---@param job dnn.caffe.Job
 ---@param saved dnn.caffe.SolverState
 local function restore_history(job, saved)
-  local entries, stored = history_of(job), saved.fields[STATE.history]
+  local entries, stored = history_of(job), saved.history
   local advice = "it is from another net or solver type, so start from its --weights instead"
   if #stored ~= #entries then
     errors.raise("%s has %d history blobs, not %d; %s", saved.path, #stored, #entries, advice)
   end
   for i, entry in ipairs(entries) do
-    local blob = blobs.decode(stored[i], saved.path)
+    local blob = stored[i]
     if entry.moment and blob:numel() ~= entry.moment:numel() then
       local found, wanted = log.shape(blob.shape), log.shape(entry.shape)
       errors.raise("%s has a history blob of %s, not %s; %s", saved.path, found, wanted, advice)
@@ -186,6 +293,7 @@ function snapshot.restore(job, saved)
   log.info("Restoring previous solver status from %s", path)
   weights.load(net, { saved.weights })
   restore_history(job, saved)
+  saved.history = {}
   local status = { steps = numbers("updates")[1], loss_scale = numbers("loss_scale")[1] }
   job.optimizer:resume(saved.iteration, status)
   for i, pass in ipairs { job.train, table.unpack(job.tests) } do

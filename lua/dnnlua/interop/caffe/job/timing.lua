@@ -28,7 +28,7 @@ end
 return function(definition, dialect, iterations)
   local pass = Pass.new(definition, { dialect = dialect })
   health.summarize(pass, dialect)
-  local net, raw, settings = pass.net, pass:next_batch(), { precision = pass.precision }
+  local net, raw, settings = pass.net, pass:next_batch(), pass:compile_options()
   local function outputs(batch) return { net(table.unpack(pass:prepare(batch))) } end
   local forward = compile(outputs, settings)
   local both = compile(function(batch)

@@ -11,15 +11,26 @@ local transform = {}
 
 local given = message.given
 
-local MOVED_FIELDS = { "scale", "mirror", "crop_size", "mean_file" }
+local MOVED_FIELDS = { "scale", "mirror", "crop_size", "mean_file", "crop_height", "crop_width" }
 local RANGES = { "img_rand_resize", "rand_resize_ratio", "vertical_stretch", "horizontal_stretch" }
 
----The block of a Data or ImageData layer that names its source.
+local BLOCKS = {
+  Data = "data_param",
+  ImageData = "image_data_param",
+  ImageSegData = "image_data_param",
+  ImageLabelmapData = "image_data_param",
+  DenseImageData = "dense_image_data_param",
+  WindowData = "window_data_param",
+}
+
+---@param layer dnn.proto.Message
+---@return boolean
+function transform.reads_images(layer) return BLOCKS[layer.type] ~= nil end
+
+---The block of a layer of images that names its source.
 ---@param layer dnn.proto.Message
 ---@return dnn.proto.Message
-function transform.source_of(layer)
-  return layer.type == "ImageData" and layer.image_data_param or layer.data_param
-end
+function transform.source_of(layer) return layer[BLOCKS[layer.type] or "data_param"] end
 
 ---A layer's transform_param, with the fields that V1 kept beside the source.
 ---@param layer dnn.proto.Message
@@ -29,7 +40,9 @@ function transform.of(layer)
   for _, name in ipairs(MOVED_FIELDS) do
     if given(source, name) ~= nil then message.adopt(param, source, name) end
   end
-  if param.mean_file and #param.mean_value > 0 then
+  if param.scale_factors[1] and layer.type ~= "ImageSegData" then
+    message.reject(param, "scale_factors", "scale_factors is for ImageSegData; delete it")
+  elseif param.mean_file and #param.mean_value > 0 then
     message.reject(param, "mean_value", "give mean_file or mean_value, not both")
   end
   return param
@@ -39,6 +52,9 @@ end
 ---@return integer[]? size { height, width }
 function transform.crop(param)
   if param.crop_h > 0 and param.crop_w > 0 then return { param.crop_h, param.crop_w } end
+  if param.crop_height > 0 and param.crop_width > 0 then
+    return { param.crop_height, param.crop_width }
+  end
   return param.crop_size > 0 and { param.crop_size, param.crop_size } or nil
 end
 

@@ -30,13 +30,28 @@ function geometry.pair(param, name, prefix, default)
   if (height or width) and #given > 0 then
     message.reject(param, name, "give either %s, or %s_h and %s_w", name, prefix, prefix)
   elseif #given > 2 then
-    message.reject(param, name, "only 2-D windows are supported; give %s once or twice", name)
+    message.reject(
+      param,
+      name,
+      "the bottom has two axes to slide along; give %s once or twice",
+      name
+    )
   end
   height, width = height or given[1] or default, width or given[2] or given[1] or default
   if not (height and width) then
     message.reject(param, nil, "%s is missing; give it, or %s_h and %s_w", name, prefix, prefix)
   end
   return height == width and height or { height, width }
+end
+
+---@param param dnn.proto.Message a convolution's
+---@return { stride: dnn.Pair, pad: dnn.Pair, dilation: dnn.Pair }
+function geometry.steps(param)
+  return {
+    stride = geometry.pair(param, "stride", "stride", 1),
+    pad = geometry.pair(param, "pad", "pad", 0),
+    dilation = geometry.pair(param, "dilation", "dilation", 1),
+  }
 end
 
 ---The shape of each top, from a list of one in all or one for each.

@@ -1,4 +1,4 @@
--- Layers without bottoms. Those that read data are opened by caffe/sources.lua.
+-- Layers without bottoms. Those that read data are opened by job/sources.
 local create = require "dnnlua.ops.create"
 local fill = require "dnnlua.interop.caffe.fill"
 local geometry = require "dnnlua.interop.caffe.layers.geometry"
@@ -22,6 +22,10 @@ local TRANSFORM = options.merge(OLD_TRANSFORM, {
   mean_value = list(message.number()),
   force_color = false,
   force_gray = false,
+
+  scale_factors = list(message.number()),
+  crop_height = whole(0),
+  crop_width = whole(0),
 
   crop_h = whole(0),
   crop_w = whole(0),
@@ -84,12 +88,53 @@ types.ImageData = {
       short_side = whole(0),
       is_color = true,
       dataset_share_per_node = message.refused "it is for several machines; delete it",
+      label_type = schema.enum("IMAGE", { "NONE", "IMAGE", "PIXEL" }),
+      ignore_label = message.integer(255),
     }),
   },
 }
 
-types.Input =
-  { bottoms = 0, is_input = true, fields = { input_param = { shape = list(schema.SHAPE) } } }
+---@param block string
+---@param fields dnn.proto.Schema
+---@return dnn.caffe.LayerType
+local function input(block, fields)
+  return { bottoms = 0, is_input = true, fields = { [block] = fields } }
+end
+
+types.ImageSegData, types.ImageLabelmapData = types.ImageData, types.ImageData
+
+types.DenseImageData = input(
+  "dense_image_data_param",
+  options.merge(
+    types.ImageData.fields.image_data_param,
+    { crop_height = whole(0), crop_width = whole(0) }
+  )
+)
+
+types.HDF5Data =
+  input("hdf5_data_param", { source = message.text(), batch_size = count(), shuffle = false })
+
+types.WindowData = input(
+  "window_data_param",
+  options.merge(OLD_TRANSFORM, {
+    source = message.text(),
+    root_folder = "",
+    batch_size = count(),
+    fg_threshold = 0.5,
+    bg_threshold = 0.5,
+    fg_fraction = 0.25,
+    context_pad = whole(0),
+    crop_mode = "warp",
+    cache_images = false,
+  })
+)
+
+types.MemoryData = input(
+  "memory_data_param",
+  { batch_size = count(), channels = count(), height = count(), width = count() }
+)
+
+types.Input = input("input_param", { shape = list(schema.SHAPE) })
 
 ---@param layer dnn.proto.Message
 ---@return dnn.Shape[]

@@ -1,86 +1,29 @@
--- Losses and accuracy. Labels are the numbers of the data's files, so they count from 0.
+-- Caffe's own losses.
+local blobs = require "dnnlua.interop.caffe.blobs"
 local create = require "dnnlua.ops.create"
 local errors = require "dnnlua.util.errors"
 local geometry = require "dnnlua.interop.caffe.layers.geometry"
-local log = require "dnnlua.interop.caffe.log"
 local message = require "dnnlua.util.protobuf.message"
 local ops = require "dnnlua.ops"
+local paths = require "dnnlua.interop.caffe.read.paths"
 local schema = require "dnnlua.interop.caffe.schema"
+local scoring = require "dnnlua.interop.caffe.layers.scoring"
 local shapes = require "dnnlua.graph.shape"
+
+local by_class, classes_of, counted = scoring.by_class, scoring.classes_of, scoring.counted
+local normalized, shaped, with_gradient = scoring.normalized, scoring.shaped, scoring.with_gradient
 
 ---@type table<string, dnn.caffe.LayerType>
 local types = {}
-
-local KEEP = { keep_dims = true }
 
 local LOSS = {
   ignore_label = message.integer(),
   normalization = schema.enum(nil, { "FULL", "VALID", "BATCH_SIZE", "NONE" }),
   normalize = message.flag(),
   label_smoothing = 0,
+  weight_by_label_freqs = false, -- with the next, SegNet's
+  class_weighting = message.list(message.number()),
 }
-
--- Caffe keeps a probability above the smallest normal float.
-local LARGEST_LOSS = 126 * math.log(2)
-
----@param x dnn.Tensor
----@param shape dnn.Shape
----@return dnn.Tensor x in that shape, as f32
-local function shaped(x, shape)
-  if x:numel() ~= shapes.count(shape) then
-    local problem = "needs %d numbers in its second bottom and got %s"
-    errors.reject("a loss", problem, shapes.count(shape), log.shape(x.shape))
-  end
-  return x:to("f32"):reshape(shape)
-end
-
----Puts the classes in dimension 2, and gives the labels the same shape but for one class.
----@param x dnn.Tensor
----@param labels dnn.Tensor
----@param dim integer of the classes
----@return dnn.Tensor scores, dnn.Tensor labels
-local function by_class(x, labels, dim)
-  local shape = x.shape
-  if dim ~= 2 then x = x:reshape(shapes.count(shape, 1, dim - 1), shape[dim], -1) end
-  return x, shaped(labels, shapes.with(x.shape, 2, 1)):detach()
-end
-
----Each score's class, shaped to broadcast.
----@param scores dnn.Tensor
----@return dnn.Tensor
-local function classes_of(scores)
-  local shape = shapes.with(shapes.filled(scores:dim(), 1), 2, -1)
-  return create.range(0, scores:size(2) - 1, 1, { device = scores.device }):reshape(shape)
-end
-
----1 where a label counts, and 0 where it is ignored.
----@param labels dnn.Tensor
----@param ignored? integer
----@return dnn.Tensor
-local function counted(labels, ignored)
-  if ignored then return labels:ne(ignored):to "f32" end
-  return create.ones(labels.shape, { device = labels.device })
-end
-
----@param sum dnn.Tensor
----@param labels dnn.Tensor
----@param param dnn.proto.Message
----@param default string
----@return dnn.Tensor
-local function normalized(sum, labels, param, default)
-  local old = param.normalize ~= nil and (param.normalize and "VALID" or "BATCH_SIZE")
-  local mode = param.normalization or old or default
-  if mode == "VALID" and param.ignore_label then
-    return sum / counted(labels, param.ignore_label):sum():maximum(1)
-  end
-  return sum / (mode == "NONE" and 1 or mode == "BATCH_SIZE" and #labels or labels:numel())
-end
-
----The numbers of `value` with the gradient of `slope`.
----@param value dnn.Tensor
----@param slope dnn.Tensor
----@return dnn.Tensor
-local function with_gradient(value, slope) return value:detach() + (slope - slope:detach()) end
 
 ---What NVCaffe's label smoothing adds to the gradient. It leaves the loss's value alone.
 ---@param scores dnn.Tensor
@@ -92,19 +35,71 @@ local function smoothing(scores, labels, param)
   return (scores * shares * counted(labels, param.ignore_label)):sum() * param.label_smoothing
 end
 
+---@param scores dnn.Tensor
+---@param labels dnn.Tensor
+---@param param dnn.proto.Message
+---@return dnn.Tensor weights of the labels' classes
+local function class_weights(scores, labels, param)
+  local classes = classes_of(scores)
+  if #param.class_weighting ~= scores:size(2) then
+    message.reject(
+      param,
+      "class_weighting",
+      "give one class_weighting for each of %d classes",
+      scores:size(2)
+    )
+  end
+  local weights =
+    create.tensor(param.class_weighting, { device = scores.device }):reshape(classes.shape)
+  return classes:eq(labels):where(weights, 0):sum(2, { keep_dims = true })
+end
+
 types.SoftmaxWithLoss = {
   fields = { loss_param = LOSS },
   bottoms = 2,
   is_loss = true,
   build = function(layer, shape)
     local param, dim = layer.loss_param, geometry.dim(layer.softmax_param, shape)
-    local settings = { zero_based = true, ignore = param.ignore_label, reduction = "none" }
     return function(x, label)
       local scores, labels = by_class(x, label, dim)
-      local losses = ops.cross_entropy(scores, labels:squeeze(2), settings)
+      local losses = scoring.softmax_losses(layer, scores, labels)
+      local capped = losses:clamp(nil, scoring.LARGEST_LOSS)
+      if param.weight_by_label_freqs then
+        local weights = class_weights(scores, labels, param)
+        losses, capped = losses * weights, capped * weights
+      end
       local slope = losses:sum()
       if param.label_smoothing > 0 then slope = slope + smoothing(scores, labels, param) end
-      local sum = with_gradient(losses:clamp(nil, LARGEST_LOSS):sum(), slope)
+      local sum = with_gradient(capped:sum(), slope)
+      return normalized(sum, labels, param, "VALID"), layer.top[2] and x:softmax(dim):detach()
+    end
+  end,
+}
+
+types.InfogainLoss = {
+  fields = { infogain_loss_param = { source = message.text(), axis = message.integer(1) } },
+  bottoms = { 2, 3 },
+  is_loss = true,
+  build = function(layer, shape, _, given)
+    local own, param = layer.infogain_loss_param, layer.loss_param
+    local dim = geometry.dim(own, shape)
+    local classes, path = shape[dim], not given and paths.find(own, "source")
+    local stored = path and blobs.decode(blobs.read_file(path), path)
+    if shapes.count(given or stored.shape) ~= classes * classes then
+      errors.raise("its matrix must be %dx%d, as there are so many classes", classes, classes)
+    end
+    local numbers = stored and stored:flatten():totable() -- a tensor would be tied to one device
+    return function(x, label, matrix)
+      local scores, labels = by_class(x:to "f32", label, dim)
+      local rows = scoring.checked(layer, labels, classes, param.ignore_label):flatten() + 1
+      matrix = (matrix or create.tensor(numbers, { device = x.device }))
+        :detach()
+        :to("f32")
+        :reshape(classes, classes)
+      local gains = matrix:index_select(1, rows, { checked = false }):reshape(#scores, -1, classes)
+      gains = gains:transpose(2, 3):reshape(scores.shape) * counted(labels, param.ignore_label)
+      local logs = scores:log_softmax(2)
+      local sum = -(gains * with_gradient(logs:maximum(math.log(1e-20)), logs)):sum()
       return normalized(sum, labels, param, "VALID"), layer.top[2] and x:softmax(dim):detach()
     end
   end,
@@ -113,14 +108,27 @@ types.SoftmaxWithLoss = {
 types.MultinomialLogisticLoss = {
   bottoms = 2,
   is_loss = true,
-  build = function()
+  build = function(layer)
     return function(x, label)
       local chances, labels = by_class(x:flatten(2), label, 2)
+      labels = scoring.checked(layer, labels, chances:size(2))
       local chance = classes_of(chances):eq(labels):where(chances, 0):sum(2)
       return -with_gradient(chance:maximum(1e-20), chance):log():mean()
     end
   end,
 }
+
+---HED's weights: in each image, the edges count by the share of the rest, and the rest by theirs.
+---@param target dnn.Tensor
+---@return dnn.Tensor
+local function balance(target)
+  local edges, rest =
+    target:eq(1):to("f32"):reshape(#target, -1), target:eq(0):to("f32"):reshape(#target, -1)
+  local edge_count, rest_count =
+    edges:sum(2, { keep_dims = true }), rest:sum(2, { keep_dims = true })
+  local weights = (edges * rest_count + rest * edge_count) / (edge_count + rest_count):maximum(1)
+  return weights:reshape(target.shape)
+end
 
 types.SigmoidCrossEntropyLoss = {
   bottoms = 2,
@@ -130,6 +138,7 @@ types.SigmoidCrossEntropyLoss = {
     return function(x, target)
       target = shaped(target, x.shape):detach()
       local losses = ops.binary_cross_entropy(x, target, { reduction = "none" })
+      if layer.balances_classes then losses = losses * balance(target) end
       local sum = (losses * counted(target, param.ignore_label)):sum()
       return normalized(sum, target, param, "BATCH_SIZE")
     end
@@ -174,40 +183,6 @@ types.ContrastiveLoss = {
         apart = with_gradient(short * short, -squared * short / (distance + 1e-4))
       end
       return shaped(similar, { #a }):abs():ge(1):where(squared, apart):sum() / (2 * #a)
-    end
-  end,
-}
-
-types.Accuracy = {
-  fields = {
-    accuracy_param = {
-      top_k = message.count(1),
-      axis = message.integer(1),
-      ignore_label = message.integer(),
-    },
-  },
-  bottoms = 2,
-  build = function(layer, shape)
-    local param = layer.accuracy_param
-    local dim = geometry.dim(param, shape)
-    if param.top_k > shape[dim] then
-      local problem = "top_k is %d, but there are %d classes"
-      message.reject(param, "top_k", problem, param.top_k, shape[dim])
-    end
-    return function(x, label)
-      local scores, labels = by_class(x:detach():to "f32", label, dim)
-      local classes, counts = classes_of(scores), counted(labels, param.ignore_label)
-      local is_label = classes:eq(labels):to "f32"
-      local own = is_label:where(scores, -math.huge):max(2, KEEP)
-      -- In a tie the higher class wins, and NaN beats everything. The label is not compared with
-      -- itself, since a fused kernel may hold its score more exactly than `own` does.
-      local is_behind = classes:gt(labels):where(scores:lt(own), scores:le(own))
-      local ahead = is_behind:where(0, 1 - is_label):sum(2, KEEP)
-      local right = ahead:lt(param.top_k):to "f32" * counts
-      local accuracy = right:sum() / counts:sum():maximum(1)
-      if not layer.top[2] then return accuracy end
-      local others = { 1, table.unpack(shapes.dims(3, scores:dim())) }
-      return accuracy, (is_label * right):sum(others) / (is_label * counts):sum(others):maximum(1)
     end
   end,
 }

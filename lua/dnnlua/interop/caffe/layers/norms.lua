@@ -1,17 +1,15 @@
--- Normalisation and pooling.
+-- Layers that normalise.
 local create = require "dnnlua.ops.create"
 local errors = require "dnnlua.util.errors"
 local fill = require "dnnlua.interop.caffe.fill"
-local geometry = require "dnnlua.interop.caffe.layers.geometry"
 local log = require "dnnlua.interop.caffe.log"
 local message = require "dnnlua.util.protobuf.message"
 local nn = require "dnnlua.nn"
 local ops = require "dnnlua.ops"
-local options = require "dnnlua.util.options"
 local schema = require "dnnlua.interop.caffe.schema"
 local shapes = require "dnnlua.graph.shape"
 
-local count, given, whole = message.count, message.given, message.whole
+local count, given = message.count, message.given
 
 ---@type table<string, dnn.caffe.LayerType>
 local types = {}
@@ -148,70 +146,105 @@ types.MVN = {
   end,
 }
 
----@param method "MAX"|"AVE"
----@return fun(x: dnn.Tensor): dnn.Tensor
-local function global_pool(method)
-  return function(x) return ops[method == "MAX" and "global_max_pool" or "global_avg_pool"](x) end
-end
-
----Without padding, Caffe keeps a last window that starts outside the image, and fills it with
-----FLT_MAX or NaN. The engine leaves it out, which changes the shape.
----@param layer dnn.proto.Message
----@param shape dnn.Shape
----@param size integer|integer[]
----@param settings table
-local function warn_of_empty_window(layer, shape, size, settings)
-  local sizes, strides = options.pair(size), options.pair(settings.stride)
-  if not settings.ceil or settings.pad ~= 0 then return end
-  for axis = 1, 2 do
-    local length, stride = shape[axis + 2], strides[axis]
-    if -((sizes[axis] - length) // stride) * stride >= length then
-      local note = '%s: the last window of layer "%s" lies outside the image, and is left out'
-      return log.warn(note, message.place(layer), layer.name)
+local Normalize = nn.define("Normalize", {
+  init = function(self, param, channels)
+    self.across_spatial, self.eps = param.across_spatial, param.eps
+    if not channels then return end
+    self.weight = create.parameter(create.ones(param.channel_shared and {} or { channels }))
+    if given(param, "scale_filler") then fill.blob(self.weight, param.scale_filler) end
+  end,
+  forward = function(self, x)
+    local wide = x:to "f32" -- the squares overflow fp16
+    local dims = shapes.dims(2, self.across_spatial and x:dim() or 2)
+    local y = wide / ((wide * wide):sum(dims, KEEP) + self.eps):sqrt()
+    if self.weight then
+      y = y * self.weight:reshape(shapes.with(shapes.filled(x:dim(), 1), 2, -1))
     end
-  end
-end
+    return y:to(x.dtype)
+  end,
+})
 
-types.Pooling = {
+-- With a norm_param it is SSD's, which learns a scale. That of the forks for faces has no blob.
+types.Normalize = {
   fields = {
-    pooling_param = {
-      pool = schema.enum("MAX", { "MAX", "AVE" }),
-      kernel_size = count(),
-      kernel_h = count(),
-      kernel_w = count(),
-      stride = count(),
-      stride_h = count(),
-      stride_w = count(),
-      pad = whole(),
-      pad_h = whole(),
-      pad_w = whole(),
-      global_pooling = false,
-      round_mode = schema.enum("CEIL", { "CEIL", "FLOOR" }),
-      ceil_mode = true,
-      torch_pooling = false, -- NVCaffe reads it and does nothing
+    norm_param = {
+      across_spatial = true,
+      channel_shared = true,
+      scale_filler = schema.FILLER,
+      eps = 1e-10,
+    },
+  },
+  build = function(layer, shape)
+    return Normalize(layer.norm_param, given(layer, "norm_param") and shape[2])
+  end,
+}
+
+---SegNet's has a scale and a shift, and takes the batch's statistics in tests too. PSPNet's also
+---keeps running ones.
+local BN = nn.define("BN", {
+  init = function(self, param, channels, is_segnet)
+    local function blob(filler)
+      return fill.blob(create.parameter(create.zeros(1, channels, 1, 1)), filler)
+    end
+    self.weight = blob(is_segnet and param.scale_filler or param.slope_filler)
+    self.bias = blob(is_segnet and param.shift_filler or param.bias_filler)
+    self.only_scales = param.bn_mode == "INFERENCE"
+    self.eps, self.keep, self.is_fixed =
+      is_segnet and 1e-9 or param.eps, param.momentum, param.frozen
+    if is_segnet then return end
+    self.running_mean = create.zeros(1, channels, 1, 1)
+    self.running_var = create.full({ 1, channels, 1, 1 }, param.frozen and 1 or 0)
+    self._batch_mean, self._batch_var = create.zeros(channels), create.zeros(channels)
+  end,
+  forward = function(self, x)
+    local weight, bias, settings = self.weight:flatten(), self.bias:flatten(), { eps = self.eps }
+    if self.only_scales then
+      local shape = shapes.with(shapes.filled(x:dim(), 1), 2, -1)
+      return (x * weight:reshape(shape) + bias:reshape(shape)):to(x.dtype)
+    end
+    if not self.running_mean then return ops.batch_norm(x, weight, bias, settings) end
+    if self.is_fixed or not self.training then
+      settings.training = false
+      settings.running_mean, settings.running_var =
+        self.running_mean:flatten(), self.running_var:flatten()
+      return ops.batch_norm(x, weight, bias, settings)
+    end
+    settings.running_mean, settings.running_var, settings.momentum =
+      self._batch_mean, self._batch_var, 1
+    local y = ops.batch_norm(x, weight, bias, settings)
+    local biased = self._batch_var * (1 - x:size(2) / x:numel())
+    self.running_mean
+      :mul_(self.keep)
+      :add_((self._batch_mean * (1 - self.keep)):reshape(1, -1, 1, 1))
+    self.running_var:mul_(self.keep):add_((biased * (1 - self.keep)):reshape(1, -1, 1, 1))
+    return y
+  end,
+})
+
+types.BN = {
+  fields = {
+    bn_param = {
+      scale_filler = schema.FILLER,
+      shift_filler = schema.FILLER,
+      bn_mode = schema.enum("LEARN", { "LEARN", "INFERENCE" }),
+      slope_filler = schema.FILLER,
+      bias_filler = schema.FILLER,
+      momentum = 0.9,
+      eps = 1e-5,
+      frozen = false,
       engine = schema.ENGINE,
     },
   },
   build = function(layer, shape)
-    local param = layer.pooling_param
-    local settings = {
-      stride = geometry.pair(param, "stride", "stride", 1),
-      pad = geometry.pair(param, "pad", "pad", 0),
-      ceil = param.round_mode == "CEIL" and param.ceil_mode,
-    }
-    if param.global_pooling then
-      if param.kernel_size or param.kernel_h or settings.pad ~= 0 or settings.stride ~= 1 then
-        message.reject(param, "global_pooling", "global_pooling takes no kernel, pad or stride")
-      end
-      return global_pool(param.pool)
+    local param, is_segnet = layer.bn_param, true
+    for _, name in ipairs { "slope_filler", "bias_filler", "momentum", "eps", "frozen" } do
+      if given(param, name) ~= nil then is_segnet = false end
     end
-    local size = geometry.pair(param, "kernel_size", "kernel")
-    if #shape == 4 then warn_of_empty_window(layer, shape, size, settings) end
-    return function(x)
-      local is_whole = shapes.equal(options.pair(size), { table.unpack(x.shape, 3) })
-      if is_whole and settings.pad == 0 then return global_pool(param.pool)(x) end
-      return ops[param.pool == "MAX" and "max_pool2d" or "avg_pool2d"](x, size, settings)
+    for i = 1, param.frozen and 2 or 0 do
+      layer.param = layer.param
+      layer.param[i] = message.new(schema.PARAM, { lr_mult = 0, decay_mult = 0 }, layer)
     end
+    return BN(param, shape[2], is_segnet)
   end,
 }
 

@@ -57,6 +57,15 @@ types.ReLU = unary(
   end
 )
 
+types.ReLU6 = unary(
+  "relu6_param",
+  { negative_slope = 0, engine = schema.ENGINE },
+  function(x, param)
+    if param.negative_slope == 0 then return x:relu6() end
+    return x:leaky_relu(param.negative_slope):clamp(nil, 6)
+  end
+)
+
 types.ELU = unary(
   "elu_param",
   { alpha = 1, lambda = 1 },
@@ -107,9 +116,17 @@ types.Softmax = unary(
 
 types.Dropout = {
   fields = {
-    dropout_param = { dropout_ratio = 0.5, engine = schema.ENGINE, random_seed = message.integer() },
+    dropout_param = {
+      dropout_ratio = 0.5,
+      engine = schema.ENGINE,
+      random_seed = message.integer(),
+      sample_weights_test = false, -- Bayesian SegNet drops in tests too
+    },
   },
-  build = function(layer) return nn.Dropout(layer.dropout_param.dropout_ratio) end,
+  build = function(layer)
+    if layer.dropout_param.sample_weights_test then layer.phase = "TRAIN" end
+    return nn.Dropout(layer.dropout_param.dropout_ratio)
+  end,
 }
 
 ---@type table<string, fun(a: dnn.Tensor, b: dnn.Tensor, is_second: boolean): dnn.Tensor>

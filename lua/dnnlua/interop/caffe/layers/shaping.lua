@@ -4,6 +4,8 @@ local errors = require "dnnlua.util.errors"
 local geometry = require "dnnlua.interop.caffe.layers.geometry"
 local log = require "dnnlua.interop.caffe.log"
 local message = require "dnnlua.util.protobuf.message"
+local ops = require "dnnlua.ops"
+local options = require "dnnlua.util.options"
 local rearrange = require "dnnlua.ops.rearrange"
 local schema = require "dnnlua.interop.caffe.schema"
 local shapes = require "dnnlua.graph.shape"
@@ -148,6 +150,43 @@ types.Crop = {
         x = x:slice(dim, offset + 1, offset + like:size(dim))
       end
       return x
+    end
+  end,
+}
+
+types.BatchReindex = {
+  bottoms = 2,
+  build = function()
+    return function(x, places) return x:index_select(1, places:detach():flatten():to "i32" + 1) end
+  end,
+}
+
+-- The last bottom says which samples of the others go on. If none does, there are no tops.
+types.Filter = {
+  bottoms = { 2, math.maxinteger },
+  eager = true,
+  build = function()
+    return function(...)
+      local tops = { ... }
+      local is_kept = table.remove(tops):detach():flatten():ne(0)
+      if is_kept:any():item() == 0 then return end
+      for i, x in ipairs(tops) do
+        tops[i] = x[is_kept]
+      end
+      return table.unpack(tops)
+    end
+  end,
+}
+
+types.Im2col = {
+  build = function(layer)
+    local param = layer.convolution_param
+    local size, settings = geometry.pair(param, "kernel_size", "kernel"), geometry.steps(param)
+    local span = (options.pair(size)[1] - 1) * options.pair(settings.dilation)[1] + 1
+    local pad, stride = options.pair(settings.pad)[1], options.pair(settings.stride)[1]
+    return function(x)
+      local columns = ops.unfold(x, size, settings)
+      return columns:reshape(#x, columns:size(2), (x:size(3) + 2 * pad - span) // stride + 1, -1)
     end
   end,
 }

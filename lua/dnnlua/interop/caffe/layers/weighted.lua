@@ -1,4 +1,5 @@
 -- Layers with learned blobs, other than batch norm.
+local ConvNd = require "dnnlua.interop.caffe.layers.conv_nd"
 local create = require "dnnlua.ops.create"
 local errors = require "dnnlua.util.errors"
 local fill = require "dnnlua.interop.caffe.fill"
@@ -79,18 +80,15 @@ end
 local function convolution(make, is_depthwise)
   local function build(layer, shape)
     local param = layer.convolution_param
-    if #shape ~= 4 or geometry.dim(param, shape) ~= 2 then
-      local problem = "only 2-D convolution on axis 1 is supported; the bottom is %s"
-      errors.raise(problem, log.shape(shape))
+    local dim = geometry.dim(param, shape)
+    local groups = is_depthwise and shape[dim] or param.group
+    if #shape ~= 4 or dim ~= 2 then
+      return filled(ConvNd(param, shape, groups, make == nn.ConvTranspose2d), param), apply_to_each
     end
     local size = geometry.pair(param, "kernel_size", "kernel")
-    local conv = make(shape[2], message.need(param, "num_output"), size, {
-      stride = geometry.pair(param, "stride", "stride", 1),
-      pad = geometry.pair(param, "pad", "pad", 0),
-      dilation = geometry.pair(param, "dilation", "dilation", 1),
-      groups = is_depthwise and shape[2] or param.group,
-      bias = param.bias_term,
-    })
+    local settings =
+      options.merge(geometry.steps(param), { groups = groups, bias = param.bias_term })
+    local conv = make(shape[2], message.need(param, "num_output"), size, settings)
     return filled(conv, param), apply_to_each
   end
   local fields = { convolution_param = CONVOLUTION }
@@ -127,6 +125,19 @@ types.InnerProduct = {
   end,
 }
 
+local Parameter = nn.define("Parameter", {
+  init = function(self, shape) self.weight = create.parameter(create.zeros(shape)) end,
+  forward = function(self) return self.weight:clone() end,
+})
+
+types.Parameter = {
+  fields = { parameter_param = { shape = schema.SHAPE } },
+  bottoms = 0,
+  build = function(layer)
+    return Parameter(geometry.top_shapes(layer, { layer.parameter_param.shape })[1])
+  end,
+}
+
 local Embed = nn.define("Embed", {
   init = function(self, param)
     local outputs = message.need(param, "num_output")
@@ -134,7 +145,7 @@ local Embed = nn.define("Embed", {
     self.bias = param.bias_term and create.parameter(create.zeros(outputs)) or nil
   end,
   forward = function(self, x)
-    local rows = self.weight:index_select(1, (x:flatten() + 1):to "i32")
+    local rows = self.weight:index_select(1, x:flatten():to "i32" + 1)
     if self.bias then rows = rows + self.bias end
     return rows:reshape(shapes.with(x.shape, x:dim() + 1, self.weight:size(2)))
   end,

@@ -1,4 +1,6 @@
 -- From a net's text to the layers of one phase, level and set of stages, in today's spelling.
+local errors = require "dnnlua.util.errors"
+local forks = require "dnnlua.interop.caffe.read.forks"
 local layers = require "dnnlua.interop.caffe.layers"
 local message = require "dnnlua.util.protobuf.message"
 local options = require "dnnlua.util.options"
@@ -31,8 +33,17 @@ local RENAMED = {
   LRN = "LRN",
   MVN = "MVN",
   RELU = "ReLU",
+  SPP = "SPP",
   SOFTMAX_LOSS = "SoftmaxWithLoss",
   TANH = "TanH",
+}
+
+local OUTLINE = {
+  name = "",
+  type = "",
+  bottom = schema.LAYER.bottom,
+  top = schema.LAYER.top,
+  python_param = schema.LAYER.python_param,
 }
 
 local V1_FIELDS = {
@@ -83,10 +94,34 @@ end
 
 ---The type is looked at first, since an unknown type explains its unknown fields.
 ---@param node dnn.proto.Node
----@return dnn.proto.Message
+---@return dnn.proto.Message layer only its outline, if its type is not known
 local function read_layer(node)
-  layers.find(message.read(node, { name = "", type = "" }, true))
-  return message.read(node, schema.LAYER)
+  local outline = message.read(node, OUTLINE, true)
+  if layers.is_known(outline) then return message.read(node, schema.LAYER) end
+  outline.own_blocks = {}
+  for _, field in ipairs(node.fields) do
+    if field.fields and schema.LAYER[field.name] == nil then
+      table.insert(outline.own_blocks, field)
+    end
+  end
+  return outline
+end
+
+---One error covers the layers of every phase, so that they can all be written in one go.
+---@param selected dnn.proto.Message[]
+---@param nodes dnn.proto.Node[]
+---@param read fun(node: dnn.proto.Node): dnn.proto.Message
+local function refuse_unknown(selected, nodes, read)
+  for _, first in ipairs(selected) do
+    if not layers.is_known(first) then
+      local missing = { first }
+      for _, node in ipairs(nodes) do
+        local is_sound, layer = errors.try(read, node)
+        if is_sound and not layers.is_known(layer) then missing[#missing + 1] = layer end
+      end
+      layers.refuse(missing)
+    end
+  end
 end
 
 ---@param word string
@@ -175,6 +210,8 @@ function definition.select(net, states)
     if is_selected(node, state) then selected[#selected + 1] = read(node) end
   end
   if #selected == 0 then message.reject(net, nil, "the net has no %s layers", state.phase) end
+  refuse_unknown(selected, nodes, read)
+  forks.adapt(selected, read == read_v1_layer)
   return { net = net, layers = selected, phase = state.phase }
 end
 

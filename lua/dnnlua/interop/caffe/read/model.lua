@@ -15,6 +15,7 @@ local options = require "dnnlua.util.options"
 local paths = require "dnnlua.interop.caffe.read.paths"
 local preprocessing = require "dnnlua.data.transform.preprocessing"
 local reading = require "dnnlua.interop.caffe.read.preprocessing"
+local scope = require "dnnlua.util.scope"
 local sources = require "dnnlua.interop.caffe.job.sources"
 local transform = require "dnnlua.interop.caffe.job.transform"
 local weights = require "dnnlua.interop.caffe.weights"
@@ -34,20 +35,47 @@ model.OPTIONS = {
 
 ---@param layer dnn.proto.Message
 ---@return boolean
-local function reads_data(layer) return layer.type == "Data" or layer.type == "ImageData" end
+local function reads_data(layer)
+  return layers.find(layer).is_input == true and layer.type ~= "Input"
+end
+
+---@param layer dnn.proto.Message
+---@return boolean
+local function is_score(layer)
+  return layers.find(layer).is_loss or layer.type:find "Accuracy$" ~= nil
+end
+
+---The blobs that the scored ones are made from. A data layer's other tops are labels.
+---@param all dnn.proto.Message[]
+---@return table<string, true>
+local function find_sources_of_scores(all)
+  local is_source = {}
+  for i = #all, 1, -1 do
+    local layer, leads_there = all[i], false
+    for _, name in ipairs(layer.top) do
+      leads_there = leads_there or is_source[name]
+    end
+    for j, name in ipairs(layer.bottom) do
+      if leads_there or j == 1 and is_score(layer) then is_source[name] = true end
+    end
+  end
+  return is_source
+end
 
 ---Leaves out whatever scores the net, and the inputs that only that needs.
 ---@param all dnn.proto.Message[]
 ---@return dnn.proto.Message[]
 local function for_inference(all)
   local kept, is_gone, is_read = {}, {}, {}
+  local is_source = find_sources_of_scores(all)
   for _, layer in ipairs(all) do
-    local goes = layers.find(layer).is_loss or layer.type == "Accuracy"
+    local goes = is_score(layer)
     for _, name in ipairs(layer.bottom) do
       goes = goes or is_gone[name]
     end
     for i, name in ipairs(layer.top) do
-      is_gone[name] = goes or reads_data(layer) and i > 1
+      local is_label = i > 1 and (transform.reads_images(layer) or not is_source[name])
+      is_gone[name] = goes or reads_data(layer) and is_label
     end
     for _, name in ipairs(goes and {} or layer.bottom) do
       is_read[name] = true
@@ -57,18 +85,38 @@ local function for_inference(all)
   for i = #kept, 1, -1 do
     local layer = kept[i]
     if reads_data(layer) then
-      layer.top, layer.loss_weight = { layer.top[1] }, {}
+      layer.all_tops, layer.top, layer.loss_weight = layer.top, {}, {}
+      for _, name in ipairs(layer.all_tops) do
+        if is_read[name] then table.insert(layer.top, name) end
+      end
+      if not layer.top[1] then table.remove(kept, i) end
     end
-    if reads_data(layer) and not is_read[layer.top[1]] then table.remove(kept, i) end
   end
   return kept
+end
+
+---@param layer dnn.proto.Message
+---@return dnn.Shape[] shapes of the tops that it has kept
+local function shapes_of_data(layer)
+  local kept, by_name, shapes = layer.top, {}, {}
+  local _ <close> = scope.set(layer, "top", layer.all_tops)
+  for i, shape in ipairs(sources.open(layer, "TEST", {}).shapes) do
+    by_name[layer.all_tops[i] or i] = shape
+  end
+  for i, name in ipairs(kept) do
+    shapes[i] = by_name[name]
+  end
+  return shapes
 end
 
 ---The data itself is not needed if the layer crops it.
 ---@param layer dnn.proto.Message
 ---@return dnn.Shape[]
 local function input_shapes(layer)
-  if not reads_data(layer) then return sources.declared_shapes(layer) end
+  if layer.type == "Input" or layer.type == "MemoryData" then
+    return sources.declared_shapes(layer)
+  end
+  if not transform.reads_images(layer) then return shapes_of_data(layer) end
   local param, changes = transform.source_of(layer), transform.of(layer)
   local crop = transform.crop(changes)
   if not crop or paths.search(message.need(param, "source"), paths.home(param)) then
@@ -157,7 +205,7 @@ function model.load(path, weights_path, settings)
   end
   if folder then
     add_job_files(net, folder)
-  elseif reads_data(selected.layers[1]) then
+  elseif transform.reads_images(selected.layers[1]) then
     net.preprocessing = reading.of_layer(net, selected.layers[1])
   else
     add_export_notes(net, path)

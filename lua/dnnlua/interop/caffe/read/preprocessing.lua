@@ -13,7 +13,8 @@ local reading = {}
 ---@return integer[]?
 local function stored_size(layer)
   local param = transform.source_of(layer)
-  if layer.type == "ImageData" then
+  if layer.type == "WindowData" then return transform.crop(transform.of(layer)) end
+  if layer.type ~= "Data" then
     return param.new_height > 0 and { param.new_height, param.new_width } or nil
   end
   local path = param.source and paths.search(param.source, paths.home(param))

@@ -36,10 +36,6 @@ local function note_idle_fields(solver)
       log.warn("%s: %s has no effect here", message.place(solver, name), name)
     end
   end
-  if solver.snapshot_format == "HDF5" then
-    local place = message.place(solver, "snapshot_format")
-    log.warn("%s: snapshots will be BINARYPROTO, since HDF5 is not supported", place)
-  end
   if (solver.solver_data_type or "FLOAT") ~= "FLOAT" then
     log.warn("%s: weights and history are always FLOAT", message.place(solver, "solver_data_type"))
   end

@@ -1,0 +1,380 @@
+"""Caffe's layers must train as Caffe trains them, and the forks' as their formulas do in PyTorch.
+
+Each case is a small net on HDF5 data. Both sides make three steps from the same weights, and must
+log the same losses and end at the same weights. Caffe is run by the Python that CAFFE_PYTHON names,
+or else by python3 if that can import it; without it, only the forks' layers are checked.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import h5py
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+CAFFE_PYTHON = os.environ.get("CAFFE_PYTHON", "python3")
+CAFFE_SCRIPT = """
+import caffe, sys
+solver = caffe.get_solver("solver.prototxt")
+(solver.restore if "solverstate" in sys.argv[1] else solver.net.copy_from)(sys.argv[1])
+solver.solve()
+"""
+STEPS, BATCH, RATE = 3, 4, 0.05
+ROWS = STEPS * BATCH
+
+Blobs = dict[str, Tensor]
+Formula = Callable[[Blobs, Blobs], Tensor]
+rng = np.random.default_rng(0)
+
+DATA = {
+    "x": rng.normal(size=(ROWS, 2, 7, 9)),
+    "line": rng.normal(size=(ROWS, 2, 9)),
+    "volume": rng.normal(size=(ROWS, 2, 5, 4, 6)),
+    "label": rng.integers(0, 3, ROWS) + 0.4,
+    "map": rng.integers(0, 4, (ROWS, 1, 7, 9)).astype("u1"),
+    "index": rng.integers(0, BATCH, ROWS),
+    "keep": np.array([1, 0, 1, 1, 0, 0, 1, 0, 0, 1, 0, 1.0]),
+    "goes_on": (rng.random((ROWS, 2)) < 0.7).astype("i2"),
+    "weight": rng.random((ROWS, 3)),
+}
+RANDOM = "{ type: 'gaussian' std: 0.3 }"
+FILLERS = f"weight_filler {RANDOM} bias_filler {RANDOM}"
+
+
+def layer(kind: str, bottoms: str, tops: str, fields: str = "") -> str:
+    ends = [f"bottom: '{name}'" for name in bottoms.split()]
+    ends += [f"top: '{name}'" for name in tops.split()]
+    name = tops.split()[0] if tops else "silence"
+    return f"layer {{ name: '{name}' type: '{kind}' {' '.join(ends)} {fields} }}\n"
+
+
+def conv(bottom: str, top: str, fields: str, kind: str = "Convolution") -> str:
+    return layer(kind, bottom, top, f"convolution_param {{ {fields} {FILLERS} }}")
+
+
+def product(bottom: str, top: str) -> str:
+    return layer("InnerProduct", bottom, top, f"inner_product_param {{ num_output: 3 {FILLERS} }}")
+
+
+def ending(bottom: str) -> str:
+    """A loss that tells all of a blob's elements apart."""
+    return (
+        layer("Scale", bottom, "end", f"scale_param {{ axis: 0 num_axes: -1 filler {RANDOM} }}")
+        + layer("TanH", "end", "bent")
+        + layer("Reduction", "bent", "loss", "loss_weight: 1")
+    )
+
+
+FEATURES = conv("x", "c", "num_output: 3 kernel_size: 3 pad: 1")
+SCORES = product("x", "s")
+ODD = "num_output: 4 group: 2 kernel_size: [2, 3, 2] stride: [2, 1, 2] pad: [1, 1, 0]"
+
+
+def recurrent(kind: str, bottoms: str, tops: str = "y", fields: str = "") -> str:
+    block = f"recurrent_param {{ num_output: 3 {fields} {FILLERS} }}"
+    return layer(kind, "line goes_on " + bottoms, tops, block) + ending("y")
+
+
+def dummy(top: str, shape: str) -> str:
+    block = f"dummy_data_param {{ shape {{ dim: [{shape}] }} data_filler {{ value: 0.5 }} }}"
+    return layer("DummyData", "", top, block)
+
+
+def mask(window: str) -> str:
+    pooling = layer("Pooling", "r", "y m", f"pooling_param {{ {window} engine: CAFFE }}")
+    product_of = layer("Eltwise", "y small", "z", "eltwise_param { operation: PROD }")
+    small = layer("Power", "m", "small", "power_param { scale: 0.02 shift: 0.1 }")
+    small = small.replace("top:", "propagate_down: false top:")
+    return FEATURES + layer("ReLU", "c", "r") + pooling + small + product_of + ending("z")
+
+
+STOCK = {
+    "InfogainLoss": FEATURES
+    + layer("Parameter", "", "p", "param { lr_mult: 0 } parameter_param { shape { dim: [3, 3] } }")
+    + layer("Bias", "p", "h", f"param {{ lr_mult: 0 }} bias_param {{ axis: 0 num_axes: 2 filler {RANDOM} }}")
+    + layer("InfogainLoss", "c map h", "loss", "loss_param { ignore_label: 3 }"),
+    "cut labels": SCORES
+    + layer("SoftmaxWithLoss", "s label", "loss")
+    + layer("HingeLoss", "s label", "hinge"),
+    "SPP": FEATURES + layer("SPP", "c", "y", "spp_param { pyramid_height: 2 }") + ending("y"),
+    "SPP's mean": FEATURES
+    + layer("SPP", "c", "y", "spp_param { pyramid_height: 3 pool: AVE }")
+    + ending("y"),
+    "Parameter": layer("Parameter", "", "p", "parameter_param { shape { dim: [2, 7, 9] } }")
+    + layer("Bias", "x p", "y")
+    + ending("y"),
+    "Filter": SCORES
+    + layer("Filter", "s label keep", "kept labels")
+    + layer("HingeLoss", "s label", "hinge", "loss_weight: 0.1")
+    + layer("Reduction", "kept", "loss", "loss_weight: 1 reduction_param { operation: SUMSQ }")
+    + layer("Silence", "labels", ""),
+    "BatchReindex": FEATURES + layer("BatchReindex", "c index", "y") + ending("y"),
+    "Im2col": FEATURES
+    + layer("Im2col", "c", "y", "convolution_param { kernel_size: [2, 3] stride: 2 pad: 1 dilation: 2 }")
+    + ending("y"),
+    "mask": mask("kernel_size: 2 stride: 2"),
+    "mask of overlaps": mask("kernel_size: 3 stride: 2 pad: 1"),
+    "global mask": mask("global_pooling: true"),
+    "1-D convolution": conv("line", "y", "num_output: 3 kernel_size: 3 stride: 2") + ending("y"),
+    "convolution on axis 2": conv("x", "y", "num_output: 3 kernel_size: 3 axis: 2") + ending("y"),
+    "3-D convolution": conv("volume", "y", ODD + " dilation: [2, 1, 1]") + ending("y"),
+    "3-D deconvolution": conv("volume", "y", ODD + " dilation: [2, 1, 1]", "Deconvolution") + ending("y"),
+    "LSTM": recurrent("LSTM", ""),
+    "RNN": recurrent("RNN", ""),
+    "LSTM with a static input": dummy("static", "2, 5") + recurrent("LSTM", "static"),
+    "LSTM with its state": dummy("h", "1, 2, 3")
+    + recurrent("LSTM", "h h", "y last cell", "expose_hidden: true")
+    + layer("Silence", "last cell", ""),
+}
+
+
+def features(data: Blobs, blobs: Blobs) -> Tensor:
+    return functional.conv2d(data["x"], blobs["c/0"], blobs["c/1"], padding=1)
+
+
+def scores(data: Blobs, blobs: Blobs, name: str = "s") -> Tensor:
+    return functional.linear(data["x"].flatten(1), blobs[name + "/0"], blobs[name + "/1"])
+
+
+def after_features(text: str, formula: Callable[[Tensor, Blobs], Tensor]) -> tuple[str, Formula]:
+    def loss(data: Blobs, blobs: Blobs) -> Tensor:
+        return (formula(features(data, blobs), blobs) * blobs["end/0"]).tanh().sum()
+
+    return FEATURES + text + ending("y"), loss
+
+
+def unpooled(size: int, pad: int) -> tuple[str, Formula]:
+    def formula(x: Tensor, _: Blobs) -> Tensor:
+        y, places = functional.max_pool2d(x, size, 2, pad, ceil_mode=True, return_indices=True)
+        return torch.zeros_like(x).flatten(2).scatter(2, places.flatten(2), y.flatten(2)).view_as(x)
+
+    window = f"pooling_param {{ kernel_size: {size} stride: 2 pad: {pad} }}"
+    text = layer("Pooling", "c", "p m", window)
+    text += layer("Upsample", "p m", "y", "upsample_param { pad_out_h: true pad_out_w: true }")
+    return after_features(text, formula)
+
+
+def interpolated(fields: str, size: tuple[int, int], crop: int = 0) -> tuple[str, Formula]:
+    def formula(x: Tensor, _: Blobs) -> Tensor:
+        return functional.interpolate(x[..., crop:, crop:], size, mode="bilinear", align_corners=True)
+
+    return after_features(layer("Interp", "c", "y", f"interp_param {{ {fields} }}"), formula)
+
+
+def normalized(fields: str, eps: float) -> tuple[str, Formula]:
+    def formula(x: Tensor, blobs: Blobs) -> Tensor:
+        mean, variance = x.mean((0, 2, 3), True), x.var((0, 2, 3), correction=0, keepdim=True)
+        for name, statistic in ("y/2", mean), ("y/3", variance):
+            if name in blobs:
+                blobs[name].data.lerp_(statistic.detach(), 0.2)
+        return (x - mean) / (variance + eps).sqrt() * blobs["y/0"] + blobs["y/1"]
+
+    return after_features(layer("BN", "c", "y", f"bn_param {{ {fields} }}"), formula)
+
+
+def smooth_l1(data: Blobs, blobs: Blobs) -> Tensor:
+    gap = (scores(data, blobs) - scores(data, blobs, "t")) * data["weight"]
+    losses = functional.smooth_l1_loss(gap, 0 * gap, beta=1 / 0.8**2, reduction="none")
+    return (losses * data["weight"]).sum() / BATCH
+
+
+def focal(data: Blobs, blobs: Blobs) -> Tensor:
+    labels = data["map"][:, 0].long()
+    losses = functional.cross_entropy(features(data, blobs), labels, ignore_index=3, reduction="none")
+    losses = losses[labels != 3]
+    return (0.5 * (1 - (-losses).exp()) ** 1.5 * losses).mean()
+
+
+def weighted(data: Blobs, blobs: Blobs) -> Tensor:
+    labels, weights = data["map"][:, 0].long(), torch.tensor([0.5, 1, 3])
+    total = functional.cross_entropy(features(data, blobs), labels, weights, ignore_index=3, reduction="sum")
+    return total / (labels != 3).sum()
+
+
+def centre(data: Blobs, blobs: Blobs) -> Tensor:
+    x, labels, centres = scores(data, blobs), data["label"].long(), blobs["loss/0"]
+    gap = x - centres.detach()[labels]
+    pull = torch.zeros_like(centres).index_add(0, labels, -gap.detach())
+    centres.grad = pull / (labels.bincount(minlength=3) + 1)[:, None]
+    return 0.3 * gap.square().sum() / (2 * BATCH)
+
+
+def triplet(data: Blobs, blobs: Blobs) -> Tensor:
+    def distance(a: Tensor, b: Tensor) -> Tensor:
+        return (a - b).square().sum(1)
+
+    three = [scores(data, blobs, name) for name in "stu"]
+    return functional.triplet_margin_with_distance_loss(*three, distance_function=distance, margin=5) / 2
+
+
+FORKS: dict[str, tuple[str, Formula]] = {
+    "Normalize": after_features(
+        layer("Normalize", "c", "y", "norm_param { across_spatial: false channel_shared: false }"),
+        lambda x, blobs: functional.normalize(x) * blobs["y/0"][:, None, None],
+    ),
+    "Normalize with one scale": after_features(
+        layer("Normalize", "c", "y", "norm_param { scale_filler { value: 5 } }"),
+        lambda x, blobs: functional.normalize(x, dim=(1, 2, 3)) * blobs["y/0"],
+    ),
+    "Normalize without a blob": after_features(
+        layer("Normalize", "c", "y"), lambda x, _: functional.normalize(x, dim=(1, 2, 3))
+    ),
+    "Interp": interpolated("zoom_factor: 3", (19, 25)),
+    "Interp that shrinks": interpolated("shrink_factor: 2 pad_beg: -1", (3, 4), 1),
+    "Interp to a size": interpolated("height: 5 width: 12", (5, 12)),
+    "Upsample": after_features(
+        layer("Upsample", "c", "y", "upsample_param { scale: 3 }"),
+        lambda x, _: functional.interpolate(x, scale_factor=3),
+    ),
+    "Upsample by a mask": unpooled(2, 0),
+    "Upsample by a mask of overlaps": unpooled(3, 1),
+    "ReLU6": after_features(
+        layer("Power", "c", "d", "power_param { scale: 5 }") + layer("ReLU6", "d", "y"),
+        lambda x, _: functional.relu6(5 * x),
+    ),
+    "SegNet's BN": normalized(f"scale_filler {RANDOM} shift_filler {RANDOM}", 1e-9),
+    "PSPNet's BN": normalized(f"slope_filler {RANDOM} momentum: 0.8 eps: 0.01", 0.01),
+    "SmoothL1Loss": (
+        SCORES
+        + product("x", "t")
+        + layer("SmoothL1Loss", "s t weight weight", "loss", "smooth_l1_loss_param { sigma: 0.8 }"),
+        smooth_l1,
+    ),
+    "FocalLoss": (
+        FEATURES
+        + layer("FocalLoss", "c map", "loss", "loss_param { ignore_label: 3 } focal_loss_param { alpha: 0.5 gamma: 1.5 }"),
+        focal,
+    ),
+    "class weights": (
+        FEATURES
+        + layer("SoftmaxWithLoss", "c map", "loss", "loss_param { ignore_label: 3 weight_by_label_freqs: true class_weighting: [0.5, 1, 3] }"),
+        weighted,
+    ),
+    "CenterLoss": (
+        SCORES
+        + layer("CenterLoss", "s label", "loss", f"loss_weight: 0.3 center_loss_param {{ num_output: 3 center_filler {RANDOM} }}"),
+        centre,
+    ),
+    "TripletLoss": (
+        SCORES
+        + product("x", "t")
+        + product("x", "u")
+        + layer("TripletLoss", "s t u", "loss", "triplet_loss_param { margin: 5 }"),
+        triplet,
+    ),
+}
+
+
+def write_job(text: str, steps: int = STEPS, more: str = "") -> None:
+    tops = " ".join(name for name in DATA if f"'{name}'" in text)
+    data = layer("HDF5Data", "", tops, f"hdf5_data_param {{ source: 'list.txt' batch_size: {BATCH} }}")
+    Path("net.prototxt").write_text(data + text)
+    Path("solver.prototxt").write_text(
+        f"net: 'net.prototxt' base_lr: {RATE} lr_policy: 'fixed' max_iter: {steps} display: 1 "
+        f"snapshot_prefix: 'out' snapshot_format: HDF5 solver_mode: CPU {more}"
+    )
+
+
+def read_blobs(path: str) -> Blobs:
+    with h5py.File(path) as file:
+        return {
+            f"{name}/{number}": torch.tensor(blob[()])
+            for name, group in file["data"].items()
+            for number, blob in group.items()
+        }
+
+
+def run(*command: str, steps: int = STEPS) -> tuple[list[float], Blobs]:
+    Path(f"out_iter_{steps}.caffemodel.h5").unlink(missing_ok=True)
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-2000:]
+    losses = re.findall(r"Iteration \d+ \(.*, loss = (\S+)", done.stderr)
+    return [float(loss) for loss in losses], read_blobs(f"out_iter_{steps}.caffemodel.h5")
+
+
+def dnnlua(*flags: str, steps: int = STEPS) -> tuple[list[float], Blobs]:
+    return run(os.environ["DNNLUA"], "train", "--solver=solver.prototxt", *flags, steps=steps)
+
+
+def caffe(start: str) -> tuple[list[float], Blobs]:
+    return run(CAFFE_PYTHON, "-c", CAFFE_SCRIPT, start)
+
+
+def by_formula(formula: Formula) -> tuple[list[float], Blobs]:
+    blobs, losses = read_blobs("start.h5"), []
+    for blob in blobs.values():
+        blob.requires_grad_()
+    for step in range(STEPS):
+        rows = slice(step * BATCH, (step + 1) * BATCH)
+        loss = formula({name: torch.tensor(array[rows]).float() for name, array in DATA.items()}, blobs)
+        loss.backward()
+        losses.append(loss.item())
+        for blob in blobs.values():
+            if blob.grad is not None:
+                blob.data -= RATE * blob.grad
+            blob.grad = None
+    return losses, blobs
+
+
+def compare(name: str, ours: tuple[list[float], Blobs], theirs: tuple[list[float], Blobs]) -> None:
+    assert ours[0], name
+    np.testing.assert_allclose(ours[0], theirs[0], rtol=2e-4, atol=2e-4, err_msg=name)
+    torch.testing.assert_close(ours[1], theirs[1], rtol=2e-4, atol=2e-4, msg=lambda text: f"{name}: {text}")
+    print(f"ok {name}")
+
+
+def check(name: str, text: str, formula: Formula | None = None) -> None:
+    write_job(text, 0)
+    dnnlua(steps=0)
+    Path("out_iter_0.caffemodel.h5").rename("start.h5")
+    write_job(text)
+    theirs = by_formula(formula) if formula else caffe("start.h5")
+    compare(name, dnnlua("--weights=start.h5"), theirs)
+
+
+def check_snapshots() -> None:
+    """Each resumes from the other's snapshot, of a net that shares a blob and has a batch norm."""
+    shared = FEATURES.replace("top: 'c'", "top: 'c' param { name: 'w' }")
+    text = shared + shared.replace("'c'", "'d'") + layer("BatchNorm", "c", "e")
+    write_job(text + layer("Eltwise", "d e", "y") + ending("y"), 2 * STEPS, f"momentum: 0.9 snapshot: {STEPS}")
+    ours = (os.environ["DNNLUA"], "train", "--solver=solver.prototxt")
+    theirs, state = (CAFFE_PYTHON, "-c", CAFFE_SCRIPT), f"out_iter_{STEPS}.solverstate.h5"
+    run(*ours)
+    Path(f"out_iter_{STEPS}.caffemodel.h5").replace("start.h5")
+    whole = run(*ours, "--weights=start.h5")[0]
+    np.testing.assert_allclose(run(*theirs, state, steps=2 * STEPS)[0], whole[STEPS:], rtol=2e-3)
+    run(*theirs, "start.h5")
+    resumed = run(*ours, "--snapshot=" + state, steps=2 * STEPS)[0]
+    np.testing.assert_allclose(resumed, whole[STEPS:], rtol=2e-3)
+    print("ok HDF5 snapshots")
+
+
+def main() -> None:
+    for part, rows in ("a", slice(0, 5)), ("b", slice(5, None)):
+        with h5py.File(part + ".h5", "w") as file:
+            for name, array in DATA.items():
+                file.create_dataset(name, data=array[rows], compression="gzip")
+    Path("list.txt").write_text("a.h5\nb.h5\n")
+    wanted = re.compile(sys.argv[1] if sys.argv[1:] else "")
+    for name in filter(wanted.search, FORKS):
+        check(name, *FORKS[name])
+    if subprocess.run([CAFFE_PYTHON, "-c", "import caffe"], capture_output=True, check=False).returncode:
+        print("Caffe is not installed, so its own layers were not checked")
+        return
+    for name in filter(wanted.search, STOCK):
+        check(name, STOCK[name])
+    if wanted.search("snapshots"):
+        check_snapshots()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        main()
