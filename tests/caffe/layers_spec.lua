@@ -92,6 +92,32 @@ local CASES = {
     { { { 3, 4 }, { 3, 4 } }, { { 0, 0 }, { 0, 0 } }, { 1, 0 } }, (25 + 4) / 4 },
   { "Accuracy", "", { ROWS, { 1, 0 } }, 0.5 }, -- the first row's tie goes to class 2
   { "Accuracy", "accuracy_param { top_k: 2 }", { ROWS, { 1, 2 } }, 1 },
+  { "Accuracy", "", { ROWS, { 2.9, 0.5 } }, 1 }, -- labels lose their fractions
+  { "SegAccuracy", "seg_accuracy_param { ignore_label: 9 }",
+    { { { { { 1, 1, 0, 0 } }, { { 0, 0, 1, 1 } }, { { 0, 0, 0, 0 } } } }, { { { { 0, 1, 1, 9 } } } } },
+    { { { { 2 / 3, 3 / 4, 2 / 3 } } } } },
+  { "InfogainLoss", "", { { { 0, 0 } }, { 1 }, { { 9, 9 }, { 1, 2 } } }, 3 * LN2 },
+  { "SmoothL1Loss", "", { { { 0.5, 3 } }, { { 0, 0 } } }, 0.125 + 2.5 },
+  { "FocalLoss", "", { { { 0, 0 } }, { 1 } }, LN2 / 16 },
+  { "CenterLoss", "center_loss_param { num_output: 2 center_filler { value: 1 } }", { { { 4, 5 } }, { 1 } }, 12.5 },
+  { "TripletLoss", "", { { { 0 }, { 0 } }, { { 2 }, { 1 } }, { { 1 }, { 3 } } }, 1 },
+  { "ReLU6", "", { { -1, 2, 7 } }, { 0, 2, 6 } },
+  { "Normalize", "norm_param { scale_filler { value: 10 } }", { { { 3, 4 } } }, { { 6, 8 } } },
+  { "BN", "bn_param { scale_filler { value: 3 } shift_filler { value: 1 } }", { { { { { 1, 5 } } } } },
+    { { { { -2, 4 } } } } },
+  { "SPP", "spp_param { pyramid_height: 2 }", { SQUARE }, { { 9, 1, 3, 7, 9 } } },
+  { "Interp", "interp_param { zoom_factor: 2 }", { { { { { 1, 5 } } } } }, { { { { 1, 3, 5 } } } } },
+  { "Upsample", "", { { { { { 7 } } } }, { { { { 2 } } } } }, { { { { 0, 0 }, { 7, 0 } } } } },
+  { "BatchReindex", "", { ROWS, { 1, 1, 0 } }, { ROWS[2], ROWS[2], ROWS[1] } },
+  { "Im2col", "convolution_param { kernel_size: [3, 2] }", { SQUARE },
+    { { { { 1, 2 } }, { { 2, 3 } }, { { 4, 5 } }, { { 5, 6 } }, { { 7, 8 } }, { { 8, 9 } } } } },
+  { "Convolution", "convolution_param { num_output: 1 kernel_size: [2, 1, 1] weight_filler { value: 1 } }",
+    { { { { { { 1 } }, { { 2 } }, { { 4 } } } } } }, { { { { { 3 } }, { { 6 } } } } } },
+  { "Deconvolution", "convolution_param { num_output: 1 kernel_size: 3 stride: 2 weight_filler { value: 1 } }",
+    { { { { 1, 2 } } } }, { { { 1, 1, 3, 2, 2 } } } },
+  { "LSTM", "recurrent_param { num_output: 1 bias_filler { value: 50 } }",
+    { { { { 0 } }, { { 0 } }, { { 0 } } }, { { 0 }, { 1 }, { 0 } } },
+    { { { 0.761594 } }, { { 0.964028 } }, { { 0.761594 } } } },
 }
 
 describe("the Caffe layer", function()
@@ -102,6 +128,36 @@ describe("the Caffe layer", function()
       expect.close(case[4], top, 1e-5)
     end)
   end
+
+  it(
+    "STOCHASTIC pooling picks by size in training, and gives the mean of that in a test",
+    function()
+      local x = dnn.tensor({ { { { 1, 3 } } } }):expand(2000, 1, 1, 2)
+      local net =
+        one_layer("Pooling", "pooling_param { pool: STOCHASTIC global_pooling: true }", { x })
+      local picks = net:train()(x)
+      expect.holds(2000, (picks:eq(1) | picks:eq(3)):sum())
+      expect.close(2.5, picks:mean(), 0.1)
+      expect.close(2.5, net:eval()(x):mean(), 1e-5)
+    end
+  )
+
+  it("Filter passes on some samples, and leaves a loss of 0 if it passes on none", function()
+    local net = support.net(support.inputs({ "x", { 2, 3 } }, { "keep", { 2 } }) .. [[
+      layer { type: "Filter" bottom: "x" bottom: "keep" top: "y" }
+      layer { type: "Reduction" bottom: "y" top: "loss" }]])
+    expect.holds(2, net(dnn.tensor(ROWS), dnn.tensor { 0, 3 }))
+    expect.holds(0, net(dnn.tensor(ROWS), dnn.zeros(2)))
+  end)
+
+  it("Crop lines up its bottoms by itself in a V1 net, as the first FCNs need", function()
+    local net = support.net [[
+      input: "x" input_dim: [1, 1, 1, 2]
+      layers { type: CONVOLUTION bottom: "x" top: "wide"
+               convolution_param { num_output: 1 kernel_size: 1 pad: 3 weight_filler { value: 1 } } }
+      layers { type: CROP bottom: "wide" bottom: "x" top: "y" }]]
+    expect.holds({ { { { 4, 5 } } } }, net(dnn.tensor { { { { 4, 5 } } } }))
+  end)
 
   it("Pooling rounds up, unless either fork's switch says otherwise", function()
     for _, case in ipairs { { "", 33 }, { "round_mode: FLOOR", 32 }, { "ceil_mode: false", 32 } } do

@@ -11,6 +11,7 @@
 --   read     takes the file's name, and uses the file as a user would
 local DarknetData = require "dnnlua.interop.darknet.data"
 local Job = require "dnnlua.interop.caffe.job"
+local Pass = require "dnnlua.interop.caffe.job.phase"
 local blobs = require "dnnlua.interop.caffe.blobs"
 local caffe = require "tests.caffe.support"
 local dnn = require "dnnlua"
@@ -270,6 +271,34 @@ add {
   end,
   read = open_job,
 }
+
+-- Each is the file that a data layer names.
+for _, case in ipairs {
+  { "caffe-list", "ImageData", "image_data_param", "a.png 1\na.png\t0.5\n" },
+  { "caffe-pairs", "ImageLabelmapData", "image_data_param", "a.png a.png\n" },
+  {
+    "caffe-windows",
+    "WindowData",
+    "window_data_param",
+    "# 0 a.png 3 2 2 2\n1 1 0 0 1 1\n0 0 0 0 0 0",
+  },
+} do
+  local text = "layer { type: '%s' top: 'x' top: 'y' transform_param { crop_size: 2 } "
+    .. "%s { source: 'input.txt' batch_size: 4 } }"
+  add {
+    name = case[1],
+    file = "input.txt",
+    blames = 'layer ""',
+    is_text = true,
+    seeds = function()
+      write("a.png", fixtures.plain_png(2, 2, 9))
+      return { case[4] }
+    end,
+    read = function()
+      Pass.new(caffe.definition(text:format(case[2], case[3])), { dialect = "bvlc" }):next_batch()
+    end,
+  }
+end
 
 add {
   name = "solverstate",

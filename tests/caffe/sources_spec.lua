@@ -1,0 +1,287 @@
+-- The data layers of HDF5, of the forks and of users, and how leniently images and lists are read.
+local Pass = require "dnnlua.interop.caffe.job.phase"
+local dnn = require "dnnlua"
+local expect = require "tests.support.expect"
+local fixtures = require "tests.data.fixtures"
+local gpu = require "tests.support.gpu"
+local hdf5 = require "dnnlua.io.hdf5"
+local records = require "tests.data.records"
+local support = require "tests.caffe.support"
+
+local box
+before_each(function() box = support.sandbox() end)
+after_each(function() box:remove() end)
+
+-- Returns a function that gives the next batch's tops, and the pass. "@" is the sandbox.
+local function open(fields, more)
+  local text = "layer { name: 'd' top: 'x' top: 'y' " .. fields .. " }\n" .. (more or "")
+  local _, pass = support.logged(
+    function()
+      return Pass.new(support.definition((text:gsub("@", box.folder))), { dialect = "bvlc" })
+    end
+  )
+  return function() return table.unpack(pass:prepare(pass:next_batch())) end, pass
+end
+
+local function grey(name, ...) box:write(name, fixtures.png { width = #(...), kind = "grey", ... }) end
+
+local function listed(kind, lines, fields, block)
+  box:write("list.txt", lines)
+  local text = "type: '%s' %s { source: '@/list.txt' root_folder: '@/' is_color: false %s }"
+  return text:format(kind, block or "image_data_param", fields or "")
+end
+
+local LOSS =
+  [[layer { type: 'InnerProduct' bottom: 'x' top: 's' inner_product_param { num_output: 2 } }
+  layer { name: 'l' type: 'SoftmaxWithLoss' bottom: 's' bottom: 'y' top: 'loss' }]]
+
+describe("an HDF5Data layer", function()
+  local function write(counts, shuffle)
+    local first, names = 0, {}
+    for i, count in ipairs(counts) do
+      local rows = dnn.range(first, first + count - 1)
+      hdf5.write(box.path(i .. ".h5"), function(put)
+        put("x", rows:reshape(-1, 1, 1, 1):expand(count, 2, 1, 1):to "u8")
+        put("y", rows)
+      end)
+      first, names[i] = first + count, box.path(i .. ".h5")
+    end
+    box:write("list.txt", table.concat(names, "\r\n"))
+    local text =
+      "type: 'HDF5Data' hdf5_data_param { source: '@/list.txt' batch_size: 4 shuffle: %s }"
+    return text:format(shuffle or false)
+  end
+
+  local function test(body)
+    return function(...)
+      if hdf5.obstacle() then return pending "no HDF5" end
+      body(...)
+    end
+  end
+
+  it(
+    "reads its files in turn, and wraps within a batch",
+    test(function()
+      local next_batch = open(write { 3, 2 })
+      local x, y = next_batch()
+      assert.same({ 4, 2, 1, 1 }, x.shape)
+      expect.holds({ 0, 1, 2, 3 }, y)
+      expect.holds({ 4, 0, 1, 2 }, next_batch():mean { 2, 3, 4 })
+    end)
+  )
+
+  it(
+    "shuffles within each file, and goes on from any batch",
+    test(function()
+      local fields = write({ 4, 4 }, true)
+      local next_batch, seen = open(fields), {}
+      for i = 1, 4 do
+        seen[i] = select(2, next_batch())
+        expect.holds({ 0, 1, 2, 3 }, seen[i]:sort(1) - seen[i]:min())
+      end
+      expect.holds(4, (seen[1]:min() - seen[2]:min()):abs())
+      assert.are_not.same(
+        dnn.cat({ seen[1], seen[2] }, 1):totable(),
+        dnn.cat({ seen[3], seen[4] }, 1):totable()
+      )
+      local resumed, pass = open(fields)
+      pass.position = 3
+      expect.holds(seen[4]:totable(), select(2, resumed()))
+    end)
+  )
+
+  it(
+    "names the layer, the file and the row of a bad label",
+    test(function()
+      local _, pass = open(write { 3, 2 }, LOSS)
+      local wanted = ('layer "l": %s, row 0: label 3, but there are 2 classes'):format(
+        box.path "2.h5"
+      )
+      expect.fails(wanted, function()
+        pass:forward()
+        pass:read()
+      end)
+    end)
+  )
+
+  it(
+    "names the arrays that a file does have",
+    test(
+      function()
+        expect.fails('1.h5 has no array "z"; it has "x", "y"', open, write { 1 } .. " top: 'z'")
+      end
+    )
+  )
+end)
+
+describe("an ImageData layer", function()
+  it("cuts its lines and labels as Caffe does", function()
+    grey("a b.png", "\1")
+    local lines = "a b.png 1.9\r\n\r\na b.png\t-1 \na b.png 2,3\na b.png\n"
+    local next_batch = open(listed("ImageData", lines, "batch_size: 4"))
+    expect.holds({ 1, -1, 2, 0 }, select(2, next_batch()))
+  end)
+
+  it("refuses labels without any number only if the net reads them", function()
+    grey("a.png", "\1")
+    local fields = listed("ImageData", "a.png cat\n")
+    expect.holds({ 0 }, select(2, open(fields)()))
+    expect.fails('list.txt, line 1: the label is "cat"', open, fields, LOSS)
+  end)
+
+  gpu.it_everywhere(it, "takes images of any size, one at a time", function()
+    grey("a.png", "\1")
+    grey("b.png", "\2\3")
+    local next_batch, pass = open(listed("ImageData", "a.png 0\nb.png 1\n"))
+    expect.holds({ { { { 1 } } } }, (next_batch()))
+    expect.holds({ { { { 2, 3 } } } }, (next_batch()))
+    assert.is_true(pass.is_eager)
+    next_batch = open(listed("ImageData", "a.png 0\nb.png 1\n", "batch_size: 2"))
+    expect.fails("is 1x1; give new_height and new_width", next_batch)
+  end)
+
+  it("reads a JPEG that is cut off, with one warning", function()
+    dnn.image.save(box.path "a.jpg", records.picture(64, 64))
+    box:write("a.jpg", box:read("a.jpg"):sub(1, -200))
+    local next_batch = open(listed("ImageData", "a.jpg 0\n", "batch_size: 2"))
+    local log = support.logged(function() return next_batch(), next_batch() end)
+    assert.equal(1, select(2, log:gsub("a.jpg is a damaged JPEG", "")))
+  end)
+end)
+
+describe("an encoded Datum", function()
+  local function read(file, transform)
+    box:run { "rm", "-rf", "db" }
+    records.lmdb(box.path "db", { records.encoded(file, 0) })
+    return (
+      open("type: 'Data' data_param { source: '@/db' batch_size: 2 } " .. (transform or ""))()
+    )[1]
+  end
+
+  it("keeps its alpha, after blue, green and red", function()
+    expect.holds(
+      { 3, 2, 1, 4 },
+      read(fixtures.png { "\1\2\3\4", width = 1, kind = "rgba" }):flatten()
+    )
+    expect.holds(
+      { 1, 1, 1, 2 },
+      read(fixtures.png { "\1\2", width = 1, kind = "grey_alpha" }):flatten()
+    )
+  end)
+
+  it("is turned upright only if its colours are forced", function()
+    dnn.image.save(box.path "a.jpg", records.picture(8, 16))
+    local turned = "\xff\xd8" .. fixtures.exif(6, ">") .. box:read("a.jpg"):sub(3)
+    assert.same({ 3, 8, 16 }, read(turned).shape)
+    assert.same({ 3, 16, 8 }, read(turned, "transform_param { force_color: true }").shape)
+  end)
+end)
+
+describe("a layer of label maps", function()
+  before_each(function()
+    grey("a.png", "\10\20")
+    grey("m.png", "\0\200")
+  end)
+
+  gpu.it_everywhere(it, "pads with the mean and the ignored label, as DeepLab's does", function()
+    local fields = listed("ImageSegData", "a.png m.png\n", "label_type: PIXEL ignore_label: 9")
+    local x, y, size = open(
+      fields .. " top: 'size' transform_param { crop_height: 1 crop_width: 3 mean_value: 4 }"
+    )()
+    expect.holds({ { { { 6, 16, 0 } } } }, x)
+    expect.holds({ { { { 0, 200, 9 } } } }, y)
+    expect.holds({ { { { 1, 2 } } } }, size)
+  end)
+
+  it("scales, crops and mirrors an image and its labels alike", function()
+    local fields = listed("ImageSegData", "m.png m.png\n", "label_type: PIXEL batch_size: 32")
+    local x, y = open(fields .. " transform_param { crop_size: 2 mirror: true scale_factors: 2 }")()
+    expect.holds(y:gt(100):totable(), x:gt(100))
+    assert.same({ 0, 200 }, { y[{ {}, 1, 1, 1 }]:min():item(), y[{ {}, 1, 1, 1 }]:max():item() })
+  end)
+
+  it("never blends SegNet's labels", function()
+    local fields = listed(
+      "DenseImageData",
+      "a.png m.png\n",
+      "new_height: 1 new_width: 4",
+      "dense_image_data_param"
+    )
+    local x, y = open(fields)()
+    expect.holds({ 10, 13, 18, 20 }, x:flatten())
+    expect.holds({ 0, 0, 200, 200 }, y:flatten())
+  end)
+
+  it("makes HED's edges 0 or 1, and balances its loss", function()
+    grey("a.png", "\0\0\0\0")
+    grey("m.png", "\0\200\100\0")
+    local loss = "layer { type: 'SigmoidCrossEntropyLoss' bottom: 'x' bottom: 'y' top: 'loss' }"
+    local next_batch, pass = open(listed("ImageLabelmapData", "a.png m.png\n"), loss)
+    local x, y = next_batch()
+    expect.holds({ 0, 1, 0, 0 }, y:flatten())
+    expect.close(math.log(2) * (3 / 4 + 3 * 1 / 4), pass.net(x, y), 1e-6)
+  end)
+end)
+
+describe("a WindowData layer", function()
+  it("gives the background first, and leaves what lies outside the image at 0", function()
+    grey("a.png", "\10\20", "\30\40")
+    box:write(
+      "windows.txt",
+      "# 0\na.png\n3\n2\n2\n3\n5 0.9 0 0 1 1\n5 0.1 0 0 0 0\n7 0.4 0 0 1 1\n"
+    )
+    local x, y = open [[type: 'WindowData' transform_param { crop_size: 2 mean_value: 1 }
+      window_data_param { source: '@/windows.txt' root_folder: '@/' batch_size: 4 bg_threshold: 0.3 }]]()
+    expect.holds({ 0, 0, 0, 5 }, y)
+    expect.holds({ { 9, 9 }, { 9, 9 } }, x[{ 1, 1 }])
+    expect.holds({ { 9, 19 }, { 29, 39 } }, x[{ 4, 1 }])
+    x = open [[type: 'WindowData' transform_param { crop_size: 5 mean_value: 1 }
+      window_data_param { source: '@/windows.txt' root_folder: '@/' batch_size: 4 context_pad: 1 }]]()
+    expect.holds({ 0, 9, 19, 0, 0 }, x[{ 4, 1, 2 }])
+  end)
+end)
+
+describe("a job with Python layers", function()
+  local NET = [[
+    layer { name: "d" type: "Python" top: "x" top: "y"
+            python_param { module: "feed" layer: "Points" param_str: "{'size':\n4}" } }
+    layer { name: "p" type: "Python" bottom: "x" top: "end" python_param { module: "a.b" layer: "Twice" } }
+    layer { name: "s" type: "InnerProduct" bottom: "end" top: "s" inner_product_param { num_output: 1 } }
+    layer { name: "l" type: "Odd" bottom: "s" bottom: "y" top: "loss" loss_weight: 1 odd_param { by: 2 } }]]
+
+  before_each(function()
+    box:write("net.prototxt", NET)
+    box:write(
+      "solver.prototxt",
+      [[net: "net.prototxt" base_lr: 0.05 lr_policy: "fixed" max_iter: 40
+      snapshot: 20 snapshot_prefix: "out"]]
+    )
+  end)
+
+  it("prints Lua that trains once it is filled in, and resumes exactly", function()
+    local skeleton = box.try("train", "--solver=solver.prototxt").err:match "\n\n(.*)"
+    box:write("layers.lua", skeleton)
+    local command = { "train", "--solver=solver.prototxt", "--layers=layers.lua" }
+    expect.contains(box.try(table.unpack(command)).err, "return a tensor for each top: x, y")
+    box:write("layers.lua", (skeleton:gsub('error "[^"]*: ([^"]*)"', {
+      ["x, y"] = "local x = dnn.randn(16, 1) return x, 6 * x",
+      ["end"] = "return 2 * x",
+      loss = "return ((s - y) ^ layer.odd_param.by):mean()",
+    })))
+    box.log(table.unpack(command))
+    local learned = box.weights("out_iter_40.caffemodel").s[1]
+    expect.close({ 3 }, learned, 0.01)
+    box.log("train", command[2], command[3], "--snapshot=out_iter_20.solverstate")
+    expect.holds(learned:totable(), box.weights("out_iter_40.caffemodel").s[1])
+  end)
+
+  it("asks for the data of a MemoryData layer, which a model takes as its input", function()
+    box:write("net.prototxt", [[layer { type: "MemoryData" top: "x" top: "y"
+      memory_data_param { batch_size: 2 channels: 3 height: 1 width: 1 } }]] .. LOSS)
+    expect.contains(
+      box.try("train", "--solver=solver.prototxt").err,
+      '\ndnn.caffe.register("MemoryData"'
+    )
+    assert.same({ 3, 1, 1 }, dnn.models.load(box.path "net.prototxt").input_shape)
+  end)
+end)
