@@ -61,6 +61,7 @@ dnn_status dnn_pnm_decode(const uint8_t *data, size_t bytes, const dnn_image_rul
     if (input.next == input.end || (size_t)image->height * (size_t)image->width / 8 > bytes)
         return dnn_fail("bad PNM: the file is cut off");
     input.next++; // one blank ends the header
+    if (rules->keeps_levels && kind >= 5 && !image->is_deep) most = UINT8_MAX;
     if (region) DNN_TRY(read_samples(&input, kind, most, image));
     return dnn_samples_to_pixels(image, rules);
 }

@@ -62,8 +62,7 @@ dnn_status dnn_stb_decode(const uint8_t *data, size_t bytes, const dnn_image_rul
     const char *name = is_gif ? "GIF" : "BMP";
     int samples;
     if (!stbi_info_from_memory(data, (int)bytes, &image->width, &image->height, &samples))
-        return dnn_fail("bad %s: its header is damaged%s", name,
-                        is_gif ? "" : ", or it is compressed");
+        return dnn_fail("bad %s: its header is damaged", name);
     if (image->width == 0) return dnn_fail("bad %s: the file is cut off", name);
     if (image->height < 0 && image->height > INT32_MIN) image->height *= -1; // rows from the top
     image->channels = !is_gif && has_grey_palette(data, bytes) ? 1 : 3;

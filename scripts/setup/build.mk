@@ -20,7 +20,7 @@ has = $(shell printf '$(hash)if !__has_include(<%s>)\n$(hash)error\n$(hash)endif
 LUA_PACKAGE := $(firstword $(foreach name,lua5.4 lua-5.4 lua54 lua, \
 	$(shell pkg-config --exists '$(name) >= 5.4' '$(name) < 5.5' && echo $(name))) lua5.4)
 PACKAGES := $(LUA_PACKAGE) libpng libjpeg zlib minizip lmdb libedit libutf8proc \
-	libtiff-4 libwebp
+	libtiff-4 libwebp libopenjp2
 ifneq ($(shell pkg-config --exists $(PACKAGES) stb && echo yes),yes)
 $(error the build needs pkg-config and the headers of $(PACKAGES) stb; run `make setup`)
 endif
@@ -126,7 +126,7 @@ $(PLUGIN): $(CUDA_OBJECTS) $(CORE)
 
 # libFuzzer's target needs only the code that reads records.
 FUZZED := base/status $(addprefix image/,decode image interpolate jpeg orientation png pnm render resize samples \
-	stb tiff webp) \
+	jpeg2000 runs stb tiff webp) \
 	$(addprefix records/,datum example lmdb lmdb_check records)
 $(BUILD)/parsers: $(BUILD)/tests/fuzz/parsers.o $(FUZZED:%=$(BUILD)/core/%.o)
 	$(call say,link $@) $(LINK) -fsanitize=fuzzer -o $@ $^ $(LIBS)

@@ -20,6 +20,7 @@ elif [ "${1:-}" = fuzz ]; then
 else
     required="gcc make libc6-dev pkg-config liblua5.4-dev libpng-dev libjpeg-dev zlib1g-dev \
 libminizip-dev liblmdb-dev libedit-dev libutf8proc-dev libtiff-dev libwebp-dev libstb-dev \
+libopenjp2-7-dev \
 lua-argparse lua-dkjson lua-expat lua-yaml lua-filesystem lua-busted procps"
     optional="libdnnl-dev libopenmpi-dev openmpi-bin libhdf5-dev libleveldb-dev \
 dataset-fashion-mnist patchelf curl ca-certificates"

@@ -140,6 +140,11 @@ describe("an ImageData layer", function()
     expect.fails("is 1x1; give new_height and new_width", next_batch)
   end)
 
+  it("leaves a PGM's levels as they are, since they may be labels", function()
+    box:write("a.pgm", "P5 2 1 20\n\1\20")
+    expect.holds({ 1, 20 }, open(listed("ImageData", "a.pgm 0\n"))():flatten())
+  end)
+
   it("reads a JPEG that is cut off, with one warning", function()
     dnn.image.save(box.path "a.jpg", records.picture(64, 64))
     box:write("a.jpg", box:read("a.jpg"):sub(1, -200))

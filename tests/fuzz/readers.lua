@@ -58,6 +58,8 @@ local function pictures()
     fixtures.RED_AND_BLUE.TIFF,
     fixtures.RED_AND_BLUE.WebP,
     fixtures.RED_AND_BLUE.BMP,
+    fixtures.RED_AND_BLUE["BMP with runs"],
+    fixtures.RED_AND_BLUE["Sun raster"],
     fixtures.RED_AND_BLUE.GIF,
     fixtures.RED_AND_BLUE.PPM,
     "P2 2 1 1000\n7 999",

@@ -40,6 +40,8 @@ def from_pillow(folder: Path) -> Iterator[Case]:
         ("bmp", "1 L P RGB", {}),
         ("gif", "L P", {"interlace": True}),
         ("gif", "P", {"transparency": 3}),
+        ("jp2", "L LA RGB RGBA", {}),
+        ("j2k", "RGB", {}),
         ("ppm", "1 L RGB", {}),
         ("webp", "RGB RGBA", {"lossless": True, "exif": turned}),
         ("webp", "RGB", {"quality": 80}),

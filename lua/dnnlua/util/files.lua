@@ -58,6 +58,7 @@ function files.parent(path) return path:match "^(.+)/" or path:match "^/" or "."
 
 -- Formats that cannot be decoded count too: leaving them out would shrink a set unnoticed.
 local EXTENSIONS = " png jpg jpeg jpe jfif gif bmp tif tiff webp heic avif ppm pgm pbm pnm dcm "
+  .. "jp2 j2k ras "
 
 ---@param name string
 ---@return boolean

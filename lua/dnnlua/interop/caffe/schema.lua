@@ -26,6 +26,21 @@ end
 
 schema.enum = enum
 
+---Caffe's counts have a sign, which it makes nothing of.
+---@param unsigned fun(number: integer): integer
+---@return dnn.proto.Field
+local function signed(unsigned)
+  local field = integer(0)
+  local read = field.read
+  function field.read(node)
+    local value = read(node)
+    return value and (value < 0 and unsigned(value) or whole().read(node))
+  end
+  return field
+end
+
+local PERIOD, REPEATS = signed(math.abs), signed(function() return 0 end)
+
 local PHASE = enum(nil, { "TRAIN", "TEST" })
 local TYPE = enum(nil, { "DOUBLE", "FLOAT", "FLOAT16" })
 
@@ -123,15 +138,15 @@ schema.SOLVER = options.merge(schema.ARITHMETIC, {
   test_state = list(schema.STATE),
   weights = list(text()),
 
-  max_iter = whole(0),
+  max_iter = REPEATS,
   iter_size = count(1),
-  display = whole(0),
+  display = PERIOD,
   average_loss = count(1),
-  test_iter = list(whole()),
-  test_interval = whole(0),
+  test_iter = list(REPEATS),
+  test_interval = PERIOD,
   test_initialization = flag(),
   test_compute_loss = false,
-  snapshot = whole(0),
+  snapshot = PERIOD,
   snapshot_prefix = "",
   snapshot_after_train = true,
   snapshot_format = enum("BINARYPROTO", { "HDF5", "BINARYPROTO" }),
@@ -144,18 +159,18 @@ schema.SOLVER = options.merge(schema.ARITHMETIC, {
 
   type = choice("SGD", METHODS, true),
   solver_type = enum(nil, { "SGD", "NESTEROV", "ADAGRAD", "RMSPROP", "ADADELTA", "ADAM" }),
-  base_lr = number(),
+  base_lr = 0,
   lr_policy = choice(nil, POLICIES, true),
   gamma = 0,
   power = 0,
-  stepsize = whole(0),
-  stepvalue = list(whole()),
+  stepsize = integer(0),
+  stepvalue = list(REPEATS),
   momentum = 0,
   momentum2 = 0.999,
   rms_decay = 0.99,
   delta = 1e-8,
   weight_decay = 0,
-  regularization_type = choice("L2", { "L2", "L1", "WD" }, true),
+  regularization_type = "L2",
   clip_gradients = -1,
 
   rampup_interval = whole(0),

@@ -56,7 +56,9 @@ message.whole = kind("a whole number of 0 or more", whole(0, 1 << 32))
 message.count = kind("a whole number of 1 or more", whole(1, 1 << 32))
 message.number = kind("a number", function(node)
   local word = (node.word or ""):lower()
-  if word:find "^-?inf$" then return word == "inf" and math.huge or -math.huge end
+  if word:find "^-?inf$" or word:find "^-?infinity$" then
+    return word:find "^-" and -math.huge or math.huge
+  end
   return tonumber((word:gsub("([%d.])f$", "%1")))
 end)
 

@@ -78,6 +78,9 @@ return function(plan, net, start, loss_scale)
     local problem = "clip_gradients: 0 would make every gradient 0; delete it for no clipping"
     message.reject(solver, "clip_gradients", problem)
   end
+  if not DECAY_KINDS[solver.regularization_type] and solver.weight_decay ~= 0 then
+    message.reject(solver, "regularization_type", 'regularization_type must be "L2", "L1" or "WD"')
+  end
   allow_frozen(solver, net)
   local ok, optimizer = pcall(
     plan.rules and plan.rules[name] or optim[name],

@@ -1,4 +1,5 @@
 -- Caffe's policies for the rate, the momentum and the weight decay, as schedules.
+local log = require "dnnlua.interop.caffe.log"
 local message = require "dnnlua.util.protobuf.message"
 
 local rates = {}
@@ -36,8 +37,14 @@ POLICIES.multistep = POLICIES.step
 ---@param start dnn.caffe.Start
 ---@return dnn.Schedule
 function rates.lr(solver, start)
-  local policy, base = POLICIES[message.need(solver, "lr_policy")], message.need(solver, "base_lr")
-  if solver.lr_policy == "step" and solver.stepsize == 0 then
+  -- A job without steps only tests or saves, and needs no rate.
+  local policy = solver.max_iter == 0 and POLICIES.fixed
+    or POLICIES[message.need(solver, "lr_policy")]
+  local base = solver.base_lr
+  if solver.max_iter > 0 and not message.given(solver, "base_lr") then
+    log.warn("%s: without a base_lr, no weight will change", message.place(solver))
+  end
+  if solver.lr_policy == "step" and solver.stepsize <= 0 then
     message.reject(solver, "lr_policy", 'lr_policy "step" needs a stepsize')
   end
   local ramp, floor = solver.rampup_interval, solver.min_lr

@@ -17,7 +17,7 @@ pixels.READING = options.merge(decoding.AS_STORED, {
   bgr = true,
   raw_order = "bgr",
   antialias = false,
-  quirks = { truncates_grey = true, reads_damaged = true },
+  quirks = { truncates_grey = true, keeps_levels = true, reads_damaged = true },
 })
 
 ---@param channels integer
