@@ -42,7 +42,7 @@ describe("protobuf text", function()
 
   for _, case in ipairs {
     { "\nbase_rl: 1", 's.prototxt:2: the file has no field "base_rl"; did you mean "base_lr"?' },
-    { "max_iter: 1.5", "s.prototxt:1: max_iter must be a whole number of 0 or more, not 1.5" },
+    { "max_iter: 1.5", "s.prototxt:1: max_iter must be a whole number, not 1.5" },
     { "base_lr: 0,01", "s.prototxt:1: expected a field's name, not `01`" },
     { "gamma: 1\ngamma: 2", "s.prototxt:2: gamma is already set on line 1" },
     { "lr_policy: fixed", 'lr_policy must be one of "fixed", "step"' },
