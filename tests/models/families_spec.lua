@@ -53,7 +53,7 @@ describe("a model of the zoo", function()
   for name in require "tests.support.sorted"(SMALL) do
     it("takes other sizes and a new head after saving: " .. name, function()
       local net, path = small(name, 0), box.folder .. "/net.safetensors"
-      local x = name:find "^swin" and dnn.randn(3, 3, 32, 32) or dnn.randn(3, 3, 45, 70)
+      local x = dnn.randn(3, 3, 45, 70)
       dnn.models.save(net, path)
       expect.close(net(x), dnn.models.load(path):eval()(x), 0)
       assert.same({ 3, 5 }, dnn.models.load(path, { classes = 5 })(x).shape)

@@ -86,7 +86,7 @@ TIMM: list[tuple[str, dict[str, Any], tuple[int, int]]] = [
     ("vit_wee_patch16_reg1_gap_256", SMALL_VIT, (64, 64)),
     ("aimv2_large_patch14_224", {"depth": 1, "img_size": 56}, (56, 56)),
     ("swin_tiny_patch4_window7_224*", {"depths": [2, 2, 2, 2]}, (224, 224)),
-    ("swin_tiny_patch4_window7_224", {"depths": [2, 2, 2, 2], "img_size": (100, 72)}, (100, 72)),
+    ("swin_tiny_patch4_window7_224*", {"depths": [2, 2, 2, 2], "img_size": (100, 72)}, (100, 72)),
     ("swin_s3_tiny_224", {"depths": [2, 2, 2, 2]}, (224, 224)),
 ]
 

@@ -10,13 +10,50 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 from PIL import Image
-from sklearn import metrics
+from scipy import special
+from sklearn import calibration, metrics
 
 SCORE = """
 local set = dnn.data.tensors(dnn.load "outputs.npy", dnn.load "targets.npy")
 local score = dnn.evaluate(dnn.nn.Identity(), set, { task = os.getenv "TASK", batch_size = 7 })
 for _, name in ipairs { "mean_ap", "mean_auc", "mae", "rmse", "r2", "balanced_accuracy" } do
   if score[name] then print(name, score[name]) end
+end
+"""
+
+CURVES = """
+local set = dnn.data.tensors(dnn.load "outputs.npy", dnn.load "targets.npy")
+local score = dnn.evaluate(dnn.nn.Identity(), set)
+local roc, precision, calibration = table.unpack(score.curves)
+print(require("dnnlua.cli.output").json {
+  roc = roc.lines, precision = precision.lines, calibration = calibration.lines,
+  gap = score.calibration_error,
+})
+"""
+
+COVERAGE = """
+local SAMPLES = {
+  { "classify", "balanced_accuracy", function(count)
+    local labels = dnn.rand(count):lt(0.2):to "i32" + 1
+    return dnn.data.tensors(labels:one_hot(2) * 1.5 + dnn.randn(count, 2), labels)
+  end },
+  { "multilabel", "mean_auc", function(count)
+    local has = dnn.rand(count, 3):lt(0.3):to "f32"
+    return dnn.data.tensors(has + dnn.randn(count, 3), has)
+  end },
+  { "regress", "mae", function(count)
+    return dnn.data.tensors(dnn.randn(count, 1), dnn.randn(count, 1))
+  end },
+}
+for _, sample in ipairs(SAMPLES) do
+  local task, name, draw = table.unpack(sample)
+  local truth = dnn.evaluate(dnn.nn.Identity(), draw(50000), { task = task, batch_size = 10000 })[name]
+  local held, settings = 0, { task = task, batch_size = 200, intervals = true }
+  for _ = 1, 200 do
+    local ends = dnn.evaluate(dnn.nn.Identity(), draw(200), settings).intervals[name]
+    if ends[1] <= truth and truth <= ends[2] then held = held + 1 end
+  end
+  print(task, held / 200)
 end
 """
 
@@ -80,6 +117,38 @@ labels = random.choice(3, 200, p=[0.8, 0.15, 0.05]).astype(np.int32)
 scores = (np.eye(3)[labels] + random.normal(size=(200, 3))).astype(np.float32)
 recall = metrics.balanced_accuracy_score(labels, scores.argmax(1))
 check_scores("classify", scores, labels + 1, balanced_accuracy=recall)
+
+
+
+def check_curves(logits: np.ndarray, labels: np.ndarray) -> None:
+    np.save(folder / "outputs.npy", logits)
+    np.save(folder / "targets.npy", labels + 1)
+    found = json.loads(dnnlua("-e", CURVES))
+    chances = special.softmax(logits.astype(np.float64), axis=1)
+    for label, (roc, pr) in enumerate(zip(found["roc"], found["precision"], strict=True)):
+        rates = metrics.roc_curve(labels == label, chances[:, label], drop_intermediate=False)
+        precision, recall, _ = metrics.precision_recall_curve(labels == label, chances[:, label])
+        for line, wanted in ((roc, rates[:2]), (pr, (recall, precision))):
+            own, theirs = np.transpose([line["x"], line["y"]]), np.transpose(wanted)
+            assert np.abs(own[:, None] - theirs).max(2).min(1).max() < 1e-4, line["name"]
+    is_right, confidence = chances.argmax(1) == labels, chances.max(1)
+    accuracy, claimed = calibration.calibration_curve(is_right, confidence, n_bins=15)
+    line = found["calibration"][0]
+    np.testing.assert_allclose([line["x"], line["y"]], [claimed, accuracy], atol=1e-4)
+    counts = np.histogram(confidence, 15, (0, 1))[0]
+    gap = np.average(np.abs(accuracy - claimed), weights=counts[counts > 0])
+    np.testing.assert_allclose(found["gap"], gap, rtol=1e-4)
+
+
+def check_coverage() -> None:
+    """About 95 of 100 intervals must hold the figure of the population that the samples are of."""
+    for task, share in map(str.split, dnnlua("-e", COVERAGE).splitlines()):
+        print(f"{task}: {share} of the intervals hold the true figure")
+        assert 0.9 <= float(share) <= 0.995
+
+
+check_curves(scores, labels)
+check_coverage()
 
 lines = ["image,a,b,price"]
 for i in range(16):

@@ -6,6 +6,7 @@ local matmul = require "dnnlua.ops.matmul"
 local norm = require "dnnlua.ops.norm"
 local pool = require "dnnlua.ops.pool"
 local sample = require "dnnlua.ops.sample"
+local windows = require "dnnlua.ops.windows"
 
 return {
   linear = matmul.linear,
@@ -23,6 +24,9 @@ return {
   upsample = sample.upsample,
   attention = attention.attention,
   resample_positions = attention.resample_positions,
+  to_windows = windows.to_windows,
+  from_windows = windows.from_windows,
+  window_bias = windows.window_bias,
   cross_entropy = loss.cross_entropy,
   binary_cross_entropy = loss.binary_cross_entropy,
   mse = loss.mse,

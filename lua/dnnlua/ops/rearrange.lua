@@ -192,9 +192,10 @@ ops.pad = define("pad", { "tensor" }, function(x, dim, before, after, fill)
   dim = arguments.dim("pad", dim, #x.shape)
   before = options.check("pad", "before", before, "whole")
   after = options.check("pad", "after", after, "whole")
+  fill = options.check("pad", "the fill", fill or 0, "number")
+  if before + after == 0 then return x:alias(), unchanged end
   local size = x.shape[dim]
-  local y = Value.blank(shapes.with(x.shape, dim, before + size + after), x.dtype)
-  y = y:assign(options.check("pad", "the fill", fill or 0, "number"))
+  local y = Value.blank(shapes.with(x.shape, dim, before + size + after), x.dtype):assign(fill)
   return y:narrow(dim, before + 1, size):assign(x),
     function(dy) return dy:narrow(dim, before + 1, size) end
 end)
