@@ -2,13 +2,15 @@
 //
 // The hook is in C because nearly all calls in a trace are the library's own, which it must pass
 // over cheaply, and because Lua's debug library does not say which instruction comes next.
+#include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "bind/bind.h"
 
-// The start of a CallInfo (lstate.h), which is the same in every release of Lua 5.4.
+// The start of a CallInfo (lstate.h), which is the same from Lua 5.4.0 to 5.4.8. For any other,
+// jit/bytecode.lua tries `next_instruction` on known code before the first trace.
 _Static_assert(LUA_VERSION_NUM == 504, "the observer reads Lua 5.4's frames and instructions");
 typedef struct {
     void *function, *top, *previous, *next;
@@ -92,14 +94,22 @@ static int next_instruction(lua_State *L) {
     bool is_found = lua_getstack(L, (int)luaL_checkinteger(L, 1), &info);
     luaL_argcheck(L, is_found && lua_getinfo(L, "S", &info) && *info.what != 'C', 1,
                   "no Lua function runs at that level");
-    lua_pushinteger(L, ((const frame *)info.i_ci)->next_instruction[-1]);
+    lua_Debug callee; // its frame is the next in the list, unless the fields have moved
+    lua_getstack(L, (int)lua_tointeger(L, 1) - 1, &callee);
+    if (((const frame *)info.i_ci)->next != callee.i_ci) luaL_error(L, "Lua's frames are unknown");
+    lua_pushinteger(L, instruction(&info));
     return 1;
 }
+
+// The arguments of `first_change`.
+enum { HOLDERS = 1, KEYS, EXPECTED, METATABLE_KEY };
 
 // Pushes what a variable holds, given its holder and key on top of the stack.
 static void push_variable(lua_State *L) {
     if (lua_isfunction(L, -2)) {
         lua_getupvalue(L, -2, (int)lua_tointeger(L, -1));
+    } else if (lua_rawequal(L, -1, METATABLE_KEY)) {
+        if (!lua_getmetatable(L, -2)) lua_pushnil(L);
     } else if (!lua_isnil(L, -1)) {
         lua_rawget(L, -2);
     } else {
@@ -109,16 +119,24 @@ static void push_variable(lua_State *L) {
     }
 }
 
-static bool is_nan(lua_State *L, int index) { return !lua_rawequal(L, index, index); }
+// Compares the two items on top of the stack. Lua's == takes 1 for 1.0 and 0.0 for -0.0, and a NaN
+// for nothing.
+static bool are_same(lua_State *L) {
+    if (lua_type(L, -1) != LUA_TNUMBER || lua_type(L, -2) != LUA_TNUMBER)
+        return lua_rawequal(L, -1, -2);
+    if (lua_isinteger(L, -1) != lua_isinteger(L, -2)) return false;
+    double a = lua_tonumber(L, -1), b = lua_tonumber(L, -2);
+    return (isnan(a) && isnan(b)) || (lua_rawequal(L, -1, -2) && !signbit(a) == !signbit(b));
+}
 
 static int first_change(lua_State *L) {
-    for (int i = 1; i <= 3; i++) luaL_checktype(L, i, LUA_TTABLE);
-    for (lua_Integer i = 1; lua_settop(L, 3), lua_rawgeti(L, 1, i) != LUA_TNIL; i++) {
+    for (int i = HOLDERS; i <= METATABLE_KEY; i++) luaL_checktype(L, i, LUA_TTABLE);
+    for (lua_Integer i = 1; lua_settop(L, METATABLE_KEY), lua_rawgeti(L, HOLDERS, i); i++) {
         luaL_argcheck(L, lua_istable(L, -1) || lua_isfunction(L, -1), 1, "it holds no variables");
-        lua_rawgeti(L, 2, i);
+        lua_rawgeti(L, KEYS, i);
         push_variable(L);
-        lua_rawgeti(L, 3, i);
-        if (lua_rawequal(L, -1, -2) || (is_nan(L, -1) && is_nan(L, -2))) continue;
+        lua_rawgeti(L, EXPECTED, i);
+        if (are_same(L)) continue;
         lua_pushinteger(L, i);
         return 1;
     }
@@ -137,7 +155,7 @@ static struct {
     lua_Alloc allocate; // Lua's own, with its argument
     void *argument;
     birth *slots; // a hash table
-    size_t capacity, count, traces;
+    size_t capacity, count, traces, backdating;
     uint64_t era;
 } births;
 
@@ -164,13 +182,14 @@ static bool grow_births(void) {
 
 static void *allocate_and_note(void *argument, void *block, size_t type, size_t bytes) {
     const size_t upvalue = LUA_NUMTYPES; // lobject.h's LUA_TUPVAL
-    bool is_noted = !block && (type == LUA_TTABLE || type == LUA_TTHREAD || type == upvalue);
+    bool is_noted = !block && (type == LUA_TTABLE || type == LUA_TFUNCTION || type == LUA_TTHREAD ||
+                               type == upvalue);
     if (is_noted && births.count >= births.capacity / 2 && !grow_births()) return NULL;
     void *made = births.allocate(argument, block, type, bytes);
     if (is_noted && made) {
         birth *slot = find_birth(births.slots, births.capacity, made);
         births.count += !slot->address;
-        *slot = (birth){made, births.era};
+        *slot = (birth){made, births.backdating ? 0 : births.era};
     }
     return made;
 }
@@ -199,6 +218,17 @@ static int end_era(lua_State *L) {
     return 0;
 }
 
+// What a function makes here counts as older than every trace.
+static int call_before(lua_State *L) {
+    luaL_checkudata(L, 1, ERA);
+    luaL_checktype(L, 2, LUA_TFUNCTION);
+    births.backdating++;
+    int status = lua_pcall(L, lua_gettop(L) - 2, 0, 0);
+    births.backdating--;
+    lua_pushboolean(L, status == LUA_OK);
+    return 1;
+}
+
 static int is_older(lua_State *L) {
     const uint64_t *era = luaL_checkudata(L, 1, ERA);
     luaL_argcheck(L, *era, 1, "it has been closed");
@@ -215,8 +245,11 @@ void bind_open_observer(lua_State *L) {
                                          {"first_change", first_change},
                                          {"begin_era", begin_era},
                                          {NULL, NULL}};
-    static const luaL_Reg methods[] = {
-        {"is_older", is_older}, {"__close", end_era}, {"__gc", end_era}, {NULL, NULL}};
+    static const luaL_Reg methods[] = {{"is_older", is_older},
+                                       {"call_before", call_before},
+                                       {"__close", end_era},
+                                       {"__gc", end_era},
+                                       {NULL, NULL}};
     bind_class(L, ERA, methods);
     luaL_setfuncs(L, functions, 0);
 }

@@ -193,18 +193,23 @@ function core.optimizer(device, rule) end
 ---@return function? former
 function core.observe(prefix, notice) end
 
----The tables, functions, coroutines and upvalues, by their ids, that can be reached from an item.
----@param root any
----@param opaque table<any, true> tables, and metatables of tables, that are not looked into
----@return table<any, true>
-function core.reach(root, opaque) end
+---Notes from now on which objects are made, until the result is closed.
+---@return dnn.core.Era
+function core.begin_era() end
+
+---@class dnn.core.Era
+---@field is_older fun(self: self, object: any): boolean whether a table, a function, a coroutine or
+---  the identity of an upvalue was made before the era began
+---@field call_before fun(self: self, f: function, ...: any): boolean is like pcall, and what `f`
+---  makes counts as older than every era
 
 ---The first position at which a table's field or a function's upvalue is not what is expected.
 ---@param holders (table|function)[]
 ---@param keys any[] nil stands for the number of a table's keys
 ---@param expected any[]
+---@param metatable_key table the key that stands for a table's metatable
 ---@return integer?
-function core.first_change(holders, keys, expected) end
+function core.first_change(holders, keys, expected, metatable_key) end
 
 ---A clock for measuring wall time. It does not wait for any device.
 ---@return number seconds

@@ -358,7 +358,7 @@ describe("tracing", function()
   on_cpu("refuses what cannot be replayed", function()
     local escaped = compile(function(x)
       local y = x + 1
-      return function() return y end
+      return coroutine.wrap(function() return y end)
     end)(dnn.ones(1))()
     fails("made inside dnn.compile and has no data", escaped.item, escaped)
     fails("made inside dnn.compile and has no data", compile(escaped.relu), escaped)

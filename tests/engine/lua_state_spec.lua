@@ -70,6 +70,56 @@ describe("a compiled function follows", function()
       local object = setmetatable({}, Class)
       return object, function(i) (i < 4 and Class or object).gain = i end
     end,
+    ["a metatable's fallback"] = function()
+      local class = {}
+      local object = setmetatable({}, class)
+      return function(x) return x:clamp(object.low or 0) end, function(i)
+        class.__index = i > 1 and { low = i } or nil
+      end
+    end,
+    ["a metamethod that is replaced"] = function()
+      local class = { __call = print }
+      return setmetatable({}, class),
+        function(i)
+          function class.__call(_, x) return x:clamp(i) end
+        end
+    end,
+    ["a metatable that it swaps"] = function()
+      local odd, even = { __index = { low = 1 } }, { __index = { low = 2 } }
+      local object = setmetatable({}, odd)
+      return function(x)
+        setmetatable(object, getmetatable(object) == odd and even or odd)
+        return x:clamp(object.low)
+      end
+    end,
+    ["what C inherits through a proxy"] = function()
+      local lows = { 0 }
+      local proxy = setmetatable({}, { __index = lows })
+      return function(x) return x:clamp(table.unpack(proxy, 1, 1)) end, function(i) lows[1] = i end
+    end,
+    ["options that an op inherits"] = function()
+      local defaults = {}
+      return function(x) return x:var(1, setmetatable({}, { __index = defaults })) end, function(
+        i
+      )
+        defaults.correction = i % 2
+      end
+    end,
+    ["a module that it is the first to require"] = function()
+      package.loaded.limits, package.preload.limits = nil, function() return { low = 0 } end
+      return function(x) return x:clamp(require("limits").low) end, function(i)
+        if i > 1 then require("limits").low = i end
+      end
+    end,
+    ["a local of stripped code"] = function()
+      local source = "local c = ... return function(x) local w = c.w return x * w + x:clamp(w) end"
+      local config = {}
+      return load(string.dump(load(source), true))(config), function(i) config.w = i end
+    end,
+    ["the sign of zero"] = function()
+      local zero = 0.0
+      return function(x) return (x / zero):sign() end, function() zero = -zero end
+    end,
     ["options that an op reads"] = function()
       local settings = {}
       return function(x) return x:var(1, settings) end, function(i)
@@ -265,7 +315,44 @@ describe("a compiled function needs few traces for", function()
   end)
 end)
 
+describe("a compiled function makes anew on each call", function()
+  on_cpu("the objects and closures that it assigns or returns", function()
+    local class, kept = {}, nil
+    local step = dnn.compile(function(x)
+      local calls, y = 0, x * 2
+      kept = setmetatable({ y = y }, class)
+      return function()
+        calls = calls + 1
+        return y * calls
+      end
+    end)
+    local first, object = step(dnn.ones(1)), kept
+    local second = step(dnn.full({ 1 }, 5))
+    expect.holds({ 2, 4, 10, 2, 10 }, dnn.cat { first(), first(), second(), object.y, kept.y })
+    assert.equal(class, getmetatable(kept))
+  end)
+end)
+
 describe("a compiled function refuses", function()
+  on_cpu("state that C or a data set keeps", function()
+    local word = ("a b"):gmatch "%a"
+    local batch = dnn.data.tensors(dnn.ones(2, 2), dnn.ones(2)):batches { size = 1 }
+    fails('the C function "word"', dnn.compile(function() return #word() end))
+    fails("reading a file", dnn.compile(function() return io.open "README.md" ~= nil end))
+    fails("the next batch cannot", dnn.compile(function() return batch() end))
+    local w = dnn.parameter(dnn.ones(1))
+    fails("an optimizer cannot", dnn.compile(function() dnn.optim.SGD({ w }, { lr = 1 }) end))
+  end)
+
+  on_cpu("to tell an argument's copy from the argument", function()
+    local x, config = dnn.ones(1), {}
+    local attend = dnn.compile(function(query, key) return query == key end)
+    assert.is_false(attend(x, x:clone()))
+    fails("query is a copy", attend, x, x)
+    fails("given is a copy", dnn.compile(function(given) return given == config end), config)
+    fails("input is a copy", dnn.compile(function(input) return config[input] end), x)
+  end)
+
   on_cpu("a variable that it would be traced for on every call, by name", function()
     local config = { top = 0 }
     local step = dnn.compile(function(x) return x:clamp(0, math.sqrt(config.top)) end)
@@ -287,6 +374,8 @@ describe("a compiled function refuses", function()
 
   on_cpu("to treat a number argument as the tensor that stands for it", function()
     fails("compared with ==", dnn.compile(function(i) return i % 5 == 0 end), 5)
+    fails("given to tostring", dnn.compile(function(i) return tostring(i) end), 5)
+    assert.equal("number", dnn.compile(function(i) return type(i) end)(5))
     fails("epoch is a tensor", dnn.compile(function(epoch) return ({ 1 })[epoch] end), 1)
   end)
 

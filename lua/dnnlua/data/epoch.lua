@@ -2,6 +2,7 @@
 local errors = require "dnnlua.util.errors"
 local random = require "dnnlua.ops.random"
 local ranks = require "dnnlua.device.ranks"
+local trace = require "dnnlua.graph.trace"
 
 ---A stretch of one epoch's order. A sample's choices follow from `key` and its place in the order.
 ---@class dnn.Span
@@ -30,6 +31,7 @@ local ranks = require "dnnlua.device.ranks"
 ---@field package count integer
 ---@field package position integer the samples since the start of `settings.epoch`
 ---@field package last number the position at which it ends
+---@field package trace? dnn.Trace in which it began
 ---@field package current? { epoch: integer, order: dnn.Tensor, key: integer }
 local Pass = {}
 Pass.__index = Pass
@@ -69,6 +71,7 @@ function Pass.new(count, arrange, settings, device)
     count = count,
     position = start,
     last = last,
+    trace = trace.active,
   }, Pass)
 end
 
@@ -94,6 +97,9 @@ function Pass:has_epochs() return self.settings.epoch ~= nil or self.settings.wr
 
 ---@return dnn.Spans? batch
 function Pass:next()
+  if trace.active and (trace.active ~= self.trace or self.settings.shuffle) then
+    errors.raise "the next batch cannot be fetched inside dnn.compile; pass it as an argument"
+  end
   local whole = math.min(self.batch, self.last - self.position) --[[@as integer]]
   if whole == 0 then return nil end
   local before, left, finish = 0, whole, self.position + whole

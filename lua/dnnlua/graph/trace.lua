@@ -23,6 +23,8 @@ local scope = require "dnnlua.util.scope"
 ---@field must_hide_nothing? boolean it must be traced again so, since such a value is wanted
 ---@field is_fp32? boolean it is within `dnn.in_fp32`
 ---@field number_arguments table<dnn.Value, true>
+---@field stand_ins table<any, true|fun(): dnn.Tensor> the tables and tensors that take the place of
+---  its arguments; a tensor's function gives the real one during a run
 ---@field notes table<any, any> what other modules keep for the length of the trace
 
 local trace = {}
@@ -66,6 +68,7 @@ function trace.new(device, precision)
     after = {},
     finishers = {},
     number_arguments = {},
+    stand_ins = {},
     notes = {},
   }
 end

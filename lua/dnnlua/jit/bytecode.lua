@@ -1,4 +1,7 @@
 -- Lua 5.4's instructions and constants, as lopcodes.h and ldump.c lay them out.
+local core = require "dnnlua.core"
+local errors = require "dnnlua.util.errors"
+
 local bytecode = {}
 
 local NAMES = [[
@@ -79,6 +82,25 @@ local known = setmetatable({}, { __mode = "k" })
 function bytecode.constants(f)
   known[f] = known[f] or read_constants(f)
   return known[f]
+end
+
+local next_instruction, is_checked = core.next_instruction, false
+
+---Fails unless this Lua's frames, instructions and constants read as they should. Those of 5.4.0 to
+---5.4.8 do, but Lua does not promise it.
+function bytecode.check_lua()
+  if is_checked then return end
+  local probe, seen = assert(load "local t = ... return t.key - 0.5"), {}
+  local thread = coroutine.create(probe)
+  debug.sethook(thread, function()
+    local opcode, _, _, c = bytecode.decode(next_instruction(2))
+    if opcode == "GETFIELD" or opcode == "SUBK" then
+      table.insert(seen, bytecode.constants(probe)[c])
+    end
+  end, "", 1)
+  is_checked = coroutine.resume(thread, { key = 1 }) and seen[1] == "key" and seen[2] == 0.5
+  if is_checked then return end
+  errors.raise "dnnlua cannot follow the code of this build of Lua; use one of Lua 5.4.0 to 5.4.8"
 end
 
 return bytecode

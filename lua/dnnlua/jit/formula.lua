@@ -20,7 +20,10 @@ end
 ---@param advance number what the library has added to it since the trace began
 ---@return dnn.Formula
 function Formula.of(variable, advance)
-  local function compute() return Variables.get(variable) + advance end
+  local function compute()
+    if advance == 0 then return Variables.get(variable) end -- a sum would turn -0.0 into 0.0
+    return Variables.get(variable) + advance
+  end
   return setmetatable({ compute = compute, sources = { variable } }, Formula)
 end
 

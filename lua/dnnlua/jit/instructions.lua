@@ -14,6 +14,7 @@ local trace = require "dnnlua.graph.trace"
 ---@class dnn.Frame
 ---@field f function
 ---@field constants table<integer, any>
+---@field has_names boolean false for stripped code, whose locals all look like temporaries
 ---@field formulas table<integer, dnn.Formula> by register
 ---@field registers table<integer, any> those that the instruction in hand names
 ---@field names table<integer, string> theirs, which are in brackets unless they are variables
@@ -21,6 +22,14 @@ local trace = require "dnnlua.graph.trace"
 ---@alias dnn.Handler fun(observer: dnn.Observer, frame: dnn.Frame, ...: any): integer?, dnn.Tensor?
 
 local instructions = {}
+
+---@param f function
+---@return dnn.Frame
+function instructions.new_frame(f)
+  local frame = { f = f, constants = bytecode.constants(f), formulas = {}, registers = {} }
+  frame.names, frame.has_names = {}, debug.getinfo(f, "S").source ~= "=?"
+  return frame
+end
 
 ---@param frame dnn.Frame
 ---@param register integer
@@ -59,7 +68,7 @@ end
 ---Whether an item is a tensor only because the function is compiled.
 ---@param item any
 ---@return boolean
-local function stands_for_number(item)
+function instructions.stands_for_number(item)
   local cell = state.is_tensor(item) and state.of(item).cell
   return cell and cell.trace == trace.active and item:dim() == 0 and is_from_numbers(cell.value)
 end
@@ -75,7 +84,7 @@ end
 
 ---@param name? string
 ---@param use string
-local function refuse_number(name, use)
+function instructions.refuse_number(name, use)
   instructions.refuse(
     "%s is a tensor inside dnn.compile, as all number arguments are, so it cannot %s; "
       .. "use eq() and where(), or decide outside and pass a boolean or a string",
@@ -84,14 +93,47 @@ local function refuse_number(name, use)
   )
 end
 
+local stands_for_number, refuse_number = instructions.stands_for_number, instructions.refuse_number
+
+local COPIED = "%s is a copy inside dnn.compile, as all tensors and plain tables among its arguments "
+  .. "are, so it cannot %s; decide outside, and pass a boolean or a string"
+
+---@param name? string
+---@return string
+local function spell_argument(name) return name and name:match "^[%w_]+$" or "an argument" end
+
+---@param observer dnn.Observer
 ---@param frame dnn.Frame
+---@param object table
 ---@param register integer
 ---@return any
-local function key_in(frame, register)
-  local key = frame.registers[register]
+local function key_in(observer, frame, object, register)
+  local key, name = frame.registers[register], frame.names[register]
   fix(take(frame, register))
-  if stands_for_number(key) then refuse_number(frame.names[register], "be a table's key") end
+  if stands_for_number(key) then refuse_number(name, "be a table's key") end
+  if trace.active.stand_ins[key] and observer.era:is_older(object) then
+    instructions.refuse(COPIED, spell_argument(name), "be the key of a table from outside")
+  end
   return key
+end
+
+---An argument's copy equals nothing else, though the argument itself may.
+---@param observer dnn.Observer
+---@param copy any
+---@param other any
+---@param name? string
+local function check_identity(observer, copy, other, name)
+  local stand_ins, use = trace.active.stand_ins, "be compared with == or ~="
+  local find, find_other = stand_ins[copy], stand_ins[other]
+  if not find or type(copy) ~= type(other) or rawequal(copy, other) then return end
+  if find == true and (find_other or observer.era:is_older(other)) and not getmetatable(other) then
+    instructions.refuse(COPIED, spell_argument(name), use)
+  elseif find ~= true then
+    local problem = COPIED:format(spell_argument(name), use) .. errors.place()
+    table.insert(trace.active.before, function()
+      if find() == (find_other and find_other() or other) then error(problem, 0) end
+    end)
+  end
 end
 
 ---@type table<string, dnn.Handler>
@@ -119,7 +161,8 @@ end
 function HANDLERS.GETTABLE(observer, frame, a, b, c)
   local object = frame.registers[b]
   if type(object) ~= "table" then return instructions.fix_all(frame) end
-  frame.formulas[a] = observer:read_field(object, key_in(frame, c), frame.names[b])
+  frame.formulas[a] =
+    observer:read_field(object, key_in(observer, frame, object, c), frame.names[b])
 end
 
 function HANDLERS.GETI(observer, frame, a, b, c)
@@ -164,10 +207,10 @@ HANDLERS.SETTABUP = storing(function(observer, frame, a, b)
   return object, frame.constants[b], name
 end)
 
-HANDLERS.SETTABLE = storing(function(_, frame, a, b)
+HANDLERS.SETTABLE = storing(function(observer, frame, a, b)
   local object = frame.registers[a]
   if type(object) ~= "table" then return instructions.fix_all(frame) end
-  return object, key_in(frame, b), frame.names[a]
+  return object, key_in(observer, frame, object, b), frame.names[a]
 end)
 
 HANDLERS.SETI = storing(function(_, frame, a, b) return frame.registers[a], b, frame.names[a] end)
@@ -233,6 +276,9 @@ for name, operator in pairs {
         local is_x, is_y = stands_for_number(x), stands_for_number(y)
         if name == "EQ" and (is_x or type(x) == "number") and (is_y or type(y) == "number") then
           refuse_number(frame.names[is_x and a or b], "be compared with == or ~=")
+        elseif name == "EQ" and suffix == "" then
+          check_identity(observer, x, y, frame.names[a])
+          check_identity(observer, y, x, frame.names[b])
         end
         fix(of_x or of_y)
       elseif of_x or of_y then
@@ -260,7 +306,8 @@ function instructions.follow(observer, frame, opcode, a, b, c, k)
   local handler = HANDLERS[opcode]
   if not handler then return instructions.fix_all(frame) end
   for register in pairs(frame.formulas) do
-    if debug.getlocal(USER, register + 1) ~= "(temporary)" then fix(take(frame, register)) end
+    local is_temporary = debug.getlocal(USER, register + 1) == "(temporary)" and frame.has_names
+    if not is_temporary then fix(take(frame, register)) end
   end
   local registers, names = frame.registers, frame.names
   names[a], registers[a] = debug.getlocal(USER, a + 1)

@@ -7,16 +7,19 @@ local Variables = require "dnnlua.jit.variables"
 local bytecode = require "dnnlua.jit.bytecode"
 local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
+local foreign = require "dnnlua.jit.foreign"
 local instructions = require "dnnlua.jit.instructions"
 local library = require "dnnlua.util.library"
-local random = require "dnnlua.ops.random"
+local map_nested = require "dnnlua.graph.nested"
 local scope = require "dnnlua.util.scope"
+local state = require "dnnlua.tensor.state"
 local trace = require "dnnlua.graph.trace"
 
 ---@class dnn.Observer
 ---@field variables dnn.Variables
 ---@field changing dnn.Changes
----@field package era dnn.core.Era of the trace
+---@field era dnn.core.Era of the trace
+---@field package classes table<table, true> the metatables whose metamethods are guarded
 ---@field package names table<table, string> how the user's code has reached each table
 ---@field package frames table<lightuserdata, dnn.Frame>
 ---@field package holding table<dnn.Frame, true> those whose registers hold formulas
@@ -25,40 +28,21 @@ Observer.__index = Observer
 
 local NONE = {}
 
-local DRAW = "draw with dnn.rand, as in `dnn.rand(1):lt(p):where(a, b)`"
-local SEED = "call it outside the function"
-local PASS = "pass its result in, as an argument or in a tensor"
+local METATABLE = Variables.METATABLE
 
----The functions that give something new on each call, with their names and what to do instead.
----@type table<function, string[]>
-local UNREPEATABLE = {
-  [math.random] = { "math.random", DRAW },
-  [math.randomseed] = { "math.randomseed", SEED },
-  [random.seed] = { "dnn.seed", SEED },
-  [os.clock] = { "os.clock", PASS },
-  [os.date] = { "os.date", PASS },
-  [os.time] = { "os.time", PASS },
-  [io.read] = { "io.read", PASS },
-  [io.lines] = { "io.lines", PASS },
-  [io.stdin.read] = { "file:read", PASS },
-  [io.stdin.lines] = { "file:lines", PASS },
-}
-
----These C functions do not look inside the tables that they are given.
-local BLIND = {}
-for _, f in ipairs { assert, getmetatable, pcall, rawequal, select, setmetatable, type, xpcall } do
-  BLIND[f] = true
+---The fields of a metatable that Lua reads without an instruction of its own.
+local METAMETHODS = {}
+for name in
+  ([[index newindex call len eq lt le concat unm add sub mul div mod pow idiv band bor bxor
+  shl shr bnot close pairs tostring metatable]]):gmatch "%S+"
+do
+  table.insert(METAMETHODS, "__" .. name)
 end
 
----@param name string
----@param advice string
-local function refuse(name, advice)
-  instructions.refuse(
-    "%s cannot be compiled, because it would run once and not on every call; %s, "
-      .. "or run eagerly, as a Solver does with compile = false",
-    name,
-    advice
-  )
+---These functions do not look inside the tables that they are given.
+local BLIND = { [state.is_tensor] = true }
+for _, f in ipairs { assert, getmetatable, pcall, rawequal, select, setmetatable, type, xpcall } do
+  BLIND[f] = true
 end
 
 ---@param object table
@@ -69,6 +53,7 @@ end
 function Observer:field_name(object, key, register_name)
   if object == _G then return tostring(key) end
   local name = self.names[object] or register_name and register_name:match "^[%w_]+$" or "(a table)"
+  if key == METATABLE then return "the metatable of " .. name end
   if type(key) == "string" then return name .. "." .. key end
   return ("%s[%s]"):format(name, errors.show(key))
 end
@@ -87,7 +72,28 @@ function Observer:find(holder, key, register_name)
   local value = Variables.get(variable)
   if type(value) == "table" then self.names[value] = self.names[value] or name end
   variable.name = name .. errors.place()
+  if key ~= METATABLE then self:meet(value) end
   return variable
+end
+
+---Guards how a table behaves in calls, arithmetic and the like, once the user's code has it.
+---@param item any
+function Observer:meet(item)
+  if type(item) ~= "table" or Variables.is_library_object(item) then return end
+  if self.era:is_older(item) then Variables.read(self:find(item, METATABLE)) end
+  self:watch_class(debug.getmetatable(item))
+end
+
+---@param metatable any
+---@package
+function Observer:watch_class(metatable)
+  if type(metatable) ~= "table" or self.classes[metatable] or not self.era:is_older(metatable) then
+    return
+  end
+  self.classes[metatable] = true
+  for _, key in ipairs(METAMETHODS) do
+    Variables.read(self:find(metatable, key, "metatable"))
+  end
 end
 
 ---@param variable dnn.Variable
@@ -120,6 +126,7 @@ end
 ---@param register_name? string
 ---@return dnn.Formula?
 function Observer:read_field(object, key, register_name)
+  if type(object) == "string" then object = string end
   if type(object) ~= "table" or key == nil or key ~= key then return nil end
   local is_absent = rawget(object, key) == nil
   local fallback = is_absent and rawget(debug.getmetatable(object) or NONE, "__index")
@@ -128,7 +135,7 @@ function Observer:read_field(object, key, register_name)
     if is_absent and type(fallback) == "function" and library.owns(fallback) then
       variable.is_computed = not variable.is_written and not variable.may_change
     end
-    if is_absent then self.variables:watch_metatable(variable) end
+    if is_absent then self:meet(object) end
     local formula = self:read(variable)
     if not is_absent or variable.is_computed then return formula end
   end
@@ -160,7 +167,7 @@ function Observer:write_field(object, key, register_name, formula)
   if type(object) ~= "table" or key == nil or key ~= key then return false end
   local fallback = rawget(debug.getmetatable(object) or NONE, "__newindex")
   if fallback and rawget(object, key) == nil then -- the value goes wherever that puts it
-    if self.era:is_older(object) then self.variables:find(object, key).may_change = true end
+    if self.era:is_older(object) then self.variables:watch(object, { key }) end
     return self:write_field(fallback, key, register_name, formula)
   end
   if not self.era:is_older(object) then return false end
@@ -181,46 +188,92 @@ function Observer:hand_over(item, seen)
   end
 end
 
+---Notes that code which is not followed may use a table's fields, and those that it inherits.
 ---@param item any
 ---@package
 function Observer:hand_over_fields(item)
-  if type(item) ~= "table" or not self.era:is_older(item) or self.variables:watches_all(item) then
-    return
+  if type(item) ~= "table" or self.variables:watches_all(item) then return end
+  if self.era:is_older(item) then
+    self.variables:watch_all(item, (self.names[item] or "a table") .. errors.place())
+    for _, inner in next, item do
+      self:meet(inner)
+    end
   end
-  self.variables:watch_all(item, (self.names[item] or "a table") .. errors.place())
+  if Variables.is_library_object(item) then return end
+  local metatable = debug.getmetatable(item) or NONE
+  for _, parent in pairs { rawget(metatable, "__index"), rawget(metatable, "__newindex") } do
+    if self.era:is_older(parent) then self:hand_over_fields(parent) end
+  end
 end
 
--- Levels of the stack, as the functions that `notice` calls count them.
+-- The level of the stack at which the functions that `notice` calls find the one that is entered.
 local CALLEE = 3
+
+---@param f function
+---@return table arguments as from table.pack
+local function arguments_of(f)
+  local arguments, info = { n = 0 }, debug.getinfo(f, "Su")
+  local function add(name, argument)
+    if name then
+      arguments.n = arguments.n + 1
+      arguments[arguments.n] = argument
+    end
+    return name
+  end
+  for i = 1, info.what == "C" and math.huge or info.nparams do
+    if not add(debug.getlocal(CALLEE + 1, i)) then break end
+  end
+  for i = 1, math.huge do
+    if not add(debug.getlocal(CALLEE + 1, -i)) then break end
+  end
+  return arguments
+end
+
+---A module that is first needed in a trace is loaded as if that had been before it.
+---@param name any
+---@package
+function Observer:load_module(name)
+  if type(name) ~= "string" then return end
+  if package.loaded[name] == nil then
+    trace.outside(self.era.call_before, self.era, require, name)
+  end
+  self:read_field(package.loaded, name, "loaded")
+end
 
 ---@param f function
 ---@package
 function Observer:enter_c(f)
+  local arguments = arguments_of(f)
+  local first = arguments[1]
+  foreign.check_call(f, debug.getinfo(CALLEE, "n").name, arguments, self.era)
+  if f == require then
+    self:load_module(first)
+  elseif f == type and instructions.stands_for_number(first) then
+    debug.setlocal(CALLEE, 1, 0)
+  elseif f == setmetatable and type(first) == "table" then
+    if self.era:is_older(first) then write(self:find(first, METATABLE)) end
+    self:watch_class(arguments[2])
+  end
   if BLIND[f] then return end
-  local _, wrapped = debug.getupvalue(f, 1)
-  for i = 0, math.huge do
-    local name, argument = "", wrapped
-    if i > 0 then
-      name, argument = debug.getlocal(CALLEE, i)
-    end
-    if not name then break end
-    if type(argument) == "thread" and self.era:is_older(argument) then
-      refuse("resuming a coroutine that was made outside the function", PASS)
-    end
-    self:hand_over_fields(argument)
+  for i = 1, arguments.n do
+    self:hand_over_fields(arguments[i])
   end
 end
 
+---A user's object is read by an op, but only passed on by a layer or by `dnn.no_grad`.
 ---@param f function
 ---@package
 function Observer:enter_library(f)
-  for i = 1, debug.getinfo(f, "u").nparams do
-    self:hand_over((select(2, debug.getlocal(CALLEE, i))))
-  end
-  for i = 1, math.huge do
-    local name, argument = debug.getlocal(CALLEE, -i)
-    if not name then break end
+  if BLIND[f] then return end
+  local arguments = arguments_of(f)
+  local first = arguments[1]
+  local passes_on = type(first) == "function" or rawget(debug.getmetatable(first) or NONE, "__call")
+  for i = 1, arguments.n do
+    local argument = arguments[i]
     self:hand_over(argument)
+    if type(argument) == "table" and not (passes_on or Variables.is_library_object(argument)) then
+      self:hand_over_fields(argument)
+    end
   end
 end
 
@@ -245,8 +298,7 @@ local function listener(observer)
     if not trace.active or trace.active.variables ~= observer.variables then return true end
     local frame = frames[id]
     if word then
-      frame = frame
-        or { f = f, constants = bytecode.constants(f), formulas = {}, registers = {}, names = {} }
+      frame = frame or instructions.new_frame(f)
       frames[id] = frame
       instructions.follow(observer, frame, bytecode.decode(word))
       holding[frame] = next(frame.formulas) and true
@@ -256,7 +308,7 @@ local function listener(observer)
       instructions.fix_all(frame)
       frames[id], holding[frame] = nil, nil
     end
-    if UNREPEATABLE[f] then refuse(table.unpack(UNREPEATABLE[f])) end
+    foreign.check_is_repeatable(f)
     if kind_of(f) == "C" then
       observer:enter_c(f)
     elseif kind_of(f) == "library" then
@@ -271,10 +323,12 @@ end
 ---@param era dnn.core.Era
 ---@return dnn.Observer
 function Observer.new(record, changing, era)
+  bytecode.check_lua()
   return setmetatable({
     variables = record.variables,
     changing = changing,
     era = era,
+    classes = {},
     names = {},
     frames = {},
     holding = {},
@@ -291,6 +345,8 @@ function Observer:call(f, arguments)
     core.observe(library.PREFIX, outer)
     if type(debugger[1]) == "function" then debug.sethook(table.unpack(debugger)) end
   end)
+  self:meet(f)
+  map_nested(arguments, function(argument) self:meet(argument) end)
   outer = core.observe(library.PREFIX, listener(self))
   local results = table.pack(f(table.unpack(arguments, 1, arguments.n)))
   if self.variables.refusal then error(self.variables.refusal, 0) end

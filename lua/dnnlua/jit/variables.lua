@@ -7,7 +7,7 @@ local core = require "dnnlua.core"
 
 ---@class dnn.Variable
 ---@field holder table|function
----@field key any a field's key, or an upvalue's position
+---@field key any a field's key, an upvalue's position, or `Variables.METATABLE`
 ---@field initial any what it held when the trace first touched it
 ---@field name? string as the user's code spells it, if that has touched it
 ---@field kind? "integer"|"float" of a number that a formula has read
@@ -24,7 +24,6 @@ local core = require "dnnlua.core"
 ---@class dnn.Variables
 ---@field writes dnn.Write[] once the trace has ended
 ---@field refusal? any the error for something in the trace that cannot be replayed
----@field package looked_past table<table, true>
 ---@field package advances table<table, table<any, integer>>
 ---@field package all dnn.Variable[]
 ---@field package by_holder table<any, table<any, dnn.Variable>>
@@ -38,10 +37,22 @@ local core = require "dnnlua.core"
 local Variables = {}
 Variables.__index = Variables
 
+---The key under which a table's metatable counts as one of its fields.
+Variables.METATABLE = {}
+
+---Layers, optimizers and the like declare what a trace depends on, which a user's objects do not.
+---@param object table
+---@return boolean
+function Variables.is_library_object(object)
+  local metatable = debug.getmetatable(object)
+  local name = metatable and rawget(metatable, "__name")
+  return type(name) == "string" and name:find "^dnn%." ~= nil
+end
+
 ---@return dnn.Variables
 function Variables.new()
   local self = { all = {}, by_holder = {}, whole = {}, watchers = {}, conditions = {}, writes = {} }
-  self.advances, self.looked_past = {}, {}
+  self.advances = {}
   self.guarded, self.holders, self.keys, self.expected = {}, {}, {}, {}
   return setmetatable(self, Variables)
 end
@@ -51,6 +62,7 @@ end
 function Variables.get(variable)
   local holder, key = variable.holder, variable.key
   if type(holder) == "function" then return (select(2, debug.getupvalue(holder, key))) end
+  if key == Variables.METATABLE then return debug.getmetatable(holder) end
   if variable.is_computed then return holder[key] end
   return rawget(holder, key)
 end
@@ -58,8 +70,14 @@ end
 ---@param variable dnn.Variable
 ---@param value any
 function Variables.set(variable, value)
-  local assign = type(variable.holder) == "function" and debug.setupvalue or rawset
-  assign(variable.holder --[[@as any]], variable.key, value)
+  local holder, key = variable.holder, variable.key
+  if type(holder) == "function" then
+    debug.setupvalue(holder, key, value)
+  elseif key == Variables.METATABLE then
+    debug.setmetatable(holder, value)
+  else
+    rawset(holder, key, value)
+  end
 end
 
 ---Two values that are the same for the same variable, even if closures share it.
@@ -80,7 +98,8 @@ function Variables:find(holder, key)
   self.by_holder[owner] = known
   if not known[place] then
     local variable = { holder = holder, key = key }
-    if not self.whole[holder] then variable.initial = Variables.get(variable) end -- else it is new
+    local is_new = self.whole[holder] and key ~= Variables.METATABLE
+    if not is_new then variable.initial = Variables.get(variable) end
     known[place], self.all[#self.all + 1] = variable, variable
   end
   return known[place]
@@ -123,15 +142,6 @@ end
 ---@param object table
 ---@return boolean
 function Variables:watches_all(object) return self.whole[object] ~= nil end
-
----Notes that the trace has looked past a field that is absent.
----@param variable dnn.Variable
-function Variables:watch_metatable(variable)
-  local object, metatable = variable.holder, debug.getmetatable(variable.holder)
-  if self.looked_past[object] then return end
-  self.looked_past[object] = true
-  self:require(function() return debug.getmetatable(object) == metatable end, variable)
-end
 
 ---Adds to one of the library's counters until the trace ends.
 ---@param object table
@@ -230,7 +240,7 @@ end
 ---A variable whose change has made the program wrong, if there is one.
 ---@return dnn.Variable?
 function Variables:changed()
-  local position = core.first_change(self.holders, self.keys, self.expected)
+  local position = core.first_change(self.holders, self.keys, self.expected, Variables.METATABLE)
   if position then return self.guarded[position] end
   for _, condition in ipairs(self.conditions) do
     if not condition.holds() then return condition.variable end

@@ -62,8 +62,18 @@ function Variant:stand_in(arguments)
     local tensor = state.input(like.shape, like.dtype, device)
     if like.node and like.node.is_input then autograd.mark(state.of(tensor), true) end
     cells[position] = state.of(tensor).cell
+    self.trace.stand_ins[tensor] = function() return self.inputs[position] end
     return tensor
   end)
+  local function mark_copies(list)
+    for _, item in next, list do
+      if type(item) == "table" and not getmetatable(item) then
+        self.trace.stand_ins[item] = true
+        mark_copies(item)
+      end
+    end
+  end
+  mark_copies(traced)
   return traced, cells
 end
 
@@ -168,10 +178,7 @@ function Variant:follow(traced, era)
   local f, record, given = self.compiled.f, self.trace, flatten(traced)
   record.variables = Variables.new()
   local observer = Observer.new(record, self.compiled.changes, era)
-  local _ <close> = scope.defer(function()
-    record.variables:undo_writes()
-    self.writes = Writes.new(record.variables.writes, era)
-  end)
+  local _ <close> = scope.defer(function() record.variables:undo_writes() end)
   local results = observer:call(f, traced)
   check_unchanged(given, flatten(traced))
   for _, finish in ipairs(record.finishers) do
@@ -191,7 +198,9 @@ function Variant:trace_call(arguments)
   for position, cell in pairs(cells) do
     initial[position] = cell.value
   end
-  return self:follow(traced, era), cells, initial
+  local results = self:follow(traced, era)
+  self.writes = Writes.new(self.trace.variables.writes, flatten(results), era)
+  return results, cells, initial
 end
 
 ---@param compiled dnn.Compiled
@@ -222,7 +231,7 @@ function Variant.new(compiled, arguments, inputs, record)
     self.captured[cell] = value.kind ~= "buffer"
   end
   self.inputs, record.contents, record.notes, record.finishers = {}, {}, {}, {}
-  record.number_arguments = {}
+  record.number_arguments, record.stand_ins = {}, {}
   return self
 end
 
@@ -296,7 +305,10 @@ function Variant:run(inputs)
     made[traced] = state.transfer(slot.memory, self.trace.device)
     state.of(made[traced]).is_cut = slot.is_cut
   end
-  local results = map_nested(self.results, function(result) return made[result] or result end)
+  local results = map_nested(
+    self.results,
+    function(result) return self.writes:remake(result, made) end
+  )
   for position, slot in pairs(self.changed_inputs) do
     state.update(
       inputs[position] --[[@as dnn.Tensor]],

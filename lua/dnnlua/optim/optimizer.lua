@@ -79,6 +79,9 @@ end
 ---@param given table
 ---@return dnn.Optimizer
 function Optimizer.new(definition, source, given)
+  if trace.active then
+    errors.raise "an optimizer cannot be made inside dnn.compile; make it before the function"
+  end
   local self = shared_fields(definition.name, given)
   self.source = options.check(self.name, "the net or list of parameters", source, "table")
   self.definition, self.members, self.momentum = definition, { self }, 0
