@@ -197,7 +197,7 @@ function core.observe(prefix, notice) end
 ---@return dnn.core.Era
 function core.begin_era() end
 
----@class dnn.core.Era
+---@class dnn.core.Era: userdata
 ---@field is_older fun(self: self, object: any): boolean whether a table, a function, a coroutine or
 ---  the identity of an upvalue was made before the era began
 ---@field call_before fun(self: self, f: function, ...: any): boolean is like pcall, and what `f`

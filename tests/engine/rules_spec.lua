@@ -119,6 +119,31 @@ describe("a rule in Lua", function()
     holds({ -2 - 40 - 180 }, w)
   end)
 
+  local function with_update(update)
+    return function(net) return optim.define("Own", { update = update })(net, { lr = 0.1 }) end
+  end
+
+  on_cpu("cannot take its step for a number, or its weight for one parameter", function()
+    local rates = {}
+    local warm = with_update(function(w, g, _, o) w:sub_(o.step == 1 and 0 or o.lr * g) end)
+    local layered = with_update(function(w, g) w:sub_((rates[w] or 0.1) * g) end)
+    for _, mode in ipairs { COMPILED, EAGER } do
+      fails("as in o.step:eq(1)", train, warm, mode)
+      fails("w stands for many parameters", train, layered, mode)
+    end
+  end)
+
+  everywhere("may find eigenvectors when it runs eagerly", function()
+    local w = dnn.parameter(dnn.zeros(2, 2))
+    local optimizer = with_update(function(weight, g, _, o)
+      local values, vectors = g:matmul(g:transpose()):eigh()
+      weight:sub_(o.lr * (vectors / values:sqrt()):matmul(vectors:transpose()):matmul(g))
+    end) { w }
+    optimizer:backward((w * tensor { { 3, 0 }, { 0, -5 } }):sum())
+    optimizer:step()
+    expect.close(tensor { { -0.1, 0 }, { 0, 0.1 } }, w, 1e-6)
+  end)
+
   on_cpu("says what is wrong with it", function()
     local function try(update)
       local w = dnn.parameter(dnn.ones(1))

@@ -21,6 +21,7 @@ local scope = require "dnnlua.util.scope"
 ---@field variables? dnn.Variables what it has read and written in Lua, if it is to be replayed
 ---@field hides_nothing? boolean it takes no shortcut that hides a value from `dnn.grad`
 ---@field must_hide_nothing? boolean it must be traced again so, since such a value is wanted
+---@field is_rule? boolean it only tries out an update rule, and will not run
 ---@field is_fp32? boolean it is within `dnn.in_fp32`
 ---@field number_arguments table<dnn.Value, true>
 ---@field stand_ins table<any, true|fun(): dnn.Tensor> the tables and tensors that take the place of

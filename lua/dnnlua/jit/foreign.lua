@@ -4,6 +4,7 @@
 local core = require "dnnlua.core"
 local instructions = require "dnnlua.jit.instructions"
 local random = require "dnnlua.ops.random"
+local trace = require "dnnlua.graph.trace"
 
 local foreign = {}
 
@@ -63,12 +64,11 @@ local NEED_NUMBERS = {
 ---@param name string
 ---@param advice string
 local function refuse(name, advice)
-  instructions.refuse(
-    "%s cannot be compiled, because it would run once and not on every call; %s, "
-      .. "or run eagerly, as a Solver does with compile = false",
-    name,
-    advice
-  )
+  if not trace.active.is_rule then
+    advice = advice .. ", or run eagerly, as a Solver does with compile = false"
+  end
+  local message = "%s cannot be compiled, because it would run once and not on every call; %s"
+  instructions.refuse(message, name, advice)
 end
 
 ---@param f function in C or in Lua

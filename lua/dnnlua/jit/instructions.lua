@@ -85,6 +85,11 @@ end
 ---@param name? string
 ---@param use string
 function instructions.refuse_number(name, use)
+  if trace.active.is_rule then
+    local message = "an update rule gets o.step, o.lr, o.weight_decay and scheduled options as "
+      .. "tensors, so they cannot %s; use eq() and where(), as in o.step:eq(1):where(a, b)"
+    instructions.refuse(message, use)
+  end
   instructions.refuse(
     "%s is a tensor inside dnn.compile, as all number arguments are, so it cannot %s; "
       .. "use eq() and where(), or decide outside and pass a boolean or a string",
@@ -95,12 +100,19 @@ end
 
 local stands_for_number, refuse_number = instructions.stands_for_number, instructions.refuse_number
 
-local COPIED = "%s is a copy inside dnn.compile, as all tensors and plain tables among its arguments "
-  .. "are, so it cannot %s; decide outside, and pass a boolean or a string"
-
----@param name? string
+---@param name? string of an argument that the function has only a copy of
+---@param use string
 ---@return string
-local function spell_argument(name) return name and name:match "^[%w_]+$" or "an argument" end
+local function explain_copy(name, use)
+  name = name and name:match "^[%w_]+$" or "an argument"
+  local message = "%s is a copy inside dnn.compile, as all tensors and plain tables among its "
+    .. "arguments are, so it cannot %s; decide outside, and pass a boolean or a string"
+  if trace.active.is_rule then
+    message = "%s stands for many parameters in an update rule, so it cannot %s; set a parameter's "
+      .. "lr_mult or decay_mult, or give it a rule of its own with dnn.optim.combine"
+  end
+  return message:format(name, use)
+end
 
 ---@param observer dnn.Observer
 ---@param frame dnn.Frame
@@ -112,7 +124,7 @@ local function key_in(observer, frame, object, register)
   fix(take(frame, register))
   if stands_for_number(key) then refuse_number(name, "be a table's key") end
   if trace.active.stand_ins[key] and observer.era:is_older(object) then
-    instructions.refuse(COPIED, spell_argument(name), "be the key of a table from outside")
+    instructions.refuse("%s", explain_copy(name, "be the key of a table from outside"))
   end
   return key
 end
@@ -126,10 +138,13 @@ local function check_identity(observer, copy, other, name)
   local stand_ins, use = trace.active.stand_ins, "be compared with == or ~="
   local find, find_other = stand_ins[copy], stand_ins[other]
   if not find or type(copy) ~= type(other) or rawequal(copy, other) then return end
-  if find == true and (find_other or observer.era:is_older(other)) and not getmetatable(other) then
-    instructions.refuse(COPIED, spell_argument(name), use)
-  elseif find ~= true then
-    local problem = COPIED:format(spell_argument(name), use) .. errors.place()
+  if find == true then
+    local is_alike = getmetatable(other) == getmetatable(copy)
+    if is_alike and (find_other or observer.era:is_older(other)) then
+      instructions.refuse("%s", explain_copy(name, use))
+    end
+  else
+    local problem = explain_copy(name, use) .. errors.place()
     table.insert(trace.active.before, function()
       if find() == (find_other and find_other() or other) then error(problem, 0) end
     end)

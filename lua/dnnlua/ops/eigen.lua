@@ -45,8 +45,12 @@ function ops.eigh(x)
   arguments.expect_float("eigh", state.value(x))
   if #shape < 2 or shape[#shape - 1] ~= size then
     errors.reject("eigh", "expects square matrices and got %s", shapes.format(shape))
+  elseif trace.active and trace.active.is_rule then
+    -- Only the shapes matter here. The rule is then run for each parameter, and eagerly that works.
+    return x:sum(-1), x:matmul(x)
   elseif trace.active then
-    errors.reject("eigh", "cannot be compiled; call it outside the function")
+    local advice = "call it outside the function, or give a Solver compile = false"
+    errors.reject("eigh", "cannot be compiled; %s", advice)
   end
   local given = x:reshape(-1, size, size)
   local symmetric = (given + given:transpose()) / 2

@@ -1,6 +1,10 @@
 -- Turns a pointwise update rule into a body: instructions that the update primitive runs on every
 -- element of many parameters in one launch. The rule is traced on values that stand for the inputs.
+local Changes = require "dnnlua.jit.changes"
+local Observer = require "dnnlua.jit.observer"
 local Value = require "dnnlua.graph.value"
+local Variables = require "dnnlua.jit.variables"
+local core = require "dnnlua.core"
 local scope = require "dnnlua.util.scope"
 local shapes = require "dnnlua.graph.shape"
 local state = require "dnnlua.tensor.state"
@@ -92,6 +96,11 @@ local function stand_ins(rule, shape, device, positions)
   local function input(position, own_shape)
     local tensor = state.input(own_shape or {}, "f32", device)
     positions[state.value(tensor)] = position
+    if own_shape then
+      trace.active.stand_ins[tensor] = true
+    else
+      trace.active.number_arguments[state.value(tensor)] = true
+    end
     return tensor
   end
   local inputs = { weight = input(WEIGHT, shape), gradient = input(GRADIENT, shape) }
@@ -108,6 +117,17 @@ local function stand_ins(rule, shape, device, positions)
   return inputs
 end
 
+---Calls `f` under an observer, even eagerly, so that `o.step == 1` is an error and not just false.
+---@param f function
+---@return any ...
+local function observed(f)
+  if trace.active.variables then return f() end
+  local era <close> = core.begin_era()
+  trace.active.variables = Variables.new()
+  local results = Observer.new(trace.active, Changes.new(), era):call(f, { n = 0 })
+  return table.unpack(results, 1, results.n)
+end
+
 ---A rule's body for parameters of one shape, unless it does more than pointwise arithmetic.
 ---@param rule dnn.Rule
 ---@param shape dnn.Shape
@@ -115,15 +135,14 @@ end
 ---@return dnn.Body?
 function bodies.trace(rule, shape, device)
   local scratch, state_count = trace.new(device, "fp32"), #rule.definition.state
-  scratch.variables = trace.active and trace.active.variables
+  scratch.variables, scratch.is_rule = trace.active and trace.active.variables, true
   local _ <close> = scope.set(trace, "active", scratch)
   local _ <close> = scope.set(Value, "current_site", {})
   local body = { instructions = {}, stores = {}, folds = {}, text = "" }
   body.state, body.options = state_count, #rule.fed
   local writer = setmetatable({ body = body, positions = {}, written = {}, constants = 0 }, Writer)
-  local weight, new_state = rule:rehearse(
-    function() return stand_ins(rule, shape, device, writer.positions) end
-  )
+  local function make_inputs() return stand_ins(rule, shape, device, writer.positions) end
+  local weight, new_state = observed(function() return rule:rehearse(make_inputs) end)
   if state_count > bodies.MOST_STATE or #rule.fed > MOST_OPTIONS or scratch.written[1] then
     return nil
   end
