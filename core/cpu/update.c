@@ -12,6 +12,7 @@
 enum { CHUNK = 2048, BLOCK = 128 };
 
 typedef float real;
+#include "cpu/apply.h"
 
 typedef struct {
     double gradient, weight;
@@ -64,22 +65,6 @@ static squares measure(const dnn_update *update, const dnn_tensor *slot, squares
     return total;
 }
 
-static inline void apply(dnn_opcode opcode, float *restrict out, const float *as, const float *bs,
-                         const float *cs, int64_t count) {
-    switch (opcode) {
-#define X(name, arity, expression) \
-    case DNN_FUNCTION_##name: \
-        for (int64_t i = 0; i < count; i++) { \
-            __attribute__((unused)) const float a = as[i], b = bs[i], c = cs[i]; \
-            out[i] = expression; \
-        } \
-        break;
-        DNN_FUNCTIONS(X)
-#undef X
-    default: break;
-    }
-}
-
 // One thread's values of a body's instructions.
 typedef struct {
     const dnn_sweep *sweep;
@@ -91,8 +76,8 @@ typedef struct {
 static inline void evaluate(machine *m, int index, int64_t count) {
     const dnn_instruction *instruction = &m->sweep->instructions[index];
     const int *from = instruction->argument;
-    apply(instruction->opcode, m->blocks[index], m->values[from[0]], m->values[from[1]],
-          m->values[from[2]], count);
+    dnn_apply(instruction->opcode, m->values[from[0]], m->values[from[1]], m->values[from[2]],
+              m->blocks[index], count);
 }
 
 // Computes what is the same for all elements of a parameter, and lists the rest.

@@ -7,6 +7,8 @@
 #include <stdlib.h>
 
 #include "cpu/kernels/real.h"
+// This needs `real`.
+#include "cpu/apply.h"
 
 enum { BLOCK = 512, TASKS_WANTED = 64, BLOCKS_PER_TASK = 16, PARALLEL_FROM = 1 << 15 };
 
@@ -102,19 +104,7 @@ DNN_VECTORISED static void count_block(const uint64_t *key, region part, real *r
 
 DNN_VECTORISED static void apply(dnn_opcode opcode, const real *const in[3], real *restrict out,
                                  int64_t count) {
-    const real *as = in[0], *bs = in[1], *cs = in[2];
-    switch (opcode) {
-#define X(name, arity, expression) \
-    case DNN_FUNCTION_##name: \
-        for (int64_t i = 0; i < count; i++) { \
-            __attribute__((unused)) const real a = as[i], b = bs[i], c = cs[i]; \
-            out[i] = expression; \
-        } \
-        break;
-        DNN_FUNCTIONS(X)
-#undef X
-    default: break;
-    }
+    dnn_apply(opcode, in[0], in[1], in[2], out, count);
 }
 
 DNN_VECTORISED static void accumulate(bool is_max, real *restrict total, const real *in,
