@@ -1,6 +1,8 @@
-// What Lua's files cannot do: read through gzip or zip, take checksums, and wait for the disk.
+// What Lua's files cannot do: read through gzip or zip, take checksums, lock, and wait for
+// the disk.
 // Like Lua's own, these functions return nil and the cause when they fail.
 #include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <minizip/unzip.h>
 #include <unistd.h>
@@ -102,6 +104,14 @@ static int sync_file(lua_State *L) {
     return luaL_fileresult(L, is_done, NULL);
 }
 
+// Unlike lfs.lock, it gives the system's number for a refusal.
+static int lock_file(lua_State *L) {
+    const luaL_Stream *stream = luaL_checkudata(L, 1, LUA_FILEHANDLE);
+    luaL_argcheck(L, stream->closef, 1, "the file is closed");
+    struct flock whole = {.l_type = F_WRLCK, .l_whence = SEEK_SET};
+    return luaL_fileresult(L, fcntl(fileno(stream->f), F_SETLK, &whole) == 0, NULL);
+}
+
 static int checksum(lua_State *L) {
     size_t length;
     const Bytef *bytes = (const Bytef *)luaL_checklstring(L, 1, &length);
@@ -112,11 +122,9 @@ static int checksum(lua_State *L) {
 void bind_open_files(lua_State *L) {
     static const luaL_Reg methods[] = {
         {"read", gzip_read}, {"__close", gzip_close}, {"__gc", gzip_close}, {NULL, NULL}};
-    static const luaL_Reg functions[] = {{"open_gzip", open_gzip},
-                                         {"read_zip", read_zip},
-                                         {"sync_file", sync_file},
-                                         {"crc32", checksum},
-                                         {NULL, NULL}};
+    static const luaL_Reg functions[] = {{"open_gzip", open_gzip}, {"read_zip", read_zip},
+                                         {"sync_file", sync_file}, {"lock_file", lock_file},
+                                         {"crc32", checksum},      {NULL, NULL}};
     static const luaL_Reg zip_methods[] = {{"__close", zip_close}, {NULL, NULL}};
     bind_class(L, GZIP, methods);
     bind_class(L, ZIP, zip_methods);

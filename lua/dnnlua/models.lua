@@ -17,6 +17,7 @@ local options = require "dnnlua.util.options"
 local pretrained = require "dnnlua.interop.pretrained"
 local sets = require "dnnlua.task.sets"
 local state_dict = require "dnnlua.interop.pretrained.state_dict"
+local stored_caffe = require "dnnlua.interop.caffe.stored"
 local torch = require "dnnlua.io.torch"
 local weights = require "dnnlua.zoo.weights"
 local zoo = require "dnnlua.zoo"
@@ -103,7 +104,7 @@ end
 ---@return dnn.Model
 local function from_model_file(file, path, settings)
   if path then errors.raise("%s: %s has its own weights; leave out %s", LOAD, file, path) end
-  local net = darknet.revive(model_file.load(file))
+  local net = darknet.revive(stored_caffe.revive(model_file.load(file)))
   if (settings.classes or net.class_count) ~= net.class_count then
     net:replace_head(settings.classes)
   end

@@ -70,6 +70,7 @@ local function use_files()
   core.read_zip("x.gz", 100)
   core.write_image(io.tmpfile(), dnn.zeros(1, 3, 2, 2):to "u8", "png", 90)
   core.sync_file(io.tmpfile())
+  core.lock_file(io.tmpfile())
   core.file_records("x.gz\0"):name(1)
 end
 

@@ -1,4 +1,5 @@
 -- Turns an error into what the user reads: the message, and the user's own frames if they help.
+local failure_of = require("dnnlua.util.errors").failure
 local hint = require "dnnlua.cli.hints"
 local places = require "dnnlua.util.places"
 
@@ -39,7 +40,7 @@ end
 ---@return boolean
 local function is_complete(problem, raiser)
   if type(problem) ~= "string" then return false end
-  if problem:match ":%d+%)$" then return true end
+  if failure_of(problem).place ~= "" then return true end
   return raiser == error and not has_lua_place(problem)
 end
 

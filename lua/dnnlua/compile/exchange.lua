@@ -33,7 +33,8 @@ function exchange.hasten(kernels)
   -- A kernel's place is the position of the last one before it that stays where it is.
   local place_of, at_place, last_sum, ordered = {}, {}, 0, {}
   for position, kernel in ipairs(kernels) do
-    local place = not is_urgent[kernel] and position or exchange.is_sum(kernel) and last_sum or 0
+    local place = position
+    if is_urgent[kernel] then place = exchange.is_sum(kernel) and last_sum or 0 end
     for _, read in ipairs(kernel.reads) do
       place = math.max(place, place_of[read] or 0)
     end

@@ -81,9 +81,12 @@ function Pass:enter(epoch)
   local settings, current = self.settings, self.current
   if current and current.epoch == epoch then return end
   local seed = settings.seed or 0
-  local order = settings.shuffle and self.arrange(random.stream(seed, epoch)())
-    or current and current.order
-    or self.arrange()
+  local order
+  if settings.shuffle then
+    order = self.arrange(random.stream(seed, epoch)())
+  else
+    order = current and current.order or self.arrange()
+  end
   self.current = {
     epoch = epoch,
     order = order,

@@ -29,7 +29,9 @@ function precision.is_forced() return forced ~= nil end
 ---@return dnn.Precision
 function precision.choose(wanted, device)
   local capability = device:capability()
-  local default = capability >= 80 and "bf16" or capability >= 70 and "fp16" or "fp32"
+  local default = "fp32"
+  if capability >= 70 then default = "fp16" end
+  if capability >= 80 then default = "bf16" end
   local name = forced or wanted or default
   if name == "bf16" and capability > 0 and capability < 80 then
     errors.raise("bf16 needs an Ampere or newer GPU, not %s; use fp16", device:description())

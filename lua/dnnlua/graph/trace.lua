@@ -1,6 +1,10 @@
 -- The record of one function being traced. Besides values, it holds what the host has to do around
 -- each run: the Lua state to check, the numbers to feed, the state to change.
 --
+-- Tracing computes nothing and changes no real tensor. All that a later run depends on must be in
+-- the trace: a fact that shaped the graph as a guard, a number that changes as a feed, and an
+-- effect on the host as an action `before` or `after` the run. Only one trace is `active`.
+--
 -- The functions below also work when nothing is traced, and then act eagerly. So code that uses
 -- them needs no second path.
 local Value = require "dnnlua.graph.value"

@@ -1,10 +1,12 @@
 -- A run's output folder: its names, its lock and its checkpoints' files.
 local Aside = require "dnnlua.io.aside"
+local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
-local lfs = require "lfs"
 
 local folder = {}
+
+local EAGAIN, EACCES = 11, 13
 
 folder.MODEL, folder.BEST, folder.CHECKPOINTS =
   "model.safetensors", "best.safetensors", "checkpoints"
@@ -44,8 +46,8 @@ function folder.lock(path, option)
   local file, why = io.open(path .. "/.lock", "a")
   if not file then errors.raise("cannot write %s; choose another folder for %s", why, option) end
   ---@cast file file*
-  local _, refusal = lfs.lock(file, "w")
-  if refusal and (refusal:find "temporarily unavailable" or refusal:find "Permission denied") then
+  local _, _, errno = core.lock_file(file)
+  if errno == EAGAIN or errno == EACCES then
     file:close()
     errors.raise("another process is training in %s; stop it, or choose another %s", path, option)
   end

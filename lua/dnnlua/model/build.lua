@@ -3,7 +3,6 @@ local VERSION = require("dnnlua.model.describe").VERSION
 local create = require "dnnlua.ops.create"
 local data = require "dnnlua.model.data"
 local devices = require "dnnlua.device"
-local end_at_scores = require "dnnlua.model.scores"
 local errors = require "dnnlua.util.errors"
 local inputs = require "dnnlua.model.inputs"
 local layers = require "dnnlua.model.layers"
@@ -80,10 +79,8 @@ local function new_module(stored, modules)
   local methods = {
     forward = function(self, ...) return replay.run(graphs, self, modules[1], ...) end,
     describe = function() return summary end,
+    stored_graphs = function() return graphs end,
   }
-  if kind == "CaffeNet" then
-    function methods.follow_new_head(net, head) end_at_scores(graphs, net, head) end
-  end
   return nn.define(kind, methods)(), graphs
 end
 

@@ -207,7 +207,7 @@ function Describer:field(item)
     if state.is_tensor(member) then return self:store(member) end
     return self.numbers[member] and { ["$module"] = self.numbers[member] }
   end
-  local is_whole, encoded = pcall(data.encode, item, tag_of)
+  local is_whole, encoded = errors.try(data.encode, item, tag_of)
   if is_whole then return encoded end
   local members = members_of(item, {})
   return members and data.encode(members, tag_of)

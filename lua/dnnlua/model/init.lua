@@ -109,7 +109,7 @@ function model.load(path)
   local text = metadata[KEY]
   local description = type(text) == "string" and json.decode(text)
   if not description then errors.raise("%s: its description of the net is damaged", path) end
-  local is_built, net = pcall(build, description, tensors)
+  local is_built, net = errors.try(build, description, tensors)
   if is_built then return net end
   -- What the checks let through may still trip the code that it describes.
   local failure = errors.failure(net)

@@ -84,7 +84,7 @@ end
 ---@return string? why
 function checkpoint.read(path)
   files.open(path):close() -- one that may not be read is not damaged
-  local ok, tensors, metadata = pcall(load, path)
+  local ok, tensors, metadata = errors.try(load, path)
   if not ok then
     if errors.failure(tensors).kind == "foreign" then error(tensors, 0) end -- such as no memory
     return nil, errors.without_place(tensors)

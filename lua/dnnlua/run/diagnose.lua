@@ -2,6 +2,7 @@
 local cache = require "dnnlua.util.cache"
 local core = require "dnnlua.core"
 local devices = require "dnnlua.device"
+local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local lfs = require "lfs"
 local machine = require "dnnlua.run.machine"
@@ -45,7 +46,7 @@ end
 ---@param folder? string
 ---@return string[] names none if it cannot be listed
 local function readable_names(folder)
-  local is_readable, names = pcall(files.list, folder)
+  local is_readable, names = errors.try(files.list, folder)
   return is_readable and names or {}
 end
 

@@ -1,6 +1,7 @@
 -- The part of a run's files that makes them models: the net's description, with the classes and the
 -- preprocessing of the data that it is trained on.
 local core = require "dnnlua.core"
+local errors = require "dnnlua.util.errors"
 local json = require "dnnlua.util.json"
 local model = require "dnnlua.model"
 local options = require "dnnlua.util.options"
@@ -51,7 +52,7 @@ end
 ---@param settings dnn.SolverOptions
 ---@return dnn.ModelMetadata
 return function(settings)
-  local ok, metadata = pcall(describe, settings)
+  local ok, metadata = errors.try(describe, settings)
   if ok then return metadata end
   local fault = "the run's files will hold weights alone, and need this script to be used: "
   return { extras = {}, fault = fault .. tostring(metadata) }

@@ -45,9 +45,12 @@ local function choose_notation(numbers)
       largest, are_whole = math.max(largest, math.abs(number)), are_whole and number % 1 == 0
     end
   end
-  local pattern = are_whole and largest < 1e10 and "%.0f"
-    or (largest >= 1e6 or largest < 1e-2) and "%.4e"
-    or "%.4f"
+  local pattern = "%.4f"
+  if are_whole and largest < 1e10 then
+    pattern = "%.0f"
+  elseif largest >= 1e6 or largest < 1e-2 then
+    pattern = "%.4e"
+  end
   local function spell(number) return number ~= number and "nan" or pattern:format(number) end
   local width = 0
   for _, number in ipairs(numbers) do

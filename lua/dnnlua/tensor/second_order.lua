@@ -10,28 +10,18 @@ local trace = require "dnnlua.graph.trace"
 
 local second_order = {}
 
----@param names string
----@return table<string, true>
-local function set(names)
-  local members = {}
-  for name in names:gmatch "%S+" do
-    members[name] = true
-  end
-  return members
-end
-
 ---These are linear maps of their first argument, so each is the gradient of its own gradient.
-local MAPS = set "avg_pool2d cumsum flip gather index_select upsample"
+local MAPS = options.set "avg_pool2d cumsum flip gather index_select upsample"
 
 ---The gradients of these ops depend on `dy` alone, so their inputs need not be kept.
 second_order.LINEAR = options.merge(
   MAPS,
-  set [[add cat clone dropout expand flatten global_avg_pool
+  options.set [[add cat clone dropout expand flatten global_avg_pool
   index_add max_pool2d mean neg pad permute reshape slice squeeze sub sum to transpose unsqueeze]]
 )
 
 ---These are linear in each of their first two arguments, and may add a third.
-local BILINEAR = set "conv2d conv_transpose2d linear matmul"
+local BILINEAR = options.set "conv2d conv_transpose2d linear matmul"
 
 ---How a node's op was called.
 ---@class dnn.OpCall

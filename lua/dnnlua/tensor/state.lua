@@ -2,6 +2,12 @@
 --
 -- A tensor is mutable and a value is not. A cell joins the two: it is one piece of memory, shared
 -- by a tensor and its slices, and it knows which value it holds at present.
+--
+-- A cell is real, and has a `buffer`, or it belongs to the `trace` that made it and has no memory.
+-- A write gives a cell a new value, and leaves the old one superseded. While a function is traced,
+-- a real cell's new value is kept in the trace's `contents` and not in the cell, so the trace
+-- leaves real tensors as they were. Code that changes a buffer by other means must `invalidate`
+-- its cell.
 local Value = require "dnnlua.graph.value"
 local build = require "dnnlua.compile.build"
 local core = require "dnnlua.core"

@@ -2,6 +2,7 @@
 local arity = require "dnnlua.util.arity"
 local errors = require "dnnlua.util.errors"
 local new_run = require "dnnlua.train.solver"
+local options = require "dnnlua.util.options"
 
 ---@class dnn.Solver The fields are read only.
 ---@field net dnn.Module
@@ -15,10 +16,7 @@ local new_run = require "dnnlua.train.solver"
 ---@field step_size integer the samples in an update
 local Solver = {}
 
-local READABLE = {}
-for name in ("net optimizer device precision step steps epoch epochs step_size"):gmatch "%S+" do
-  READABLE[name] = true
-end
+local READABLE = options.set "net optimizer device precision step steps epoch epochs step_size"
 
 ---@type table<dnn.Solver, dnn.SolverRun>
 local runs = setmetatable({}, { __mode = "k" })

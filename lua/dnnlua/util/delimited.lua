@@ -131,4 +131,24 @@ function delimited.line(cells)
   return table.concat(fields, ",")
 end
 
+---@param heading string
+---@return string
+local function plain_heading(heading)
+  return (text.composed(heading):lower():gsub("^#%s*", ""):gsub("[ -]", "_"))
+end
+
+---Finds a column by its heading, whatever the case, and with blanks, dashes and underscores alike.
+---@param header? string[]
+---@param name string|integer or its number
+---@return integer?
+function delimited.column(header, name)
+  if type(name) == "number" then return name end
+  local found
+  for column, heading in ipairs(header or {}) do
+    if heading == name then return column end
+    if not found and plain_heading(heading) == plain_heading(tostring(name)) then found = column end
+  end
+  return found
+end
+
 return delimited

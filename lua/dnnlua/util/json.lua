@@ -106,7 +106,8 @@ end
 ---@param null? any what stands for null; nil by default
 ---@return table? value nil unless the text is one whole object or list
 function json.decode(text, null)
-  local ok, value, after = pcall(dkjson.decode, text, 1, null, nil, nil) -- deep nesting can raise
+  -- Deep nesting can make dkjson raise.
+  local ok, value, after = errors.try(dkjson.decode, text, 1, null, nil, nil)
   local is_whole = ok and type(value) == "table" and not text:find("%S", after)
   return is_whole and has_plain_keys(value) and value or nil
 end

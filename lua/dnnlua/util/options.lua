@@ -274,4 +274,14 @@ function options.matches_glob(path, globs)
   return false
 end
 
+---@param words string separated by blanks
+---@return table<string, true>
+function options.set(words)
+  local members = {}
+  for word in words:gmatch "%S+" do
+    members[word] = true
+  end
+  return members
+end
+
 return options

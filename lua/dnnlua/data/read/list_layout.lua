@@ -107,17 +107,6 @@ local function choose_splitter(lines, locate)
   return best
 end
 
----@param header? string[]
----@param name string
----@return integer?
-local function column_named(header, name)
-  for column, title in ipairs(header or {}) do
-    if title:lower():gsub("^#%s*", ""):gsub("[ -]", "_") == name:lower():gsub("[ -]", "_") then
-      return column
-    end
-  end
-end
-
 ---How much a row looks like a header: by its filled cells, and by the headings that it has.
 ---@param row string[]
 ---@param headings any[] that are usual, or have been asked for
@@ -128,7 +117,7 @@ local function likeness_to_header(row, headings)
     if cell:find "[%w\x80-\xff]" then score = score + 1 end
   end
   for _, name in ipairs(headings) do
-    if column_named(row, tostring(name)) then score = score + #row end
+    if delimited.column(row, tostring(name)) then score = score + #row end
   end
   for _, word in ipairs(PATH_WORDS) do
     if joined:find(word, 1, true) then return score + 0.5 end
@@ -163,7 +152,7 @@ end
 local function given_column(where, header, given)
   if type(given) ~= "string" then return given end
   local titles = header and "its header has " .. table.concat(header, ", ") or "it has no header"
-  return column_named(header, given)
+  return delimited.column(header, given)
     or errors.raise('%s has no column "%s"; %s', where, given, titles)
 end
 
@@ -172,7 +161,7 @@ end
 ---@return fun(field: string): dnn.Split?
 local function split_reader(header, column)
   for title, meant in pairs(FLAG_COLUMNS) do
-    if column and column_named(header, title) == column then
+    if column and delimited.column(header, title) == column then
       local by_flag = { [true] = meant, [false] = meant == "train" and "val" or "train" }
       return function(field) return by_flag[FLAGS[field:lower():gsub("%.0$", "")]] end
     end
@@ -187,7 +176,7 @@ end
 ---@return integer?
 local function guess_split(layout, lines)
   for _, title in ipairs { "split", table.unpack(options.sorted_keys(FLAG_COLUMNS)) } do
-    local column = column_named(layout.header, title)
+    local column = delimited.column(layout.header, title)
     if column and column ~= layout.label then return column end
   end
   if layout.width < 3 then return nil end
@@ -216,7 +205,7 @@ end
 ---@return integer?
 local function headed_label(layout)
   for _, name in ipairs(LABEL_NAMES) do
-    local column = column_named(layout.header, name)
+    local column = delimited.column(layout.header, name)
     if column and column ~= layout.path then return column end
   end
   return nil
@@ -242,7 +231,7 @@ end
 local function named_among(header, names)
   local columns = {}
   for _, name in ipairs(names) do
-    columns[math.type(name) and name or column_named(header, tostring(name)) or 0] = true
+    columns[math.type(name) and name or delimited.column(header, tostring(name)) or 0] = true
   end
   return columns
 end
@@ -256,7 +245,7 @@ end
 local function guess_groups(layout, fields, headings, targets)
   local is_target = named_among(layout.header, targets)
   for _, heading in ipairs(headings) do
-    local column = column_named(layout.header, heading)
+    local column = delimited.column(layout.header, heading)
     if column and column ~= layout.path and not is_target[column] then
       return free_columns(layout, fields)[2] and column
     end

@@ -226,8 +226,8 @@ function record_sets.open(parts, settings)
   local how = decoding.new(settings, settings.channels or find_channels(parts), settings.raw_order)
   local all_records = { parts[1].records, parts[2] and parts[2].records }
   depth.settle(how, all_records, settings.range == nil and "auto" or settings.range)
-  local sets, room =
-    {}, settings.resident and math.huge or settings.resident == nil and RESIDENT_BYTES or 0
+  local sets, room = {}, RESIDENT_BYTES ---@type dnn.Dataset[], number
+  if settings.resident ~= nil then room = settings.resident and math.huge or 0 end
   for i, part in ipairs(parts) do
     part.skipped, part.classes = part.skipped or {}, part.classes or parts[1].classes
     local set, bytes = open_part(part, how, settings, room)

@@ -35,24 +35,13 @@ local function is_blank(rows, header, column)
 end
 
 ---@param header string[]
----@param name string|integer
----@return integer?
-local function column_named(header, name)
-  if type(name) == "number" then return name end
-  for column, title in ipairs(header) do
-    if text.composed(title):lower() == text.composed(tostring(name)):lower() then return column end
-  end
-  return nil
-end
-
----@param header string[]
 ---@param names (string|integer)[]
 ---@return integer[]? columns
 ---@return string|integer? missing
 local function columns_named(header, names)
   local columns = {}
   for i, name in ipairs(names) do
-    columns[i] = column_named(header, name)
+    columns[i] = delimited.column(header, name)
     if not columns[i] then return nil, name end
   end
   return columns

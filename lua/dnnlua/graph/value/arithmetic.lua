@@ -1,5 +1,6 @@
 -- The values that sweeps compute: maps, which broadcast, and folds.
 local errors = require "dnnlua.util.errors"
+local options = require "dnnlua.util.options"
 local shapes = require "dnnlua.graph.shape"
 
 ---@class dnn.Value
@@ -28,18 +29,8 @@ local function promote(inputs, first)
   return dtype
 end
 
----@param names string
----@return table<string, true>
-local function set(names)
-  local members = {}
-  for name in names:gmatch "%S+" do
-    members[name] = true
-  end
-  return members
-end
-
-local GIVES_MASK = set "lt le eq ne isfinite"
-local KEEPS_INTEGERS = set "add sub mul neg abs max min select floor trunc"
+local GIVES_MASK = options.set "lt le eq ne isfinite"
+local KEEPS_INTEGERS = options.set "add sub mul neg abs max min select floor trunc"
 
 ---Gives a map the order of its first input that is as large and has one.
 ---@param value dnn.Value
@@ -208,7 +199,8 @@ local function fold(value, fn, dims)
   for _, dim in ipairs(dims) do
     shape[dim] = 1
   end
-  local dtype = value.dtype == "f64" and "f64" or value:is_float() and "f32" or "i32"
+  local dtype = value:is_float() and "f32" or "i32"
+  if value.dtype == "f64" then dtype = "f64" end
   if shapes.equal(shape, value.shape) then return value:cast(dtype) end
   return Value.new {
     kind = "fold",
@@ -231,7 +223,9 @@ local function sum_by_shortcut(value, dims)
   end
   if value.fn ~= "mul" or not shapes.equal(a.shape, b.shape) then return nil end
   local of_a, of_b = a:noted().find_sum, b:noted().find_sum
-  return of_a and of_a(dims, b) or of_b and of_b(dims, a) or nil
+  local sum = of_a and of_a(dims, b)
+  if sum or not of_b then return sum end
+  return of_b(dims, a)
 end
 
 ---@param dims integer[]

@@ -1,10 +1,11 @@
--- Ends a stored Caffe net at a new head. As with its prototxt, the net then returns that head's
--- scores alone, without a Softmax, as losses expect them.
+-- Gives a Caffe net from a model file the habits that it had with its prototxt.
 local graph = require "dnnlua.model.graph"
 local inputs = require "dnnlua.model.inputs"
 local record = require "dnnlua.model.record"
 local replay = require "dnnlua.model.replay"
 local shapes = require "dnnlua.graph.shape"
+
+local stored = {}
 
 ---Drops all that comes after the last step which leads on from the head and is no Softmax.
 ---@param own dnn.StoredGraph
@@ -23,10 +24,11 @@ local function cut(own, net, head)
   own.steps, own.results = table.move(own.steps, 1, last or #own.steps, 1, {}), table.pack(scores)
 end
 
----@param graphs dnn.StoredGraph[] the net's, which it changes
+---From now on the net returns the new head's scores alone, without a Softmax, as losses expect.
 ---@param net dnn.Module
 ---@param head dnn.Module
-return function(graphs, net, head)
+local function follow_new_head(net, head)
+  local graphs = net:stored_graphs()
   for _, own in ipairs(graphs) do
     cut(own, net, head)
   end
@@ -39,3 +41,17 @@ return function(graphs, net, head)
     own.results = table.pack(flat)
   end
 end
+
+---@param net dnn.Model
+---@return dnn.Model net
+function stored.revive(net)
+  for _, module in ipairs(net:modules()) do
+    if module.kind == "CaffeNet" then
+      local class = getmetatable(module).class -- which each stored module has to itself
+      class.follow_new_head = follow_new_head
+    end
+  end
+  return net
+end
+
+return stored

@@ -2,6 +2,7 @@
 local caffe_fill = require "dnnlua.interop.caffe.fill"
 local data = require "dnnlua.model.data"
 local describe = require("dnnlua.model.describe").describe
+local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local json = require "dnnlua.util.json"
 local layers = require "dnnlua.model.layers"
@@ -305,7 +306,7 @@ local MARK = "dnnlua_weights_of"
 local function weights_suffix(stem)
   local suffix = ".safetensors"
   while files.kind(stem .. suffix) do
-    local is_read, metadata = pcall(safetensors.metadata, stem .. suffix)
+    local is_read, metadata = errors.try(safetensors.metadata, stem .. suffix)
     if is_read and metadata[MARK] then break end
     suffix = ".weights" .. suffix
   end

@@ -88,10 +88,7 @@ end
 
 local OTHER_SIZE = '"the net was exported at a size for which its code does something else"'
 
-local MAKERS = {}
-for name in ("cat stack tensor from_bytes zeros ones full range rand randn"):gmatch "%S+" do
-  MAKERS[name] = true
-end
+local MAKERS = options.set "cat stack tensor from_bytes zeros ones full range rand randn"
 
 ---@param op string
 ---@param with any[]

@@ -84,7 +84,10 @@ end
 ---The IR version that came with an opset, since a reader refuses newer ones than its own.
 ---@param opset integer
 ---@return integer
-local function ir_version(opset) return opset <= 11 and 6 or opset <= 14 and 7 or 8 end
+local function ir_version(opset)
+  if opset <= 11 then return 6 end
+  return opset <= 14 and 7 or 8
+end
 
 ---@param model dnn.onnx.Model
 ---@return string[] pieces which are not joined, since weights can be large

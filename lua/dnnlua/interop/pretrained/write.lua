@@ -47,10 +47,16 @@ local function timm_preprocessing(steps, shape)
       keeps_aspect = step.keep_aspect
     end
   end
+  local crop_share = 1.0
+  if size then
+    crop_share = shape[2] / size[1]
+  elseif side then
+    crop_share = math.max(shape[2], shape[3]) / side
+  end
   return {
     interpolation = steps.filter or "bilinear",
     crop_mode = size and not keeps_aspect and "squash" or "center",
-    crop_pct = size and shape[2] / size[1] or side and math.max(shape[2], shape[3]) / side or 1.0,
+    crop_pct = crop_share,
     mean = shares(steps.mean --[[@as number[] ]]),
     std = shares(steps.std --[[@as number[] ]]),
   }

@@ -63,9 +63,12 @@ end
 function Scanner:expected(wanted)
   local found = self.source:match("^[^\n]+", self.at)
   if not found then return self:fail("expected %s, but the file ends", wanted) end
-  local hint = found:find "^\xE2\x80[\x98\x99\x9C\x9D]" and "; use straight quotes"
-    or found:find "^/[/*]" and "; comments start with #"
-    or ""
+  local hint = ""
+  if found:find "^\xE2\x80[\x98\x99\x9C\x9D]" then
+    hint = "; use straight quotes"
+  elseif found:find "^/[/*]" then
+    hint = "; comments start with #"
+  end
   self:fail("expected %s, not `%s`%s", wanted, found:sub(1, 40):gsub("%c", " "), hint)
 end
 

@@ -42,10 +42,8 @@ function arithmetic.apply(definition, net)
       step.is_wide = (step.layer.forward_type or default) == "FLOAT"
     end
   end
-  return precision.choose(
-    has_half and "fp16" or devices.is_gpu(device) and "tf32" or "fp32",
-    device
-  )
+  if has_half then return precision.choose("fp16", device) end
+  return precision.choose(devices.is_gpu(device) and "tf32" or "fp32", device)
 end
 
 ---The fixed scale that a net asks for. Without one, fp16 gets the engine's dynamic scale.

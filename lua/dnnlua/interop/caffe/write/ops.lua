@@ -279,9 +279,11 @@ for op, kind in pairs { conv2d = "Convolution", conv_transpose2d = "Deconvolutio
     local param = { "convolution_param", num_output = node.shape[2], bias_term = bias ~= nil }
     local dilation = options.pair(settings.dilation or 1)
     param.group = (settings.groups or 1) > 1 and math.tointeger(settings.groups) or nil
-    param.dilation = dilation[1] ~= dilation[2] and dilation
-      or dilation[1] > 1 and dilation[1]
-      or nil
+    if dilation[1] ~= dilation[2] then
+      param.dilation = dilation
+    elseif dilation[1] > 1 then
+      param.dilation = dilation[1]
+    end
     set_pair(param, "kernel_size", { weight.shape[3], weight.shape[4] })
     set_pair(param, "stride", settings.stride or 1, 1)
     set_pair(param, "pad", settings.pad or 0, 0)
