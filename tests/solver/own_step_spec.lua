@@ -59,6 +59,19 @@ describe("a Solver", function()
     return weights_of(maker) .. weights_of(critic), state
   end
 
+  it("refuses to save a run whose step uses an optimizer that is not in its state", function()
+    local twin = support.new_net()
+    local hidden = dnn.optim.Adam(twin, { lr = 0.01 })
+    local function step(x, labels)
+      local loss = nn.cross_entropy(twin(x), labels)
+      hidden:backward(loss)
+      hidden:step()
+      return loss
+    end
+    local solver = support.new_solver { step = step, out = box.folder .. "/run" }
+    expect.fails("uses an optimizer, Adam, that checkpoints would not hold", solver.run, solver)
+  end)
+
   gpu.it_everywhere(
     it,
     "resumes two nets and two optimizers exactly, and saves the first net",

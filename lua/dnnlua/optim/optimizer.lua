@@ -111,6 +111,7 @@ function Optimizer.combine(members, given)
   local self = shared_fields(table.concat(names, " + "), given)
   self.members = table.move(members, 1, #members, 1, {})
   setmetatable(self, Optimizer):parameters()
+  strays.register(self)
   return self
 end
 
@@ -377,6 +378,10 @@ function Optimizer:step()
   end)
   return is_update
 end
+
+---How often `step` has been called. Internal.
+---@return integer
+function Optimizer:count_calls() return self.iteration * self.accumulate + self.parts end
 
 ---Drops the gradients without an update.
 function Optimizer:zero_grad()

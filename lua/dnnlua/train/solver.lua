@@ -19,6 +19,7 @@ local read_settings = require "dnnlua.train.settings"
 local resume = require "dnnlua.train.resume"
 local scope = require "dnnlua.util.scope"
 local signals = require "dnnlua.train.signals"
+local strays = require "dnnlua.optim.strays"
 
 ---With a test set, it has the figures of the kept weights' score.
 ---@class dnn.Result: { [string]: number }
@@ -251,6 +252,21 @@ function Solver:patience()
   return { test = test }
 end
 
+---The listener that refuses a step of the user's which trains more than checkpoints would hold.
+---@param loop dnn.Loop
+---@return dnn.Listener
+local function completeness(loop)
+  local find_other = strays.watch_others(loop.optimizers)
+  local function fitted()
+    local other = find_other()
+    if not other then return end
+    local message = "Solver: step uses an optimizer, %s, that checkpoints would not hold; "
+      .. "name it and its net in state, as in state = { critic = net, critic_optimizer = optimizer }"
+    errors.raise(message, other.name)
+  end
+  return { fitted = fitted }
+end
+
 ---@param started number
 ---@param book? dnn.Journal
 ---@return dnn.Result
@@ -296,6 +312,7 @@ function Solver:run(callbacks)
     local _ <close> = loop:phase "compiling the test step"
     self.tester:fit()
   end
+  if settings.out and settings.step then table.insert(loop.listeners, completeness(loop)) end
   loop:train()
   return self:finish(started, book)
 end
