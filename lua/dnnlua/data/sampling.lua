@@ -42,7 +42,8 @@ function sampling.groups(members, labels)
 end
 
 ---Holds out a share of each group, but never all of it. What rounding leaves over passes on to the
----next group, so that many small classes still give the share.
+---next group, so that many small classes still give the share. A member counts with all that must
+---go with it, and is kept if that many would overshoot the share.
 ---@param groups integer[][]
 ---@param share number
 ---@param seed integer
@@ -50,20 +51,26 @@ end
 ---@return integer[] kept, integer[] held_out
 function sampling.split(groups, share, seed, repeats)
   local kept, held_out, seen, next_key = {}, {}, 0, random.stream(seed)
-  local side_of = {}
+  local side_of, followers, held = {}, {}, 0
+  for _, original in pairs(repeats) do
+    followers[original] = (followers[original] or 0) + 1
+  end
   for _, members in ipairs(groups) do
-    local group = {}
+    local group, size = {}, 0
     for _, member in ipairs(members) do
-      if not repeats[member] then group[#group + 1] = member end
-    end
-    seen = seen + #group
-    local count =
-      math.min(math.floor(seen * share + 0.5) - #held_out, math.ceil(#group * share), #group - 1)
-    if group[1] then
-      for i, member in ipairs(shuffled(group, next_key())) do
-        side_of[member] = i <= count and held_out or kept
-        table.insert(side_of[member], member)
+      if not repeats[member] then
+        group[#group + 1], size = member, size + 1 + (followers[member] or 0)
       end
+    end
+    seen = seen + size
+    local goal, limit, left = math.floor(seen * share + 0.5), held + math.ceil(size * share), #group
+    for _, member in ipairs(group[1] and shuffled(group, next_key()) or {}) do
+      local count = 1 + (followers[member] or 0)
+      side_of[member] = kept
+      if left > 1 and held < limit and held + count / 2 <= goal then
+        side_of[member], held, left = held_out, held + count, left - 1
+      end
+      table.insert(side_of[member], member)
     end
   end
   for member, original in pairs(repeats) do
