@@ -1,6 +1,6 @@
 -- Dependencies point down the layers of doc/architecture.md, and never in a circle.
 local files = require "dnnlua.util.files"
-local places = require "dnnlua.util.places"
+local library = require "dnnlua.util.library"
 local sorted = require "tests.support.sorted"
 
 -- From the bottom up. A folder or module requires only its own files and those before it.
@@ -38,7 +38,7 @@ local function read_modules(folder, prefix, modules)
 end
 
 describe("the library's modules", function()
-  local modules = read_modules(places.library, "", {})
+  local modules = read_modules(library.FOLDER, "", {})
 
   it("require nothing from a higher layer", function()
     local upward = {}

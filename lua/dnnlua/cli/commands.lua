@@ -1,6 +1,6 @@
 -- The subcommands: `dnnlua NAME` runs scripts/NAME.lua.
 local files = require "dnnlua.util.files"
-local places = require "dnnlua.util.places"
+local library = require "dnnlua.util.library"
 
 local commands = {}
 
@@ -8,13 +8,13 @@ local commands = {}
 ---@return string? path the command's script, if there is such a command
 function commands.find(name)
   if not name:match "^[%w_-]+$" then return nil end
-  return (package.searchpath(name, places.scripts .. "?.lua"))
+  return (package.searchpath(name, library.SCRIPTS .. "?.lua"))
 end
 
 ---@return string[] names in alphabetical order
 function commands.names()
   local names = {}
-  for _, file in ipairs(files.list(places.scripts)) do
+  for _, file in ipairs(files.list(library.SCRIPTS)) do
     local name = file:match "^(.*)%.lua$"
     if name and commands.find(name) then table.insert(names, name) end
   end

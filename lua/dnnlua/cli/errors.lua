@@ -1,7 +1,7 @@
 -- Turns an error into what the user reads: the message, and the user's own frames if they help.
 local failure_of = require("dnnlua.util.errors").failure
 local hint = require "dnnlua.cli.hints"
-local places = require "dnnlua.util.places"
+local library = require "dnnlua.util.library"
 
 local errors = {}
 
@@ -47,7 +47,7 @@ end
 ---@param frame debuginfo
 ---@return boolean
 local function is_users(frame)
-  return frame.what ~= "C" and frame.source:find(places.library, 1, true) ~= 2
+  return frame.what ~= "C" and frame.source:find(library.FOLDER, 1, true) ~= 2
 end
 
 ---@param frame debuginfo

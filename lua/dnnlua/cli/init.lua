@@ -4,7 +4,7 @@ local core = require "dnnlua.core"
 local deferred = require("dnnlua.util.errors").deferred
 local errors = require "dnnlua.cli.errors"
 local is_interrupt = require("dnnlua.util.errors").is_interrupt
-local places = require "dnnlua.util.places"
+local library = require "dnnlua.util.library"
 local require_precompiled = require "dnnlua.cli.precompiled"
 local text = require "dnnlua.util.text"
 
@@ -20,7 +20,7 @@ local DONE, FAILED, WRONG_USAGE, INTERRUPTED = 0, 1, 2, 130
 local UNBROKEN =
   { "cli/", "compile/", "device/", "graph/", "jit/", "ops/", "optim/", "tensor/", "util/" }
 for i, name in ipairs(UNBROKEN) do
-  UNBROKEN[i] = "@" .. places.library .. name
+  UNBROKEN[i] = library.PREFIX .. name
 end
 
 ---@param chunk function?

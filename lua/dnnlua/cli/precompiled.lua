@@ -4,7 +4,7 @@ local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local lfs = require "lfs"
-local places = require "dnnlua.util.places"
+local library = require "dnnlua.util.library"
 local scope = require "dnnlua.util.scope"
 
 -- The file is a checksum, and then each module's name, its source's checksum and its bytecode.
@@ -48,7 +48,7 @@ end
 local function find_source(name)
   local inner = (name .. "."):match "^dnnlua%.(.*)"
   if not inner then return nil end
-  local folder = places.library .. inner:gsub("%.", "/")
+  local folder = library.FOLDER .. inner:gsub("%.", "/")
   for _, path in ipairs { folder:sub(1, -2) .. ".lua", folder .. "init.lua" } do
     local file <close> = io.open(path, "rb")
     if file then return file:read "a", path end
@@ -62,7 +62,7 @@ end
 return function(module_name)
   local folder = core.cache_folder()
   if not folder then return require(module_name) end
-  local cache = ("%s/bytecode/%08x"):format(folder, core.crc32(places.library))
+  local cache = ("%s/bytecode/%08x"):format(folder, core.crc32(library.FOLDER))
   local modules, is_outdated = read(cache), false
   local function search(name)
     local source, path = find_source(name)

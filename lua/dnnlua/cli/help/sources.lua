@@ -1,8 +1,8 @@
 -- Finds the annotations that belong to a function, a table or a type.
 local annotations = require "dnnlua.cli.help.annotations"
 local files = require "dnnlua.util.files"
+local library = require "dnnlua.util.library"
 local options = require "dnnlua.util.options"
-local places = require "dnnlua.util.places"
 
 local sources = {}
 
@@ -13,14 +13,14 @@ local cache = {}
 ---@return dnn.reference.Source
 local function read(path)
   local source = cache[path] or annotations.read(files.kind(path) and files.head(path) or "")
-  if path:find(places.library, 1, true) == 1 then cache[path] = source end
+  if path:find(library.FOLDER, 1, true) == 1 then cache[path] = source end
   return source
 end
 
 ---@param name string such as "dnnlua.nn"
 ---@return dnn.reference.Source
 local function of_module(name)
-  local stem = places.library .. name:gsub("^dnnlua%.?", ""):gsub("%.", "/")
+  local stem = library.FOLDER .. name:gsub("^dnnlua%.?", ""):gsub("%.", "/")
   for _, ending in ipairs { ".lua", ".d.lua" } do
     if files.kind(stem .. ending) then return read(stem .. ending) end
   end
@@ -124,7 +124,7 @@ end
 ---@param visit fun(source: dnn.reference.Source)
 ---@param folder? string
 function sources.each(visit, folder)
-  folder = folder or places.library
+  folder = folder or library.FOLDER
   for _, name in ipairs(files.list(folder)) do
     if name:find "%.lua$" then
       visit(read(folder .. name))

@@ -3,9 +3,9 @@
 -- Comments and layout do not count.
 local core = require "dnnlua.core"
 local files = require "dnnlua.util.files"
+local library = require "dnnlua.util.library"
 local nn = require "dnnlua.nn"
 local options = require "dnnlua.util.options"
-local places = require "dnnlua.util.places"
 local state = require "dnnlua.tensor.state"
 
 ---@class dnn.SourceWalk
@@ -75,7 +75,7 @@ end
 function Walk:visit_function(f)
   local info = debug.getinfo(f, "Su")
   if info.what == "C" then return end
-  local is_users, code = not info.source:find("@" .. places.library, 1, true), string.dump(f, true)
+  local is_users, code = not library.owns(f), string.dump(f, true)
   if is_users then
     self:add(words_of(f))
     table.insert(self.code, code)
