@@ -315,6 +315,9 @@ local function adapt(backbone, sets, settings)
   backbone:decay_rates(settings.layer_decay)
   local head, model =
     dnn.models.adapt(backbone, sets.val, { task = settings.task, train = sets.train })
+  if settings.head_lr then -- A decoder learns from nothing, whatever rate suits the backbone.
+    settings.head_lr_mult = settings.head_lr / default_rate(model, settings.relative_rate)
+  end
   settings.lr = settings.lr or default_rate(model, settings.relative_rate)
   if settings.lora then dnn.models.add_lora(model, settings.lora):unfreeze { only = head } end
   set_rates(model, head, settings)
@@ -414,6 +417,7 @@ end
 local function settle_recipe(backbone, sets, settings)
   local recipe = settings.task.recipe or {}
   fill_in(settings, type(recipe) == "function" and recipe(sets.train, backbone) or recipe)
+  if settings.head_lr_mult then settings.head_lr = nil end
   fill_in(settings, { size = { table.unpack(backbone.input_shape, 2) } })
   augment(sets, settings)
   -- Release 0.1.0 had one recipe for all families, and its runs go on with that.

@@ -1,4 +1,4 @@
--- The tasks "segment" and "detect": their backbones, their scores, and a run from data to prediction.
+-- The tasks "segment" and "detect": their backbones and scores, and a run from data to prediction.
 local Sandbox = require "tests.runner.sandbox"
 local backbone_of = require "dnnlua.task.dense.backbone"
 local coco = require "dnnlua.task.detect.coco_score"

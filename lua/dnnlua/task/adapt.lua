@@ -55,6 +55,9 @@ end
 ---@return string|string[] head
 local function fit_head(net, task, set, train)
   local names = assert(set.classes or set.target_names)
+  if set.source.targets == "mask" then
+    errors.raise("the set has masks; set %s to segment", errors.option "task")
+  end
   local is_fitted = task.name == choose_task.name_of(net)
     and table.concat(net.classes or {}, "\0") == table.concat(names, "\0")
   if not is_fitted then

@@ -115,8 +115,10 @@ return registry.build_in("detect", {
   build = build,
   default_model = "timm/resnet18.a1_in1k",
   recipe = function(train, net)
-    local size = not yolo.has_heads(net) and recipe.size(train, LARGEST_SIDE) or nil
-    return { size = size, epochs = 30, batch_size = 8, lr = 1e-3, head_lr_mult = 2 }
+    if yolo.has_heads(net) then
+      return { epochs = 60, batch_size = 8, lr = 1e-3, head_lr_mult = 2 }
+    end
+    return { size = recipe.size(train, LARGEST_SIDE), epochs = 30, batch_size = 8, head_lr = 2e-3 }
   end,
   augment = recipe.augment,
   predict = predict,

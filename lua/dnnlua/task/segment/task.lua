@@ -90,8 +90,7 @@ return registry.build_in("segment", {
       size = recipe.size(train, LARGEST_SIDE),
       epochs = 30,
       batch_size = 8,
-      lr = 1e-3,
-      head_lr_mult = 2,
+      head_lr = 2e-3,
     }
   end,
   augment = recipe.augment,
