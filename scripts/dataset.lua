@@ -9,7 +9,7 @@ local SOURCE = {
   "source",
   "string",
   argument = "1",
-  help = "class folders, a list or CSV file, an LMDB, or IDX or CIFAR files",
+  help = "class folders, a list or CSV file, an LMDB or LevelDB, or HDF5, IDX or CIFAR files",
 }
 
 -- These go to dnn.data.open as they are.

@@ -2,6 +2,7 @@
 local dkjson = require "dkjson"
 local expect = require "tests.support.expect"
 local files = require "dnnlua.util.files"
+local hdf5 = require "dnnlua.io.hdf5"
 local lfs = require "lfs"
 local shell = require "tests.runner.shell"
 local support = require "tests.caffe.support"
@@ -49,6 +50,38 @@ describe("a Caffe job", function()
       .. "until grep -qs 'Iteration 0, lr' log; do sleep 0.01; done\n"
     return box:run { "sh", "-c", script .. commands, shell.dnnlua }
   end
+
+  it("stops after 30 steps that diverge, however seldom it displays", function()
+    box:write("net.prototxt", (NET:gsub('type: "Data"', 'type: "Counted"')))
+    box:write("solver.prototxt", 'net: "net.prototxt" lr_policy: "fixed" base_lr: 1 max_iter: 5000')
+    box:write(
+      "layers.lua",
+      [[dnn.caffe.register("Counted", { data = function()
+      return function(number) print(number) return dnn.ones(1, 1) / 0, dnn.zeros(1) end end })]]
+    )
+    local outcome = box.try("train", "--solver=solver.prototxt", "--layers=layers.lua")
+    contains(outcome.err, "training has diverged: every gradient since step 1")
+    assert.equal("31", outcome.out:match "(%d+)\n$")
+  end)
+
+  it("resumes exactly from snapshots in HDF5, and starts from their weights", function()
+    if hdf5.obstacle() then return pending "no HDF5" end
+    local fields = "base_lr: 0.1 momentum: 0.9 max_iter: 6 snapshot: 3 snapshot_format: HDF5"
+    train(fields)
+    local whole = box.weights("out/job_iter_6.caffemodel.h5").fc[1]:totable()
+    contains(train(fields, "--snapshot=out/job_iter_3.solverstate.h5").err, "Restoring")
+    expect.holds(whole, box.weights("out/job_iter_6.caffemodel.h5").fc[1])
+    train("max_iter: 0", "--weights=out/job_iter_6.caffemodel.h5")
+    expect.holds(whole, box.weights("out/job_iter_0.caffemodel").fc[1])
+    contains(train(fields, "--weights=out/job_iter_3.solverstate.h5").err, "is a solverstate")
+    contains(train(fields, "--snapshot=out/job_iter_3.caffemodel.h5").err, "is a weights file")
+  end)
+
+  it("saves as BINARYPROTO if HDF5 would lose a layer", function()
+    box:write("net.prototxt", (NET:gsub('name: "fc"', 'name: "a/b"')))
+    contains(train("max_iter: 0 snapshot_format: HDF5").err, "snapshots will be BINARYPROTO")
+    assert.equal(2, #box.weights("out/job_iter_0.caffemodel")["a/b"])
+  end)
 
   it("has a report with the log's figures, TensorBoard's events and the warnings", function()
     local log = train("base_lr: 0 max_iter: 130 test_iter: 1 test_interval: 65").err

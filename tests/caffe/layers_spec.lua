@@ -105,6 +105,8 @@ local CASES = {
   { "Normalize", "norm_param { scale_filler { value: 10 } }", { { { 3, 4 } } }, { { 6, 8 } } },
   { "BN", "bn_param { scale_filler { value: 3 } shift_filler { value: 1 } }", { { { { { 1, 5 } } } } },
     { { { { -2, 4 } } } } },
+  { "PoolingND", "pooling_nd_param { pool: AVE kernel_size: [1, 3, 2] }", { { SQUARE } },
+    { { { { { 4.5, 5.5 } } } } } },
   { "SPP", "spp_param { pyramid_height: 2 }", { SQUARE }, { { 9, 1, 3, 7, 9 } } },
   { "Interp", "interp_param { zoom_factor: 2 }", { { { { { 1, 5 } } } } }, { { { { 1, 3, 5 } } } } },
   { "Upsample", "", { { { { { 7 } } } }, { { { { 2 } } } } }, { { { { 0, 0 }, { 7, 0 } } } } },

@@ -252,7 +252,7 @@ describe("a job with Python layers", function()
             python_param { module: "feed" layer: "Points" param_str: "{'size':\n4}" } }
     layer { name: "p" type: "Python" bottom: "x" top: "end" python_param { module: "a.b" layer: "Twice" } }
     layer { name: "s" type: "InnerProduct" bottom: "end" top: "s" inner_product_param { num_output: 1 } }
-    layer { name: "l" type: "Odd" bottom: "s" bottom: "y" top: "loss" loss_weight: 1 odd_param { by: 2 } }]]
+    layer { name: "l" type: "Odd" bottom: "s" bottom: "y" top: "loss" loss_weight: 1 odd_param { by: 2 mode: SUM inner { at: 1 at: 0 } } }]]
 
   before_each(function()
     box:write("net.prototxt", NET)
@@ -271,7 +271,7 @@ describe("a job with Python layers", function()
     box:write("layers.lua", (skeleton:gsub('error "[^"]*: ([^"]*)"', {
       ["x, y"] = "local x = dnn.randn(16, 1) return x, 6 * x",
       ["end"] = "return 2 * x",
-      loss = "return ((s - y) ^ layer.odd_param.by):mean()",
+      loss = "return ((s - y) ^ layer.odd_param.by):mean() * layer.odd_param.inner.at[1]",
     })))
     box.log(table.unpack(command))
     local learned = box.weights("out_iter_40.caffemodel").s[1]

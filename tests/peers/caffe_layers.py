@@ -98,7 +98,12 @@ def mask(window: str) -> str:
 STOCK = {
     "InfogainLoss": FEATURES
     + layer("Parameter", "", "p", "param { lr_mult: 0 } parameter_param { shape { dim: [3, 3] } }")
-    + layer("Bias", "p", "h", f"param {{ lr_mult: 0 }} bias_param {{ axis: 0 num_axes: 2 filler {RANDOM} }}")
+    + layer(
+        "Bias",
+        "p",
+        "h",
+        f"param {{ lr_mult: 0 }} bias_param {{ axis: 0 num_axes: 2 filler {RANDOM} }}",
+    )
     + layer("InfogainLoss", "c map h", "loss", "loss_param { ignore_label: 3 }"),
     "cut labels": SCORES
     + layer("SoftmaxWithLoss", "s label", "loss")
@@ -117,7 +122,9 @@ STOCK = {
     + layer("Silence", "labels", ""),
     "BatchReindex": FEATURES + layer("BatchReindex", "c index", "y") + ending("y"),
     "Im2col": FEATURES
-    + layer("Im2col", "c", "y", "convolution_param { kernel_size: [2, 3] stride: 2 pad: 1 dilation: 2 }")
+    + layer(
+        "Im2col", "c", "y", "convolution_param { kernel_size: [2, 3] stride: 2 pad: 1 dilation: 2 }"
+    )
     + ending("y"),
     "mask": mask("kernel_size: 2 stride: 2"),
     "mask of overlaps": mask("kernel_size: 3 stride: 2 pad: 1"),
@@ -125,7 +132,8 @@ STOCK = {
     "1-D convolution": conv("line", "y", "num_output: 3 kernel_size: 3 stride: 2") + ending("y"),
     "convolution on axis 2": conv("x", "y", "num_output: 3 kernel_size: 3 axis: 2") + ending("y"),
     "3-D convolution": conv("volume", "y", ODD + " dilation: [2, 1, 1]") + ending("y"),
-    "3-D deconvolution": conv("volume", "y", ODD + " dilation: [2, 1, 1]", "Deconvolution") + ending("y"),
+    "3-D deconvolution": conv("volume", "y", ODD + " dilation: [2, 1, 1]", "Deconvolution")
+    + ending("y"),
     "LSTM": recurrent("LSTM", ""),
     "RNN": recurrent("RNN", ""),
     "LSTM with a static input": dummy("static", "2, 5") + recurrent("LSTM", "static"),
@@ -163,7 +171,9 @@ def unpooled(size: int, pad: int) -> tuple[str, Formula]:
 
 def interpolated(fields: str, size: tuple[int, int], crop: int = 0) -> tuple[str, Formula]:
     def formula(x: Tensor, _: Blobs) -> Tensor:
-        return functional.interpolate(x[..., crop:, crop:], size, mode="bilinear", align_corners=True)
+        return functional.interpolate(
+            x[..., crop:, crop:], size, mode="bilinear", align_corners=True
+        )
 
     return after_features(layer("Interp", "c", "y", f"interp_param {{ {fields} }}"), formula)
 
@@ -187,14 +197,18 @@ def smooth_l1(data: Blobs, blobs: Blobs) -> Tensor:
 
 def focal(data: Blobs, blobs: Blobs) -> Tensor:
     labels = data["map"][:, 0].long()
-    losses = functional.cross_entropy(features(data, blobs), labels, ignore_index=3, reduction="none")
+    losses = functional.cross_entropy(
+        features(data, blobs), labels, ignore_index=3, reduction="none"
+    )
     losses = losses[labels != 3]
     return (0.5 * (1 - (-losses).exp()) ** 1.5 * losses).mean()
 
 
 def weighted(data: Blobs, blobs: Blobs) -> Tensor:
     labels, weights = data["map"][:, 0].long(), torch.tensor([0.5, 1, 3])
-    total = functional.cross_entropy(features(data, blobs), labels, weights, ignore_index=3, reduction="sum")
+    total = functional.cross_entropy(
+        features(data, blobs), labels, weights, ignore_index=3, reduction="sum"
+    )
     return total / (labels != 3).sum()
 
 
@@ -211,10 +225,31 @@ def triplet(data: Blobs, blobs: Blobs) -> Tensor:
         return (a - b).square().sum(1)
 
     three = [scores(data, blobs, name) for name in "stu"]
-    return functional.triplet_margin_with_distance_loss(*three, distance_function=distance, margin=5) / 2
+    return (
+        functional.triplet_margin_with_distance_loss(*three, distance_function=distance, margin=5)
+        / 2
+    )
+
+
+def pooled_volume(method: str, pool: Callable[..., Tensor]) -> tuple[str, Formula]:
+    def loss(data: Blobs, blobs: Blobs) -> Tensor:
+        x = functional.conv3d(data["volume"], blobs["c/0"], blobs["c/1"])
+        return (pool(x, (3, 2, 3), 2, (1, 0, 1), ceil_mode=True) * blobs["end/0"]).tanh().sum()
+
+    window = f"pool: {method} kernel_size: [3, 2, 3] stride: 2 pad: [1, 0, 1]"
+    text = conv("volume", "c", "num_output: 2 kernel_size: 1")
+    return text + layer("PoolingND", "c", "y", f"pooling_nd_param {{ {window} }}") + ending(
+        "y"
+    ), loss
 
 
 FORKS: dict[str, tuple[str, Formula]] = {
+    "PoolingND": pooled_volume("MAX", functional.max_pool3d),
+    "PoolingND's mean": pooled_volume("AVE", functional.avg_pool3d),
+    "Transpose": after_features(
+        layer("Transpose", "c", "y", "transpose_param { dim: [2, 0, 3, 1] }"),
+        lambda x, _: x.permute(2, 0, 3, 1),
+    ),
     "Normalize": after_features(
         layer("Normalize", "c", "y", "norm_param { across_spatial: false channel_shared: false }"),
         lambda x, blobs: functional.normalize(x) * blobs["y/0"][:, None, None],
@@ -249,17 +284,33 @@ FORKS: dict[str, tuple[str, Formula]] = {
     ),
     "FocalLoss": (
         FEATURES
-        + layer("FocalLoss", "c map", "loss", "loss_param { ignore_label: 3 } focal_loss_param { alpha: 0.5 gamma: 1.5 }"),
+        + layer(
+            "FocalLoss",
+            "c map",
+            "loss",
+            "loss_param { ignore_label: 3 } focal_loss_param { alpha: 0.5 gamma: 1.5 }",
+        ),
         focal,
     ),
     "class weights": (
         FEATURES
-        + layer("SoftmaxWithLoss", "c map", "loss", "loss_param { ignore_label: 3 weight_by_label_freqs: true class_weighting: [0.5, 1, 3] }"),
+        + layer(
+            "SoftmaxWithLoss",
+            "c map",
+            "loss",
+            "loss_param { ignore_label: 3 weight_by_label_freqs: true"
+            " class_weighting: [0.5, 1, 3] }",
+        ),
         weighted,
     ),
     "CenterLoss": (
         SCORES
-        + layer("CenterLoss", "s label", "loss", f"loss_weight: 0.3 center_loss_param {{ num_output: 3 center_filler {RANDOM} }}"),
+        + layer(
+            "CenterLoss",
+            "s label",
+            "loss",
+            f"loss_weight: 0.3 center_loss_param {{ num_output: 3 center_filler {RANDOM} }}",
+        ),
         centre,
     ),
     "TripletLoss": (
@@ -274,7 +325,9 @@ FORKS: dict[str, tuple[str, Formula]] = {
 
 def write_job(text: str, steps: int = STEPS, more: str = "") -> None:
     tops = " ".join(name for name in DATA if f"'{name}'" in text)
-    data = layer("HDF5Data", "", tops, f"hdf5_data_param {{ source: 'list.txt' batch_size: {BATCH} }}")
+    data = layer(
+        "HDF5Data", "", tops, f"hdf5_data_param {{ source: 'list.txt' batch_size: {BATCH} }}"
+    )
     Path("net.prototxt").write_text(data + text)
     Path("solver.prototxt").write_text(
         f"net: 'net.prototxt' base_lr: {RATE} lr_policy: 'fixed' max_iter: {steps} display: 1 "
@@ -313,7 +366,9 @@ def by_formula(formula: Formula) -> tuple[list[float], Blobs]:
         blob.requires_grad_()
     for step in range(STEPS):
         rows = slice(step * BATCH, (step + 1) * BATCH)
-        loss = formula({name: torch.tensor(array[rows]).float() for name, array in DATA.items()}, blobs)
+        loss = formula(
+            {name: torch.tensor(array[rows]).float() for name, array in DATA.items()}, blobs
+        )
         loss.backward()
         losses.append(loss.item())
         for blob in blobs.values():
@@ -326,7 +381,9 @@ def by_formula(formula: Formula) -> tuple[list[float], Blobs]:
 def compare(name: str, ours: tuple[list[float], Blobs], theirs: tuple[list[float], Blobs]) -> None:
     assert ours[0], name
     np.testing.assert_allclose(ours[0], theirs[0], rtol=2e-4, atol=2e-4, err_msg=name)
-    torch.testing.assert_close(ours[1], theirs[1], rtol=2e-4, atol=2e-4, msg=lambda text: f"{name}: {text}")
+    torch.testing.assert_close(
+        ours[1], theirs[1], rtol=2e-4, atol=2e-4, msg=lambda text: f"{name}: {text}"
+    )
     print(f"ok {name}")
 
 
@@ -343,7 +400,11 @@ def check_snapshots() -> None:
     """Each resumes from the other's snapshot, of a net that shares a blob and has a batch norm."""
     shared = FEATURES.replace("top: 'c'", "top: 'c' param { name: 'w' }")
     text = shared + shared.replace("'c'", "'d'") + layer("BatchNorm", "c", "e")
-    write_job(text + layer("Eltwise", "d e", "y") + ending("y"), 2 * STEPS, f"momentum: 0.9 snapshot: {STEPS}")
+    write_job(
+        text + layer("Eltwise", "d e", "y") + ending("y"),
+        2 * STEPS,
+        f"momentum: 0.9 snapshot: {STEPS}",
+    )
     ours = (os.environ["DNNLUA"], "train", "--solver=solver.prototxt")
     theirs, state = (CAFFE_PYTHON, "-c", CAFFE_SCRIPT), f"out_iter_{STEPS}.solverstate.h5"
     run(*ours)
@@ -365,7 +426,9 @@ def main() -> None:
     wanted = re.compile(sys.argv[1] if sys.argv[1:] else "")
     for name in filter(wanted.search, FORKS):
         check(name, *FORKS[name])
-    if subprocess.run([CAFFE_PYTHON, "-c", "import caffe"], capture_output=True, check=False).returncode:
+    if subprocess.run(
+        [CAFFE_PYTHON, "-c", "import caffe"], capture_output=True, check=False
+    ).returncode:
         print("Caffe is not installed, so its own layers were not checked")
         return
     for name in filter(wanted.search, STOCK):

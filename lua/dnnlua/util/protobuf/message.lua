@@ -138,7 +138,7 @@ local function store(result, field, node)
     local found = node.word or node.text and errors.show(node.text) or "a block"
     errors.raise("%s:%d: %s must be %s, not %s", node.file, node.line, name, field.wanted, found)
   elseif field.is_list then
-    result[name] = result[name]
+    result[name] = result[name] or {}
     table.insert(result[name], value)
   elseif nodes[name] then
     local problem = "%s:%d: %s is already set on line %d; delete one of the two"
@@ -165,6 +165,36 @@ function message.read(node, schema, is_partial)
       local problem = '%s:%d: %s has no field "%s"; %s'
       errors.raise(problem, child.file, child.line, node.name, child.name, advice)
     end
+  end
+  return result
+end
+
+---@param node dnn.proto.Node
+---@return string|number|boolean
+local function plain_value(node)
+  if node.word == "true" or node.word == "false" then return node.word == "true" end
+  return node.text or message.number().read(node) or node.word
+end
+
+---Also takes the fields that the schema lacks, as they look: one that is repeated becomes a list,
+---and a word that is no number a string.
+---@param node dnn.proto.Node
+---@param schema dnn.proto.Schema
+---@param strict? dnn.proto.Schema its blocks may still have only their own fields
+---@return dnn.proto.Message
+function message.read_loosely(node, schema, strict)
+  local result, counts = empty(schema, node), {}
+  for _, child in ipairs(node.fields) do
+    counts[child.name] = (counts[child.name] or 0) + 1
+  end
+  for _, child in ipairs(node.fields) do
+    local field = { read = plain_value, is_list = counts[child.name] > 1, schema = {} }
+    if schema[child.name] ~= nil then field = as_field(schema[child.name]) end
+    if child.fields and field.schema and not (strict and strict[child.name]) then
+      local block = message.read_loosely(child, field.schema)
+      field = options.merge(field, { read = function() return block end })
+    end
+    store(result, field, child)
   end
   return result
 end

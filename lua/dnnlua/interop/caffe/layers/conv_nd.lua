@@ -9,44 +9,7 @@ local ops = require "dnnlua.ops"
 local rearrange = require "dnnlua.ops.rearrange"
 local shapes = require "dnnlua.graph.shape"
 
----@class dnn.caffe.Axis
----@field size integer of the window
----@field stride integer
----@field pad integer
----@field dilation integer
-
-local FIELDS = { size = "kernel_size", stride = "stride", pad = "pad", dilation = "dilation" }
 local PLAIN = { size = 1, stride = 1, pad = 0, dilation = 1 }
-
----@param param dnn.proto.Message
----@param count integer
----@return dnn.caffe.Axis[]
-local function read_axes(param, count)
-  local axes = {}
-  for i = 1, count do
-    axes[i] = {}
-    for _, key in ipairs { "size", "stride", "pad", "dilation" } do
-      local name = FIELDS[key]
-      local given, prefix = param[name], name:match "^%a+"
-      local own = param[prefix .. (i == 1 and "_h" or "_w")]
-      if
-        own and count ~= 2
-        or #given > 1 and #given ~= count
-        or key == "size" and not (own or given[1])
-      then
-        message.reject(
-          param,
-          name,
-          "give %s once, or for each of the bottom's %d axes",
-          name,
-          count
-        )
-      end
-      axes[i][key] = own or given[i] or given[1] or PLAIN[key]
-    end
-  end
-  return axes
-end
 
 ---@param axes dnn.caffe.Axis[] two
 ---@param groups integer
@@ -112,7 +75,7 @@ end
 return nn.define("ConvNd", {
   init = function(self, param, shape, groups, is_transposed)
     self.dim, self.groups, self.is_transposed = geometry.dim(param, shape), groups, is_transposed
-    self.axes = read_axes(param, #shape - self.dim)
+    self.axes = geometry.axes(param, #shape - self.dim)
     local inputs, outputs = shape[self.dim], message.need(param, "num_output")
     if inputs % groups ~= 0 or outputs % groups ~= 0 then
       errors.raise("%d groups must divide both %d inputs and %d outputs", groups, inputs, outputs)

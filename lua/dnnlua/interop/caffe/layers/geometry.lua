@@ -44,6 +44,46 @@ function geometry.pair(param, name, prefix, default)
   return height == width and height or { height, width }
 end
 
+---@class dnn.caffe.Axis
+---@field size integer of the window
+---@field stride integer
+---@field pad integer
+---@field dilation integer
+
+-- Each setting's key, its field, and its default.
+local AXIS = {
+  { "size", "kernel_size" },
+  { "stride", "stride", 1 },
+  { "pad", "pad", 0 },
+  { "dilation", "dilation", 1 },
+}
+
+---A window along any number of axes.
+---@param param dnn.proto.Message
+---@param count integer
+---@return dnn.caffe.Axis[]
+function geometry.axes(param, count)
+  local axes = {}
+  for i = 1, count do
+    axes[i] = {}
+    for _, setting in ipairs(AXIS) do
+      local key, name, default = table.unpack(setting)
+      local given, own = param[name] or {}, param[name:match "^%a+" .. (i == 1 and "_h" or "_w")]
+      axes[i][key] = own or given[i] or given[1] or default
+      if not axes[i][key] or own and count ~= 2 or #given > 1 and #given ~= count then
+        message.reject(
+          param,
+          name,
+          "give %s once, or for each of the bottom's %d axes",
+          name,
+          count
+        )
+      end
+    end
+  end
+  return axes
+end
+
 ---@param param dnn.proto.Message a convolution's
 ---@return { stride: dnn.Pair, pad: dnn.Pair, dilation: dnn.Pair }
 function geometry.steps(param)

@@ -170,6 +170,38 @@ types.Pooling = {
   end,
 }
 
+-- The 3-D forks' pool goes along one axis after another, last first, so that the first of equal
+-- maxima still gets the gradient.
+types.PoolingND = {
+  fields = {
+    pooling_nd_param = {
+      pool = schema.enum("MAX", { "MAX", "AVE" }),
+      kernel_size = message.list(count()),
+      stride = message.list(count()),
+      pad = message.list(whole()),
+      axis = message.integer(1),
+      global_pooling = false,
+      engine = schema.ENGINE,
+    },
+  },
+  build = function(layer, shape)
+    local param = layer.pooling_nd_param
+    local channels = geometry.dim(param, shape)
+    local axes = not param.global_pooling and geometry.axes(param, #shape - channels)
+    return function(x)
+      for dim = #shape, channels + 1, -1 do
+        local axis = axes and axes[dim - channels] or { size = x:size(dim), stride = 1, pad = 0 }
+        local planes = x:reshape(#x, -1, x:size(dim), shapes.count(x.shape, dim + 1))
+        local settings = { stride = { axis.stride, 1 }, pad = { axis.pad, 0 }, ceil = true }
+        x = pool(planes, param.pool, { axis.size, 1 }, settings):reshape(
+          shapes.with(x.shape, dim, -1)
+        )
+      end
+      return x
+    end
+  end,
+}
+
 -- Level n of the pyramid has up to 2^n windows along each side.
 types.SPP = {
   fields = {

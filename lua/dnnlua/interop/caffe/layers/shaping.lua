@@ -80,19 +80,27 @@ types.Reshape = {
   end,
 }
 
-types.Permute = {
-  fields = { permute_param = { order = list(whole()) } },
-  build = function(layer, shape)
+---The forks have three names for it.
+---@param block string
+---@param field string lists the bottom's axes in their new order
+---@return dnn.caffe.LayerType
+local function permutation(block, field)
+  local function build(layer, shape)
     local order, is_listed = {}, {}
-    for i, axis in ipairs(layer.permute_param.order) do
+    for i, axis in ipairs(layer[block][field]) do
       order[i], is_listed[axis + 1] = axis + 1, true
     end
     for dim = 1, #shape do
       if not is_listed[dim] then order[#order + 1] = dim end
     end
     return function(x) return x:permute(order) end
-  end,
-}
+  end
+  return { fields = { [block] = { [field] = list(whole()) } }, build = build }
+end
+
+types.Permute = permutation("permute_param", "order")
+types.Transpose = permutation("transpose_param", "dim")
+types.TensorTranspose = permutation("tensor_transpose_param", "order")
 
 types.Concat = {
   fields = { concat_param = { axis = integer(1), concat_dim = whole() } },
@@ -114,6 +122,8 @@ local function slice_ends(layer, size)
   if #ends == 0 and size % parts ~= 0 or #ends > 0 and #ends ~= parts - 1 then
     local problem = "cannot cut %d into %d parts; give a slice_point between each two"
     message.reject(param, "slice_point", problem, size, parts)
+  elseif ends[#ends] >= size then
+    message.reject(param, "slice_point", "slice_point %d leaves nothing of %d", ends[#ends], size)
   end
   for i = #ends + 1, parts do
     ends[i] = size * i // parts

@@ -6,7 +6,7 @@ local options = require "dnnlua.util.options"
 local skeleton = {}
 
 local COMPUTING = [[
-dnn.caffe.register($name, {$fields
+dnn.caffe.register($name, {
   build = function(layer)$note
     return function($bottoms)
       error $task
@@ -15,7 +15,7 @@ dnn.caffe.register($name, {$fields
 })]]
 
 local READING = [[
-dnn.caffe.register($name, {$fields
+dnn.caffe.register($name, {
   data = function(layer, phase)$note
     return function(number) -- of the batch, from 1
       error $task
@@ -38,23 +38,6 @@ local function parameters(names)
   return table.concat(words, ", ")
 end
 
----The blocks of a fork's own, with the file's values as their defaults.
----@param blocks dnn.proto.Node[]
----@return string
-local function fields_of(blocks)
-  local declared = {}
-  for i, block in ipairs(blocks) do
-    local fields = {}
-    for _, field in ipairs(block.fields) do
-      local is_plain = tonumber(field.word or "") or field.word == "true" or field.word == "false"
-      local value = field.text and quoted(field.text) or is_plain and field.word
-      if value then fields[#fields + 1] = ("[%q] = %s"):format(field.name, value) end
-    end
-    declared[i] = ("%s = { %s }"):format(block.name, table.concat(fields, ", "))
-  end
-  return blocks[1] and ("\n  fields = { %s },"):format(table.concat(declared, ", ")) or ""
-end
-
 ---@param layer dnn.proto.Message
 ---@param name string
 ---@return string
@@ -62,7 +45,6 @@ local function source_for(layer, name)
   local setting = layer.python_param.param_str
   local parts = {
     name = quoted(name),
-    fields = fields_of(layer.own_blocks or {}),
     note = setting ~= "" and " -- layer.python_param.param_str is " .. quoted(setting) or "",
     bottoms = parameters(layer.bottom),
     task = quoted("return a tensor for each top: " .. table.concat(layer.top, ", ")),

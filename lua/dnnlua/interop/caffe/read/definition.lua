@@ -97,14 +97,10 @@ end
 ---@return dnn.proto.Message layer only its outline, if its type is not known
 local function read_layer(node)
   local outline = message.read(node, OUTLINE, true)
-  if layers.is_known(outline) then return message.read(node, schema.LAYER) end
-  outline.own_blocks = {}
-  for _, field in ipairs(node.fields) do
-    if field.fields and schema.LAYER[field.name] == nil then
-      table.insert(outline.own_blocks, field)
-    end
-  end
-  return outline
+  if not layers.is_known(outline) then return outline end
+  local kind = layers.find(outline)
+  if kind.is_registered then return message.read_loosely(node, schema.LAYER, kind.fields) end
+  return message.read(node, schema.LAYER)
 end
 
 ---One error covers the layers of every phase, so that they can all be written in one go.
