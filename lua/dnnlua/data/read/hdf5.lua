@@ -35,8 +35,9 @@ end
 ---The files that a list names: one on each line, or several with blanks between them.
 ---@param list string
 ---@param roots string[] the folders that they may start from, in order of preference
+---@param follow? dnn.Locator finds a file that has been moved
 ---@return string[] paths
-function reader.listed(list, roots)
+function reader.listed(list, roots, follow)
   local lines, paths = text.read_lines(list, text.BYTES), {}
   for i, line in ipairs(lines) do
     lines[i] = delimited.trim(line)
@@ -45,6 +46,7 @@ function reader.listed(list, roots)
   for number, line in ipairs(lines) do
     for name in line:gmatch(locate(line) and ".+" or "%S+") do
       paths[#paths + 1] = locate(name)
+        or follow and follow(name)
         or errors.raise('%s, line %d: there is no file "%s"', list, number, name)
     end
   end

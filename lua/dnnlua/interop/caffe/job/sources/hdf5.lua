@@ -96,7 +96,9 @@ return function(layer, phase, settings)
     message.reject(layer, "transform_param", "HDF5Data does not transform; use a Power layer")
   end
   local list, wanted = paths.find(param, "source"), order.of(param, settings)
-  local listed = hdf5.recognises(list) and { list } or reader.listed(list, lists.roots(param))
+  local function follow(path) return path:find "^/" and paths.find(param, "source", path) or nil end
+  local listed = hdf5.recognises(list) and { list }
+    or reader.listed(list, lists.roots(param), follow)
   local shapes, counts = reader.measure(listed, layer.top)
   local rows = setmetatable({ paths = listed, names = layer.top, counts = counts }, Rows)
   rows.starts = { 0 }
