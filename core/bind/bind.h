@@ -90,6 +90,7 @@ void bind_open_image(lua_State *L);
 void bind_open_records(lua_State *L);
 void bind_open_loader(lua_State *L);
 void bind_open_boxes(lua_State *L);
+void bind_open_objects(lua_State *L);
 void bind_open_lmdb_writer(lua_State *L);
 void bind_open_hdf5(lua_State *L);
 void bind_open_editor(lua_State *L);

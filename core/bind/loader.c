@@ -21,7 +21,7 @@ static int push_list(lua_State *L, int table, const char *name, int most) {
     return (int)lua_rawlen(L, -1);
 }
 
-enum { LARGEST_BATCH = 1 << 24, MOST_THREADS = 1024 };
+enum { LARGEST_BATCH = 1 << 24, MOST_THREADS = 1024, MOST_TRIALS = 1 << 16 };
 
 static int side_field(lua_State *L, int table, const char *name, int least) {
     return bind_bounded_field(L, table, name, least, BIND_LONGEST_SIDE);
@@ -33,12 +33,27 @@ static double modest_field(lua_State *L, int table, const char *name) {
     return value;
 }
 
+static dnn_sampler read_sampler(lua_State *L, int table, const dnn_move *move) {
+    static const char *const OVERLAPS[] = {"any", "union", "crop", "object", NULL};
+    bool fits = move->range[0] > 0 && move->range[0] <= move->range[1] && move->range[1] <= 1;
+    if (!fits) luaL_error(L, "a sampler's scales must be above 0, and at most 1");
+    return (dnn_sampler){
+        .scale = {move->range[0], move->range[1]},
+        .aspect = {move->ratio[0], move->ratio[1]},
+        .most = bind_bounded_field(L, table, "most", 0, MOST_TRIALS),
+        .trials = bind_bounded_field(L, table, "trials", 0, MOST_TRIALS),
+        .overlap = bind_choice_field(L, table, "overlap", OVERLAPS),
+        .bounds = {modest_field(L, table, "least_overlap"), modest_field(L, table, "most_overlap")},
+    };
+}
+
 static dnn_move read_move(lua_State *L, int table) {
-    static const char *const KINDS[] = {
-        "stretch",   "scale",    "cover",   "centre_crop", "random_crop", "resized_crop",
-        "pad",       "shift",    "flip_x",  "flip_y",      "rotate",      "jitter",
-        "letterbox", "elongate", "distort", "cap",         NULL};
-    return (dnn_move){
+    static const char *const KINDS[] = {"stretch",     "scale",        "cover",   "centre_crop",
+                                        "random_crop", "resized_crop", "pad",     "shift",
+                                        "flip_x",      "flip_y",       "rotate",  "jitter",
+                                        "letterbox",   "elongate",     "distort", "cap",
+                                        "expand",      "propose",      "choose",  NULL};
+    dnn_move move = {
         .kind = bind_choice_field(L, table, "kind", KINDS),
         .height = side_field(L, table, "height", 0),
         .width = side_field(L, table, "width", 0),
@@ -46,6 +61,8 @@ static dnn_move read_move(lua_State *L, int table) {
         .ratio = {modest_field(L, table, "narrowest"), modest_field(L, table, "widest")},
         .rounds_to_even = bind_flag_field(L, table, "rounds_to_even"),
     };
+    if (move.kind == DNN_PROPOSE) move.sampler = read_sampler(L, table, &move);
+    return move;
 }
 
 static void read_pipeline(lua_State *L, int table, dnn_pipeline *pipeline) {
@@ -186,7 +203,7 @@ static int loader_take(lua_State *L) {
     push_batch(L, block, at, count);
     if (dnn_records_are_datums(feeding->records))
         set_part(L, "labels", block, at->labels, DNN_I32, count, 0);
-    else set_part(L, "indices", block, at->indices, DNN_I32, count, 0);
+    set_part(L, "indices", block, at->indices, DNN_I32, count, 0);
     set_part(L, "pixels", block, at->pixels, feeding->first.holds_floats ? DNN_F32 : DNN_U8,
              count * dnn_round_up(feeding->capacity * feeding->first.channels,
                                   feeding->first.holds_floats ? 1 : sizeof(float)),

@@ -126,6 +126,7 @@ int luaopen_dnnlua_core(lua_State *L) {
     bind_open_records(L);
     bind_open_loader(L);
     bind_open_boxes(L);
+    bind_open_objects(L);
     bind_open_lmdb_writer(L);
     bind_open_hdf5(L);
     bind_open_editor(L);

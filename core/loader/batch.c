@@ -1,6 +1,7 @@
 #include "loader/batch.h"
 
 #include <limits.h>
+#include <stdlib.h>
 
 #include "base/numbers.h"
 
@@ -93,6 +94,19 @@ static dnn_status send_result(dnn_batch *batch, const dnn_feeding *feeding,
     return status;
 }
 
+static dnn_status plan(const dnn_pipeline *pipeline, const dnn_datum *datum, dnn_pick pick,
+                       dnn_image *size, dnn_sample sample) {
+    if (!datum->annotated.data) return dnn_pipeline_plan(pipeline, pick, size, sample);
+    DNN_TRY(dnn_datum_objects(datum, NULL, 0, &pick.object_count));
+    dnn_object *objects = calloc((size_t)pick.object_count + 1, sizeof *objects);
+    if (!objects) return dnn_no_host_memory();
+    pick.objects = objects;
+    dnn_status status = dnn_datum_objects(datum, objects, pick.object_count, &pick.object_count);
+    if (status == DNN_OK) status = dnn_pipeline_plan(pipeline, pick, size, sample);
+    free(objects);
+    return status;
+}
+
 static dnn_status fill(dnn_batch *batch, const dnn_feeding *feeding, int place,
                        dnn_example *example) {
     dnn_pick pick = batch->picks[place];
@@ -102,7 +116,7 @@ static dnn_status fill(dnn_batch *batch, const dnn_feeding *feeding, int place,
     DNN_TRY(check_label(feeding, example->datum.label));
     DNN_TRY(check_shape(feeding, &example->shape));
     dnn_image size = example->shape;
-    DNN_TRY(dnn_pipeline_plan(&feeding->pipeline, pick, &size, sample));
+    DNN_TRY(plan(&feeding->pipeline, &example->datum, pick, &size, sample));
     *sample.index = pick.index + 1;
     *sample.label = example->datum.label;
 

@@ -20,6 +20,7 @@ typedef struct {
     extent shown;         // what has not been cropped away
     extent blended; // what was shown at the last resize, whose filter reaches past later crops
     bool is_resized, is_turned, aligns_corners;
+    dnn_crop_choice choice;
 } frame;
 
 static void multiply(double map[2][3], const double step[2][3]) {
@@ -183,6 +184,28 @@ static void letterbox(frame *f, int height, int width) {
     cut_centre(f, height, width);
 }
 
+// Samplers come straight after it, so nothing else has to move their objects.
+static void expand(frame *f, const dnn_move *move, uint64_t *random) {
+    if (dnn_random_real(random, 0, 1) >= move->range[0]) return;
+    double factor = dnn_random_real(random, move->ratio[0], move->ratio[1]);
+    int height = (int)fmin(f->height * factor, 1 << 30),
+        width = (int)fmin(f->width * factor, 1 << 30);
+    int left = (int)dnn_random_real(random, 0, width - f->width);
+    int top = (int)dnn_random_real(random, 0, height - f->height);
+    double *image = f->choice.image;
+    image[X] = (double)left / width, image[2 + X] = (double)(left + f->width) / width;
+    image[Y] = (double)top / height, image[2 + Y] = (double)(top + f->height) / height;
+    cut(f, -left, -top, height, width);
+}
+
+static void choose(frame *f) {
+    if (f->choice.proposals == 0) return;
+    const double *box = f->choice.chosen;
+    cut(f, (int)(box[X] * f->width), (int)(box[Y] * f->height),
+        (int)fmax((box[2 + Y] - box[Y]) * f->height, 1),
+        (int)fmax((box[2 + X] - box[X]) * f->width, 1));
+}
+
 static void flip(frame *f, const dnn_move *move, uint64_t *random) {
     if (dnn_random_real(random, 0, 1) >= move->range[0]) return;
     if (move->kind == DNN_FLIP_X) compose(f, (const double[2][3]){{-1, 0, f->width}, {0, 1, 0}});
@@ -211,6 +234,9 @@ static dnn_status apply(frame *f, const dnn_move *move, uint64_t *random) {
     case DNN_ELONGATE: elongate(f, move, random); break;
     case DNN_DISTORT: distort(f, move, random); break;
     case DNN_CAP: cap(f); break;
+    case DNN_EXPAND: expand(f, move, random); break;
+    case DNN_PROPOSE: dnn_sampler_propose(&move->sampler, &f->choice, random); break;
+    case DNN_CHOOSE: choose(f); break;
     case DNN_ROTATE: rotate(f, dnn_random_real(random, range[0], range[1])); break;
     }
     return DNN_OK;
@@ -282,7 +308,8 @@ dnn_status dnn_pipeline_plan(const dnn_pipeline *pipeline, dnn_pick pick, dnn_im
                .map = {{1, 0, 0}, {0, 1, 0}},
                .outline = {{1, 0, 0}, {0, 1, 0}},
                .shown = {{0, 0}, {width, height}},
-               .aligns_corners = pipeline->aligns_corners};
+               .aligns_corners = pipeline->aligns_corners,
+               .choice = {pick.objects, pick.object_count, .image = {0, 0, 1, 1}}};
     uint64_t key = pick.key;
     DNN_TRY(check_frame(&f));
     for (int i = 0; i < pipeline->draw_count; i++)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "image/image.h"
+#include "loader/sampler.h"
 
 typedef enum {
     DNN_STRETCH,      // to `size`
@@ -23,6 +24,10 @@ typedef enum {
     DNN_DISTORT,  // the height by a factor in `range` and the width by one in `ratio`, to `size` or
                   // more
     DNN_CAP,      // each side to the source's at most
+    // SSD's:
+    DNN_EXPAND,  // with the probability range[0], pads all round to a factor in `ratio`
+    DNN_PROPOSE, // crops, by its `sampler`
+    DNN_CHOOSE,  // one of those, if there are any
 } dnn_move_kind;
 
 typedef struct {
@@ -30,6 +35,7 @@ typedef struct {
     int height, width; // its `size`
     double range[2], ratio[2];
     bool rounds_to_even; // the offset of a centre crop, which otherwise rounds down
+    dnn_sampler sampler;
 } dnn_move;
 
 enum { DNN_MOST_MOVES = 32, DNN_MOST_DRAWS = 64 };
@@ -51,9 +57,11 @@ typedef struct {
 } dnn_framing;
 
 typedef struct {
-    int32_t index;     // from 0
-    uint64_t key;      // of its random choices
-    int height, width; // to stretch to after all moves, or 0
+    int32_t index;             // from 0
+    uint64_t key;              // of its random choices
+    int height, width;         // to stretch to after all moves, or 0
+    const dnn_object *objects; // of an AnnotatedDatum
+    int object_count;
 } dnn_pick;
 
 // One sample's places in a block.

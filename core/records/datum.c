@@ -3,6 +3,10 @@
 #include <string.h>
 
 enum { CHANNELS = 1, HEIGHT, WIDTH, DATA, LABEL, FLOAT_DATA, ENCODED };
+enum { DATUM = 1, GROUP = 3 };                // of an AnnotatedDatum
+enum { GROUP_LABEL = 1, ANNOTATION };         // of a group
+enum { INSTANCE = 1, BOX };                   // of an annotation
+enum { LEFT = 1, BOTTOM = 4, DIFFICULT = 6 }; // of its box
 enum { VARINT = 0, FIXED64 = 1, DELIMITED = 2, FIXED32 = 5 };
 
 typedef struct {
@@ -50,8 +54,22 @@ static dnn_status check_sizes(const dnn_datum *datum) {
                     datum->height, datum->width, held, datum->data.count ? "bytes" : "floats");
 }
 
+// The last field with that id, or zeros.
+static field find_field(dnn_bytes message, uint64_t id) {
+    field found = {0};
+    for (field next; take_field(&message, &next);)
+        if (next.id == id) found = next;
+    return found;
+}
+
 dnn_status dnn_datum_parse(dnn_bytes message, dnn_datum *datum) {
-    *datum = (dnn_datum){.message = message};
+    *datum = (dnn_datum){0};
+    // A Datum's own first field is a number, so one that holds bytes tells an AnnotatedDatum.
+    if (message.count > 0 && message.data[0] == (DATUM << 3 | DELIMITED)) {
+        datum->annotated = message;
+        message = find_field(message, DATUM).bytes;
+    }
+    datum->message = message;
     for (field next; message.count > 0;) {
         if (!take_field(&message, &next)) return dnn_fail("it is not a Caffe Datum, or is damaged");
         switch (next.id) {
@@ -66,6 +84,36 @@ dnn_status dnn_datum_parse(dnn_bytes message, dnn_datum *datum) {
         }
     }
     return datum->is_encoded ? DNN_OK : check_sizes(datum);
+}
+
+static dnn_object read_object(dnn_bytes annotation, int label) {
+    dnn_object object = {.label = (float)label,
+                         .instance = (float)(int)find_field(annotation, INSTANCE).number};
+    dnn_bytes box = find_field(annotation, BOX).bytes;
+    for (field next; take_field(&box, &next);) {
+        if (next.id >= LEFT && next.id <= BOTTOM && next.bytes.count == sizeof(float))
+            memcpy(&object.box[next.id - LEFT], next.bytes.data, sizeof(float));
+        if (next.id == DIFFICULT) object.is_difficult = next.number != 0;
+    }
+    return object;
+}
+
+dnn_status dnn_datum_objects(const dnn_datum *datum, dnn_object *objects, int room, int *count) {
+    if (!datum->annotated.data)
+        return dnn_fail("it is a plain Datum, without boxes; SSD's convert_annoset writes those");
+    *count = 0;
+    field group;
+    for (dnn_bytes rest = datum->annotated; rest.count > 0;) {
+        if (!take_field(&rest, &group)) return dnn_fail("its boxes are damaged");
+        if (group.id != GROUP) continue;
+        int label = (int)find_field(group.bytes, GROUP_LABEL).number;
+        for (field next; take_field(&group.bytes, &next);) {
+            if (next.id != ANNOTATION) continue;
+            if (*count < room) objects[*count] = read_object(next.bytes, label);
+            ++*count;
+        }
+    }
+    return DNN_OK;
 }
 
 dnn_image dnn_datum_shape(const dnn_datum *datum) {

@@ -15,10 +15,22 @@ typedef struct {
     dnn_bytes data;
     size_t float_count;
     dnn_bytes message;
+    dnn_bytes annotated; // the AnnotatedDatum of SSD's that it came in, if any
 } dnn_datum;
 
-// Unless it is encoded, its sizes are checked against what it holds.
+// One box of an AnnotatedDatum, in the order of the columns of SSD's labels.
+typedef struct {
+    float label, instance;
+    float box[4]; // left, top, right and bottom, in shares of the image
+    float is_difficult;
+} dnn_object;
+
+// The message may also be an AnnotatedDatum. Unless it is encoded, its sizes are checked against
+// what it holds.
 dnn_status dnn_datum_parse(dnn_bytes message, dnn_datum *datum);
+
+// Counts the objects of one that came in an AnnotatedDatum, and stores up to `room` of them.
+dnn_status dnn_datum_objects(const dnn_datum *datum, dnn_object *objects, int room, int *count);
 
 // The sizes of one that is not encoded.
 dnn_image dnn_datum_shape(const dnn_datum *datum);

@@ -32,6 +32,11 @@ static void decode_in_every_way(const dnn_records *records, int64_t index) {
 static void parse_datum(const uint8_t *data, size_t bytes) {
     dnn_entry entry = {"", data, 0, (uint32_t)bytes};
     decode_in_every_way(&(dnn_records){.count = 1, .entries = &entry, .env = (void *)&entry}, 0);
+    dnn_datum datum;
+    dnn_object objects[2];
+    int count;
+    if (dnn_datum_parse((dnn_bytes){data, bytes}, &datum) == DNN_OK)
+        (void)dnn_datum_objects(&datum, objects, 2, &count);
 }
 
 // Asks for the lower right quarter at half the size, which JPEG's decoder cuts out by itself.
