@@ -1,4 +1,6 @@
 // The boxes of a database of SSD's AnnotatedDatums.
+#include <stdlib.h>
+
 #include "base/numbers.h"
 #include "bind/records.h"
 
@@ -8,10 +10,11 @@ enum { OBJECT_COLUMNS = sizeof(dnn_object) / sizeof(float) };
 static int read_objects(lua_State *L, const dnn_records *records, int64_t index,
                         dnn_object *objects, int room) {
     dnn_datum datum;
-    void *owned; // only a file has any
+    void *owned;
     int count = 0;
     dnn_status status = dnn_records_read(records, index, &datum, &owned);
     if (status == DNN_OK) status = dnn_datum_objects(&datum, objects, room, &count);
+    free(owned);
     bind_check(L, dnn_records_blame(records, index, status));
     return count;
 }
@@ -19,7 +22,6 @@ static int read_objects(lua_State *L, const dnn_records *records, int64_t index,
 // Gives f32 [records, most, columns]. The rows that a record does not need have the label -1.
 static int record_objects(lua_State *L) {
     const dnn_records *records = bind_records(L, 1);
-    luaL_argcheck(L, records->count == 0 || records->entries[0].data, 1, "are not a database's");
     int most = 1;
     for (int64_t i = 0; i < records->count; i++)
         most = (int)dnn_max(most, read_objects(L, records, i, NULL, 0));

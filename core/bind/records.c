@@ -17,11 +17,13 @@ const dnn_records *bind_records(lua_State *L, int index) {
 }
 
 dnn_decoding bind_decoding(lua_State *L, int table) {
+    static const char *const MODES[] = {"squash", "crop", "fill", "half_crop", NULL};
     luaL_checktype(L, table, LUA_TTABLE);
     return (dnn_decoding){
         .channels = bind_bounded_field(L, table, "channels", 0, BIND_MOST_CHANNELS),
         .height = bind_bounded_field(L, table, "height", 0, INT32_MAX),
         .width = bind_bounded_field(L, table, "width", 0, INT32_MAX),
+        .resize_mode = bind_choice_field(L, table, "resize_mode", MODES),
         .short_side = bind_bounded_field(L, table, "short_side", 0, INT32_MAX),
         .antialias = bind_flag_field(L, table, "antialias"),
         .swaps_encoded = bind_flag_field(L, table, "swaps_encoded"),

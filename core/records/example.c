@@ -79,6 +79,13 @@ static void truncate_grey(const dnn_example *example) {
         memset(pixel, (9797 * pixel[0] + 19234 * pixel[1] + 3737 * pixel[2]) >> 15, 3);
 }
 
+static dnn_status scale(dnn_image *image, int height, int width, const dnn_decoding *how) {
+    if (image->holds_floats)
+        return dnn_image_resize_floats(image, height, width, how->antialias, how->is_cubic);
+    if (how->antialias) return dnn_image_resize(image, height, width, how->is_cubic);
+    return dnn_image_interpolate(image, height, width);
+}
+
 static dnn_status resize(dnn_example *example) {
     const dnn_image *shape = &example->shape;
     example->region = dnn_whole_region(shape);
@@ -86,11 +93,10 @@ static dnn_status resize(dnn_example *example) {
         DNN_TRY(make_grey(&example->image, swaps(example)));
     const dnn_decoding *how = example->decoding;
     dnn_image *image = &example->image;
-    if (image->holds_floats)
-        return dnn_image_resize_floats(image, shape->height, shape->width, how->antialias,
-                                       how->is_cubic);
-    if (how->antialias) return dnn_image_resize(image, shape->height, shape->width, how->is_cubic);
-    return dnn_image_interpolate(image, shape->height, shape->width);
+    dnn_image size = dnn_fit_size(how->resize_mode, image, shape->height, shape->width);
+    DNN_TRY(dnn_image_check_size(&size));
+    DNN_TRY(scale(image, size.height, size.width, how));
+    return dnn_image_frame(image, shape->height, shape->width);
 }
 
 dnn_status dnn_example_decode(dnn_example *example, dnn_region wanted) {

@@ -1,13 +1,15 @@
 // From a record to the pixels that a data set has for it.
 #pragma once
 
+#include "image/fit.h"
 #include "records/records.h"
 
 // What all the records of a set go through.
 typedef struct {
     int channels;      // 0 keeps each record's own
     int height, width; // to stretch to, or 0
-    int short_side;    // to scale to, or 0
+    dnn_resize_mode resize_mode;
+    int short_side; // to scale to, or 0
     bool antialias, is_cubic;
     bool swaps_encoded, swaps_raw; // between RGB and BGR
     bool truncates_grey;           // of a colour PNG, as OpenCV does under Caffe

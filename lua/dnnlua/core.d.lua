@@ -490,6 +490,11 @@ function core.loader(records, decoding, pipeline, settings, device) end
 ---@return dnn.core.Planner
 function core.planner(pipeline, sizes, channels, size, device) end
 
+---The boxes of SSD's AnnotatedDatums, as core/records/datum.h's dnn_object has them.
+---@param records dnn.core.Records
+---@return dnn.Tensor objects f32 [records, most, 7]; the rows that are left over have the label -1
+function core.record_objects(records) end
+
 ---Gives what to insert at the cursor, or else what to list below the line.
 ---@alias dnn.core.Completer fun(before_cursor: string): string?, string?
 

@@ -125,7 +125,7 @@ $(PLUGIN): $(CUDA_OBJECTS) $(CORE)
 		$(LINK) $(SHARED) -o $@ $^ -Wl,-z,lazy -Wl,-rpath,'$$ORIGIN' $(CUDA_LIBS)
 
 # libFuzzer's target needs only the code that reads records.
-FUZZED := base/status $(addprefix image/,decode image interpolate jpeg orientation png pnm render resize samples \
+FUZZED := base/status $(addprefix image/,decode fit image interpolate jpeg orientation png pnm render resize samples \
 	jpeg2000 runs stb tiff webp) \
 	$(addprefix records/,datum example lmdb lmdb_check records)
 $(BUILD)/parsers: $(BUILD)/tests/fuzz/parsers.o $(FUZZED:%=$(BUILD)/core/%.o)

@@ -101,6 +101,19 @@ describe("Darknet's solver", function()
     end
   end
 
+  it("trains on a JPEG that is cut off, with one warning", function()
+    box.picture("red/cut.jpg", (support.scene(2)))
+    box:write("red/cut.jpg", box:read("red/cut.jpg"):sub(1, -40))
+    box:write("cut.txt", "red/cut.jpg\ntrain/1_green.png\n")
+    box:write("cut.data", "train=cut.txt\nlabels=obj.names")
+    box:write(
+      "cut.cfg",
+      support.cfg "[net] batch=2 max_batches=12 width=4 height=4 channels=3 [conn] output=2 [soft]"
+    )
+    local _, notes = box.output { "classifier", "train", "cut.data", "cut.cfg" }
+    assert.equal(1, select(2, notes:gsub("cut.jpg is a damaged JPEG", "")))
+  end)
+
   it("moves each weight by the rate with adam=1 and no memory", function()
     local after = train("adam", "adam=1 B1=0 B2=0 eps=0 learning_rate=.125 max_batches=2", 1)
     expect.close(dnn.full({ 2, 3, 1, 1 }, 0.125), (after(2) - after(1)):abs(), 1e-5)

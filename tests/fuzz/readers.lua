@@ -236,7 +236,7 @@ add {
   file = "input.prototxt",
   is_text = true,
   is_net = true,
-  seeds = function() return { samples.DEPLOY, samples.OLD_DEPLOY } end,
+  seeds = function() return { samples.DEPLOY, samples.OLD_DEPLOY, samples.SSD_DEPLOY } end,
   read = load_and_run,
 }
 

@@ -66,6 +66,14 @@ neuralnet {
 }
 ]]
 
+samples.SSD_DEPLOY = [[
+input: "data" input_shape { dim: [1, 8, 3, 3] }
+layer { type: "PriorBox" bottom: ["data", "data"] top: "priors"
+  prior_box_param { min_size: 1 max_size: 2 aspect_ratio: 1 variance: 0.1 step: 1 offset: 0.5 } }
+layer { type: "DetectionOutput" bottom: ["data", "data", "priors"] top: "found"
+  detection_output_param { num_classes: 4 keep_top_k: 5 nms_param { top_k: 4 } code_type: CENTER_SIZE } }
+]]
+
 samples.YOLOV2_CFG = ([[
 [net] width=8 height=8 channels=3 cutmix=1 blur=1 ema_alpha=.9
 [convolutional] filters=4 size=3 pad=1 stride=2 antialiasing=1 [batchnorm]

@@ -24,6 +24,7 @@ local OPTIONS = options.merge(record_sets.OPTIONS, {
   classes = { "string|table|count" },
   max_boxes = { "count" },
   root = { "string" },
+  resize_mode = { { "squash" } }, -- boxes would not follow the others
   targets = { { "boxes" } },
 })
 
@@ -163,10 +164,11 @@ function box_sets.recognises(path) return find_format(path) ~= nil end
 
 ---@param path string
 ---@param given? dnn.BoxSetOptions
+---@param quirks? table how another tool decodes, as decoding.new takes them
 ---@return dnn.Dataset set
 ---@return dnn.Dataset? held_out
-function box_sets.open(path, given)
-  local settings = read_options(given)
+function box_sets.open(path, given, quirks)
+  local settings = options.merge(read_options(given), { quirks = quirks })
   local format, plan = find_format(path)
   return open(format or yolo, plan or yolo.plain(path), settings)
 end

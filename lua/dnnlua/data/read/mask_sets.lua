@@ -31,6 +31,7 @@ local OPTIONS = options.merge(record_sets.OPTIONS, {
   classes = { "table|count" },
   void = { "whole|string|boolean" },
   mask_values = { "table" },
+  resize_mode = { { "squash" } }, -- masks would not follow the others
   targets = { { "mask" } },
 })
 

@@ -5,9 +5,11 @@ local options = require "dnnlua.util.options"
 local decoding = {}
 
 ---@alias dnn.Filter "bilinear"|"bicubic"
+---@alias dnn.ResizeMode "squash"|"crop"|"fill"|"half_crop"
 
 ---@class dnn.ImageOptions
 ---@field size? integer|integer[] one number or { height, width }, to which images are stretched
+---@field resize_mode? dnn.ResizeMode how images of another aspect reach `size`, as in DIGITS
 ---@field short_side? integer scales images, keeping their aspect
 ---@field antialias? boolean false resizes by plain bilinear interpolation
 ---@field filter? dnn.Filter Pillow's of that name, for resizing with antialiasing
@@ -18,9 +20,11 @@ local decoding = {}
 ---@field range? number[]|"auto"|false 16-bit levels that become 0 and 255; false keeps 8 bits
 
 decoding.FILTERS = { "bilinear", "bicubic" }
+decoding.RESIZE_MODES = { "squash", "crop", "fill", "half_crop" }
 
 decoding.OPTIONS = {
   size = { "counts" },
+  resize_mode = { decoding.RESIZE_MODES },
   short_side = { "count" },
   antialias = { "boolean", true },
   filter = { decoding.FILTERS, "bilinear" },
@@ -39,6 +43,7 @@ decoding.AS_STORED = { alpha = "drop", exif = "jpeg", range = false }
 ---@field channels integer
 ---@field height integer
 ---@field width integer
+---@field resize_mode dnn.ResizeMode
 ---@field short_side integer
 ---@field antialias boolean
 ---@field is_cubic boolean
@@ -79,6 +84,7 @@ function decoding.new(settings, channels, raw_order)
     channels = channels,
     height = size[1],
     width = size[2],
+    resize_mode = settings.size and settings.resize_mode or "squash",
     short_side = settings.short_side or 0,
     antialias = settings.antialias == true,
     is_cubic = settings.filter == "bicubic",

@@ -95,6 +95,32 @@ local function factor(unit, most)
   return unit:lt(0.5):where(1 / size, size)
 end
 
+---@param x dnn.Tensor colours
+---@param is_bgr? boolean
+---@return dnn.Tensor hue in sixths of a circle, from -1 to 5: red is 0, green 2 and blue 4
+---@return dnn.Tensor value the largest of the three
+---@return dnn.Tensor chroma that less the smallest
+function effects.to_hsv(x, is_bgr)
+  local red, green, blue = colours(x, is_bgr)
+  local value = red:maximum(green):maximum(blue)
+  local chroma = value - red:minimum(green):minimum(blue)
+  local from_others = green:eq(value):where(blue - red + 2 * chroma, red - green + 4 * chroma)
+  return red:eq(value):where(green - blue, from_others) / chroma:maximum(1e-6), value, chroma
+end
+
+---The inverse, for any hue.
+---@param hue dnn.Tensor
+---@param value dnn.Tensor
+---@param chroma dnn.Tensor
+---@param is_bgr? boolean
+---@return dnn.Tensor
+function effects.from_hsv(hue, value, chroma, is_bgr)
+  local channel = places(hue, 2, 3)
+  local turn = hue - (is_bgr and 4 - 2 * channel or 2 * channel)
+  local distance = (turn - 6 * (turn / 6 + 0.5):floor()):abs()
+  return value - chroma * (distance - 1):clamp(0, 1)
+end
+
 ---@param x dnn.Tensor from 0 to 255
 ---@param draw dnn.Draw
 ---@param settings dnn.HsvOptions|dnn.AugmentStep
@@ -103,17 +129,10 @@ end
 function effects.hsv(x, draw, settings, is_bgr)
   local exposure = factor(draw(3), settings.exposure)
   if x.shape[2] == 1 then return (x * exposure):minimum(255) end
-  local red, green, blue = colours(x, is_bgr)
-  local value = red:maximum(green):maximum(blue)
-  local chroma = value - red:minimum(green):minimum(blue)
-  -- Hues are in sixths of a circle, with red at 0, green at 2 and blue at 4.
-  local from_others = green:eq(value):where(blue - red + 2 * chroma, red - green + 4 * chroma)
-  local hue = red:eq(value):where(green - blue, from_others) / chroma:maximum(1e-6)
-  local own_hue = is_bgr and 4 - 2 * places(x, 2) or 2 * places(x, 2)
-  local turn = hue + between(draw(1), -6 * settings.hue, 6 * settings.hue) - own_hue
-  local distance = (turn - 6 * (turn / 6 + 0.5):floor()):abs()
-  local lack = chroma * factor(draw(2), settings.saturation) * (distance - 1):clamp(0, 1)
-  return ((value - lack) * exposure):clamp(0, 255)
+  local hue, value, chroma = effects.to_hsv(x, is_bgr)
+  hue = hue + between(draw(1), -6 * settings.hue, 6 * settings.hue)
+  chroma = chroma * factor(draw(2), settings.saturation)
+  return (effects.from_hsv(hue, value, chroma, is_bgr) * exposure):clamp(0, 255)
 end
 
 ---1 for the places from `first` to before `last` along a dimension, and 0 for the others.

@@ -35,6 +35,7 @@ local preprocessing = {}
 ---@field exif? "all"|"jpeg" the files that are turned upright; "jpeg" by default
 ---@field range? number[]|"auto" the 16-bit levels that become 0 and 255; without it, all do
 ---@field size? integer[] { height, width }, to which an image is stretched as it is read
+---@field resize_mode? dnn.ResizeMode in place of that stretching
 ---@field short_side? integer or to which it is scaled
 ---@field first_resize? { antialias: boolean, filter: dnn.Filter } for those two, if it differs
 ---@field patch? integer[] the size that the training images had, for a sliding window to take
@@ -56,6 +57,7 @@ local FIELDS = {
   channels = { "count", 3 },
   bgr = { "boolean", false },
   size = { "counts" },
+  resize_mode = { decoding.RESIZE_MODES },
   short_side = { "count" },
   patch = { "counts" },
   steps = { "table" },
@@ -150,6 +152,7 @@ function preprocessing.of(set)
     exif = how.turns_only_jpeg and "jpeg" or "all",
     range = depth.range_of(source),
     size = keeps_size and size or nil,
+    resize_mode = how.resize_mode ~= "squash" and how.resize_mode or nil,
     patch = not resizes_first and size or nil,
     short_side = not (keeps_size and size) and how.short_side > 0 and how.short_side or nil,
     first_resize = resizes_first and not is_alike and first or nil,
@@ -216,6 +219,7 @@ function preprocessing.reading(self)
     exif = self.exif,
     range = self.range,
     size = self.size,
+    resize_mode = self.resize_mode,
     short_side = self.short_side,
     antialias = self.antialias,
     filter = self.filter,

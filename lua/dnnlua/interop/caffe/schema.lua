@@ -189,8 +189,8 @@ schema.SOLVER = options.merge(schema.ARITHMETIC, {
   solver_data_type = TYPE,
   store_blobs_in_old_format = false,
   test_and_snapshot_last_epochs = whole(0),
-  eval_type = choice("classification", { "classification" }, true),
-  ap_version = "",
+  eval_type = choice("classification", { "classification", "detection" }, true),
+  ap_version = choice("Integral", { "11point", "MaxIntegral", "Integral" }, true),
   show_per_class_result = false,
   plateau_winsize = list(integer()),
 })

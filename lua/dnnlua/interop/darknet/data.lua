@@ -3,6 +3,7 @@ local augment = require "dnnlua.data.transform.augment"
 local blur = require "dnnlua.interop.darknet.blur"
 local box_sets = require "dnnlua.data.read.box_sets"
 local classes_of = require "dnnlua.interop.darknet.class_paths"
+local console = require "dnnlua.util.console"
 local decoding = require "dnnlua.data.source.decoding"
 local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"
@@ -19,6 +20,9 @@ local sections = require "dnnlua.interop.darknet.sections"
 local yolo = require "dnnlua.task.detect.yolo"
 
 local PATH = { "string" }
+
+-- Darknet trains on what it can read of a JPEG.
+local QUIRKS = { reads_damaged = true }
 
 ---@type dnn.darknet.Schema
 local SCHEMA = {
@@ -102,7 +106,11 @@ function Data:open(net, key)
   local list, reading =
     self:file(key), options.merge(decoding.AS_STORED, { channels = net.input_shape[1] })
   if net.definition.heads[1] then
-    return box_sets.open(list, options.merge(reading, { classes = net.classes or net.class_count }))
+    return box_sets.open(
+      list,
+      options.merge(reading, { classes = net.classes or net.class_count }),
+      QUIRKS
+    )
   end
   local labels, paths = delimited.names(self:file "labels"), list_images(list)
   if #labels ~= net.class_count then
@@ -115,16 +123,25 @@ function Data:open(net, key)
     labels = sampling.indices(classes_of(paths, labels)),
     classes = labels,
   }
-  return (record_sets.open({ part }, options.read("the images", reading, record_sets.OPTIONS)))
+  local settings = options.read("the images", reading, record_sets.OPTIONS)
+  return (record_sets.open({ part }, options.merge(settings, { quirks = QUIRKS })))
+end
+
+---Names each damaged JPEG that a set has read since the last call.
+---@param set dnn.Dataset
+function Data.warn_of_damage(set)
+  local records = assert(set.source.stream).records
+  for index in records.next_damaged, records do
+    console.tell("warning: %s is a damaged JPEG; what is left of it is used", (records:name(index)))
+  end
 end
 
 ---@param net dnn.darknet.Net
 ---@return dnn.Dataset
 function Data:valid_set(net)
-  return preprocessing.apply(
-    net.preprocessing --[[@as table]],
-    self:open(net, self.valid and "valid" or "train")
-  )
+  local set = self:open(net, self.valid and "valid" or "train")
+  Data.warn_of_damage(set)
+  return preprocessing.apply(net.preprocessing --[[@as table]], set)
 end
 
 ---@param factor number

@@ -252,11 +252,13 @@ function Job:run()
   local loop <close> = self:new_loop()
   local layers = self.net.definition.layers
   local health = Health.new(loop, layers[#layers].name == "softmax" and self.net.class_count or nil)
-  local thaw = {}
-  function thaw.step()
+  local upkeep = {}
+  function upkeep.log() self.data.warn_of_damage(self.train) end
+  function upkeep.step()
     if self:iteration() >= self.next_thaw then self:freeze_layers() end
   end
-  loop.listeners = { Progress.new(loop, self.options.show, self.batch, #self.train), health, thaw }
+  loop.listeners =
+    { Progress.new(loop, self.options.show, self.batch, #self.train), health, upkeep }
   if self.settings.ema_alpha > 0 then
     self.average = Average.new(loop)
     table.insert(loop.listeners, self.average)

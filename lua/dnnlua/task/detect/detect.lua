@@ -5,6 +5,7 @@ local compile = require "dnnlua.jit"
 local core = require "dnnlua.core"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
+local listed = require "dnnlua.task.detect.listed"
 local module = require "dnnlua.nn.module"
 local options = require "dnnlua.util.options"
 local preprocessing = require "dnnlua.data.transform.preprocessing"
@@ -70,8 +71,8 @@ function detect.nms(boxes, scores, settings)
   )
 end
 
----A net whose task is "detect" needs no Yolo layers. It then gives an anchor-free head's grid, or
----else the scored boxes themselves.
+---A net whose task is "detect" needs no Yolo layers. It then gives an anchor-free head's grid,
+---SSD's list of boxes, or the scored boxes themselves.
 ---@param net dnn.Module
 ---@return boolean
 function detect.is_anchor_free(net) return not yolo.has_heads(net) and net.task == "detect" end
@@ -81,6 +82,7 @@ function detect.is_anchor_free(net) return not yolo.has_heads(net) and net.task 
 ---@return dnn.Tensor scored [N, boxes, 4 + classes]
 function detect.score_boxes(net, outputs)
   if detect.is_anchor_free(net) then
+    if listed.recognises(outputs[1]) then return listed.score_boxes(outputs[1], net.class_count) end
     return outputs[1]:dim() == 3 and outputs[1] or anchor_free.score_boxes(outputs[1])
   end
   local parts = {}

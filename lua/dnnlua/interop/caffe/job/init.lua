@@ -175,6 +175,7 @@ function Job:test_net(number)
     pass:forward()
   end
   local readings, loss = pass:read(batches)
+  pass:add_precisions(readings, self.plan.solver)
   if self.plan.solver.test_compute_loss then log.info("Test loss: %s", log.number(loss)) end
   local score = { loss = pass:has_loss() and loss or nil, samples = batches * pass:batch_size() }
   for index, reading in ipairs(readings) do

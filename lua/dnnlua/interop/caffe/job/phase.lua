@@ -4,6 +4,7 @@ local arithmetic = require "dnnlua.interop.caffe.job.arithmetic"
 local autograd = require "dnnlua.tensor.autograd"
 local compile = require "dnnlua.jit"
 local create = require "dnnlua.ops.create"
+local evaluate = require "dnnlua.interop.caffe.ssd.evaluate"
 local graph = require "dnnlua.interop.caffe.graph"
 local host = require "dnnlua.tensor.host"
 local layers = require "dnnlua.interop.caffe.layers"
@@ -23,6 +24,7 @@ local sources = require "dnnlua.interop.caffe.job.sources"
 ---@field package totals dnn.Tensor[] one for each output
 ---@field package readers? dnn.caffe.Reader[]
 ---@field package first_position? integer of those
+---@field package tallies table<integer, dnn.ssd.Tally> for the outputs of DetectionEvaluate layers
 ---@field package has_filter? boolean
 ---@field package add_batch? dnn.Compiled
 local Pass = {}
@@ -148,6 +150,7 @@ function Pass.new(definition, settings)
   self.net:train(definition.phase == "TRAIN")
   self.figures = name_figures(self.net.graph)
   self:link_labels()
+  self.tallies = evaluate.tallies(self.net.graph)
   local reason = self:reason_for_eager()
   if reason then
     log.info("The %s net runs eagerly, in fp32, since %s", definition.phase, reason)
@@ -181,6 +184,11 @@ local function label_range(step)
     local block = CLASSIFIERS[layer.type]
     if block and reader.bottoms[2] == labels and shapes.count(scores, 2) == scores[2] then
       return { classes = scores[2], ignore = layer[block].ignore_label }
+    elseif
+      layer.type == "MultiBoxLoss" and not layer.multibox_loss_param.map_object_to_agnostic
+    then
+      local param = layer.multibox_loss_param
+      return { classes = param.num_classes, background = param.background_label_id }
     end
   end
   return {}
@@ -278,6 +286,10 @@ function Pass:forward()
     end, self:compile_options())
   local raw = self:next_batch()
   autograd.no_grad(function() self.add_batch(raw) end)
+  for i, tally in pairs(self.tallies) do
+    tally:add(self.totals[i], (self.position - 1) * self:batch_size())
+    self.totals[i]:zero_()
+  end
 end
 
 function Pass:clear()
@@ -294,7 +306,7 @@ function Pass:read(batches)
   local readings, loss = {}, 0
   for i, output in ipairs(self.net.graph.outputs) do
     local weight = output.blob.loss_weight
-    for _, sum in ipairs(host.numbers(self.totals[i])) do
+    for _, sum in ipairs(self.tallies[i] and {} or host.numbers(self.totals[i])) do
       local value = sum / (batches or 1)
       if weight ~= 0 then loss = loss + weight * value end
       if output.name then
@@ -304,6 +316,20 @@ function Pass:read(batches)
     end
   end
   return readings, loss
+end
+
+---Adds the mAP of each DetectionEvaluate output, over the batches since the last call.
+---@param readings dnn.caffe.Reading[]
+---@param solver { ap_version: string, show_per_class_result: boolean? }
+function Pass:add_precisions(readings, solver)
+  local figure = "map" ---@type string?
+  for i, output in ipairs(self.net.graph.outputs) do
+    if self.tallies[i] then
+      local map = self.tallies[i]:finish(solver.ap_version, solver.show_per_class_result)
+      table.insert(readings, { name = output.name, value = map, loss_weight = 0, figure = figure })
+      figure = nil
+    end
+  end
 end
 
 ---@param reading dnn.caffe.Reading

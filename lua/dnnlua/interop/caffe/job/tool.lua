@@ -118,6 +118,7 @@ local function score(pass, iterations)
       means[i] = reading
     end
   end
+  pass:add_precisions(means, { ap_version = "11point", show_per_class_result = true })
   log.info("Loss: %s", log.number(mean_loss))
   local by_name = {}
   for _, mean in ipairs(means) do

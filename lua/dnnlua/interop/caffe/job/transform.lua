@@ -6,6 +6,7 @@ local message = require "dnnlua.util.protobuf.message"
 local options = require "dnnlua.util.options"
 local paths = require "dnnlua.interop.caffe.read.paths"
 local shapes = require "dnnlua.graph.shape"
+local ssd_fields = require "dnnlua.interop.caffe.ssd.fields"
 
 local transform = {}
 
@@ -39,6 +40,11 @@ function transform.of(layer)
   local param, source = layer.transform_param, transform.source_of(layer)
   for _, name in ipairs(MOVED_FIELDS) do
     if given(source, name) ~= nil then message.adopt(param, source, name) end
+  end
+  for name in pairs(ssd_fields.TRANSFORM) do
+    if given(param, name) and layer.type ~= "AnnotatedData" then
+      message.reject(param, name, "%s is for AnnotatedData; delete it", name)
+    end
   end
   if param.scale_factors[1] and layer.type ~= "ImageSegData" then
     message.reject(param, "scale_factors", "scale_factors is for ImageSegData; delete it")

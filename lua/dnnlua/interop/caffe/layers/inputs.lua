@@ -5,6 +5,7 @@ local geometry = require "dnnlua.interop.caffe.layers.geometry"
 local message = require "dnnlua.util.protobuf.message"
 local options = require "dnnlua.util.options"
 local schema = require "dnnlua.interop.caffe.schema"
+local ssd_fields = require "dnnlua.interop.caffe.ssd.fields"
 
 local count, list, whole = message.count, message.list, message.whole
 
@@ -16,9 +17,8 @@ local OLD_TRANSFORM =
   { scale = 1, mirror = false, crop_size = whole(0), mean_file = message.text() }
 
 local FILTERS = { "INTER_NEAREST", "INTER_LINEAR", "INTER_CUBIC", "INTER_AREA" }
-local FOR_SSD = message.refused "it is for SSD's detection data; delete it"
 
-local TRANSFORM = options.merge(OLD_TRANSFORM, {
+local TRANSFORM = options.merge(OLD_TRANSFORM, ssd_fields.TRANSFORM, {
   mean_value = list(message.number()),
   force_color = false,
   force_gray = false,
@@ -44,12 +44,7 @@ local TRANSFORM = options.merge(OLD_TRANSFORM, {
   use_gpu_transform = false,
   forward_packing = schema.enum("NCHW", { "NCHW", "NHWC" }),
   display = false,
-  num_labels = FOR_SSD,
-  resize_param = FOR_SSD,
-  noise_param = FOR_SSD,
-  distort_param = FOR_SSD,
-  expand_param = FOR_SSD,
-  emit_constraint = FOR_SSD,
+  num_labels = message.refused "delete it",
 })
 
 local SOURCE = options.merge(OLD_TRANSFORM, {

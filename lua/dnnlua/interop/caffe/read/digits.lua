@@ -1,6 +1,9 @@
 -- What a DIGITS job folder holds.
+local decoding = require "dnnlua.data.source.decoding"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
+local json = require "dnnlua.util.json"
+local options = require "dnnlua.util.options"
 local records = require "dnnlua.run.records"
 
 local digits = {}
@@ -45,6 +48,43 @@ function digits.latest_weights(folder)
     end
   end
   return digits.file(folder, latest)
+end
+
+---The pickle of a data set's job holds many of DIGITS's own classes, so it is only searched.
+---@param path string
+---@return string?
+local function pickled_mode(path)
+  if not files.kind(path) then return nil end
+  for word in files.head(path):gmatch "resize_mode[^\n]*\np%d+\n[SV]'?([%l_]+)" do
+    for _, mode in ipairs(decoding.RESIZE_MODES) do
+      if word == mode then return mode end
+    end
+  end
+  return nil
+end
+
+---How a job's images were resized. A downloaded model says so itself, or else its data's job does.
+---@param folder string
+---@param of_data? string a path in the data set's job
+---@return { mode: string?, size: integer[]? }
+function digits.resizing(folder, of_data)
+  local path = files.trim(folder) .. "/info.json"
+  if not files.kind(path) then
+    return { mode = of_data and pickled_mode(files.parent(of_data) .. "/status.pickle") }
+  end
+  local info = json.decode(files.head(path))
+  if type(info) ~= "table" then errors.raise("%s is not JSON; correct it or remove it", path) end
+  ---@cast info table
+  local mode, sides, size = info["image resize mode"], info["image dimensions"], nil
+  if mode then options.check(path, '"image resize mode"', mode, decoding.RESIZE_MODES) end
+  if sides then
+    options.check(path, '"image dimensions"', sides, "table")
+    size = {
+      options.check(path, "the height", sides[1], "count"),
+      options.check(path, "the width", sides[2], "count"),
+    }
+  end
+  return { mode = mode, size = size }
 end
 
 return digits

@@ -17,6 +17,7 @@ local preprocessing = require "dnnlua.data.transform.preprocessing"
 local reading = require "dnnlua.interop.caffe.read.preprocessing"
 local scope = require "dnnlua.util.scope"
 local sources = require "dnnlua.interop.caffe.job.sources"
+local ssd = require "dnnlua.interop.caffe.ssd.model"
 local transform = require "dnnlua.interop.caffe.job.transform"
 local weights = require "dnnlua.interop.caffe.weights"
 
@@ -116,6 +117,7 @@ local function input_shapes(layer)
   if layer.type == "Input" or layer.type == "MemoryData" then
     return sources.declared_shapes(layer)
   end
+  if layer.type == "AnnotatedData" then return ssd.input_shapes(layer) or shapes_of_data(layer) end
   if not transform.reads_images(layer) then return shapes_of_data(layer) end
   local param, changes = transform.source_of(layer), transform.of(layer)
   local crop = transform.crop(changes)
@@ -149,11 +151,13 @@ end
 ---@param folder string
 local function add_job_files(net, folder)
   local names, mean = job_file(folder, "labels.txt"), job_file(folder, "mean.binaryproto")
+  local resizing = digits.resizing(folder, job_file(folder, "train_db") or mean)
   net.classes = names and delimited.names(names)
   if net.classes and #net.classes ~= net.class_count then
     log.warn("%s has %d labels, but the net has %s outputs", names, #net.classes, net.class_count)
   end
-  net.preprocessing = reading.of_job(net, mean and blobs.read_mean(mean), training_layer(folder))
+  net.preprocessing =
+    reading.of_job(net, mean and blobs.read_mean(mean), training_layer(folder), resizing)
 end
 
 ---Takes the classes and the preprocessing that an export has left beside its deploy file.
@@ -203,6 +207,7 @@ function model.load(path, weights_path, settings)
   if weights_path then
     weights.load(net, { weights_path }, settings.reinitialize, settings.quiet)
   end
+  ssd.complete(net)
   if folder then
     add_job_files(net, folder)
   elseif transform.reads_images(selected.layers[1]) then

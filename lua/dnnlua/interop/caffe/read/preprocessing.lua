@@ -25,12 +25,15 @@ end
 ---@param net dnn.caffe.Net
 ---@param mean_image? dnn.Tensor
 ---@param layer? dnn.proto.Message
+---@param known_size? integer[] before the crop
 ---@return dnn.Preprocessing? preprocessing if the net takes images
-local function combine(net, mean_image, layer)
+local function combine(net, mean_image, layer, known_size)
   local channels, height, width = table.unpack(net.input_shape or {})
   if not width or channels ~= 1 and channels ~= 3 then return nil end
   local changes = layer and transform.of(layer) or { mean_value = {}, scale = 1 }
-  local size = mean_image and { table.unpack(mean_image.shape, 2) } or layer and stored_size(layer)
+  local size = mean_image and { table.unpack(mean_image.shape, 2) }
+    or known_size
+    or layer and stored_size(layer)
   local steps, values = { { name = "center_crop", size = { height, width } } }, changes.mean_value
   if not size and layer and transform.crop(changes) then
     steps = preprocessing.centre({ height, width }, preprocessing.USUAL_CROP)
@@ -58,19 +61,21 @@ function reading.of_layer(net, layer)
   return combine(net, mean_file and blobs.read_mean(mean_file), layer)
 end
 
----A DIGITS job has a mean image even if it was trained with the mean pixel, or with none.
+---DIGITS reads images with Pillow, and lays them on white. A job has a mean image even if it was
+---trained with the mean pixel, or with none.
 ---@param net dnn.caffe.Net
 ---@param mean_image? dnn.Tensor
 ---@param layer? dnn.proto.Message the data layer of its training net
+---@param resizing { mode: string?, size: integer[]? }
 ---@return dnn.Preprocessing?
-function reading.of_job(net, mean_image, layer)
+function reading.of_job(net, mean_image, layer, resizing)
   layer = layer and layer.type == "Data" and layer or nil
-  local found = combine(net, mean_image, layer)
-  local changes = layer and transform.of(layer)
-  if found and changes and not changes.mean_file and #changes.mean_value == 0 then
-    return preprocessing.new(options.merge(found, { mean = 0 }))
-  end
-  return found
+  local found = combine(net, mean_image, layer, resizing.size)
+  if not found then return nil end
+  local changes, own = layer and transform.of(layer), { antialias = true, alpha = "white" }
+  if found.size and resizing.mode ~= "squash" then own.resize_mode = resizing.mode end
+  if changes and not changes.mean_file and #changes.mean_value == 0 then own.mean = 0 end
+  return preprocessing.new(options.merge(found, own))
 end
 
 return reading

@@ -55,6 +55,14 @@ local function database(layer)
   return { name = path, records = records }, settings, notes.classes
 end
 
+---@param layer dnn.proto.Message that has a data_param
+---@param size? integer[] to stretch to
+---@return dnn.Dataset
+function images.database_set(layer, size)
+  local part, reading = database(layer)
+  return (record_sets.open({ part }, options.merge(READING, reading, { size = size })))
+end
+
 ---@param param dnn.proto.Message
 ---@return integer[]? size that a list's images are stretched to
 function images.new_size(param)

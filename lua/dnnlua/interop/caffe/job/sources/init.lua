@@ -14,6 +14,7 @@ local sources = { feed = order.feed }
 ---@class dnn.caffe.LabelRange What the net can take, so that a bad label is named by its record.
 ---@field classes? integer
 ---@field ignore? integer
+---@field background? integer a label that no box may have
 
 ---Gives raw batches without end. With each may come a function that names a sample's record.
 ---@alias dnn.caffe.Reader fun(): any, (fun(place: integer): string)?
