@@ -165,8 +165,9 @@ function images.open(layer, phase, settings)
     local function picks_after(batches) return order.picks(#set, wanted, phase, batches) end
     return one_by_one(source, stream, changes, picks_after)
   end
-  stream.size_advice = layer.type == "Data" and "only a crop_size or a batch_size of 1 takes both"
+  stream.size_advice = layer.type == "Data" and "give a crop_size, or a batch_size of 1"
     or "give new_height and new_width"
+  if changes.mean_file then stream.size_advice = "with a mean_file, all must have its size" end
   function source.start(batches, labels)
     stream.class_count, stream.ignore = not part.labels and labels.classes or nil, labels.ignore
     local next_raw = order.feed(set, wanted, phase, batches)

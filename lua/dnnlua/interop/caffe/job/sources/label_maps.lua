@@ -27,6 +27,11 @@ local label_maps = {}
 local Pairs = {}
 Pairs.__index = Pairs
 
+---OpenCV keeps the maps as bytes, and saturates.
+---@param label integer
+---@return integer
+local function as_byte(label) return math.min(math.max(label, 0), 255) end
+
 function Pairs:read_list()
   local lines, locate = lists.read(self.param)
   local label_type = self.layer.type == "ImageSegData" and self.param.label_type or "PIXEL"
@@ -62,26 +67,21 @@ function Pairs:resize(image, map, pick)
   return pixels.resize(image, scaled(1), scaled(2)), pixels.resize(map, scaled(1), scaled(2), true)
 end
 
----An image smaller than the crop is padded with the mean, and its map with the ignored label.
----@param image dnn.Tensor less its mean
----@param map dnn.Tensor
+---@param shape dnn.Shape of an image
 ---@param pick dnn.caffe.Pick
----@return dnn.Tensor image
----@return dnn.Tensor map
-function Pairs:cut(image, map, pick)
-  local crop, starts = assert(self.crop), {}
+---@return fun(x: dnn.Tensor): dnn.Tensor cut gives as much of the crop as lies within the image
+function Pairs:cutter(shape, pick)
+  local starts, size = {}, {}
   local is_random = self.phase == "TRAIN" or self.layer.type == "DenseImageData"
-  for dim, size in ipairs(crop) do
-    local missing = math.max(size - image:size(dim), 0)
-    image, map =
-      image:pad(dim, 0, missing), map:pad(dim, 0, missing, self.param.ignore_label or 255)
-    local spare = image:size(dim) - size
+  for dim = 1, 2 do
+    size[dim] = math.min(self.crop and self.crop[dim] or shape[dim], shape[dim])
+    local spare = shape[dim] - size[dim]
     starts[dim] = is_random and pick.draw(spare + 1) or spare // 2
   end
-  return pixels.crop(image, starts[1], starts[2], crop),
-    pixels.crop(map, starts[1], starts[2], crop)
+  return function(x) return pixels.crop(x, starts[1], starts[2], size) end
 end
 
+---An image smaller than the crop is padded with the mean, and its map with the ignored label.
 ---@param image dnn.Tensor
 ---@param map? dnn.Tensor
 ---@param pick dnn.caffe.Pick
@@ -91,13 +91,20 @@ function Pairs:sample(image, map, pick)
   if not map then
     local label = self.labels and self.labels[pick.index] or self.param.ignore_label
     local shape = { image:size(1), image:size(2), 1 }
-    map = create.full(shape, math.min(math.max(label, 0), 255), { dtype = "u8", device = "cpu" })
+    map = create.full(shape, as_byte(label), { dtype = "u8", device = "cpu" })
   end
   image, map = self:resize(image, map, pick)
-  image, map = (image:to "f32" - self.mean) * self.changes.scale, map:to "f32"
-  if self.layer.type == "ImageLabelmapData" then map = (map / 255):round() end
-  if self.crop then
-    image, map = self:cut(image, map, pick)
+  local cut, scale = self:cutter(image.shape, pick), self.changes.scale
+  image, map =
+    cut(image):to "f32" - (self.changes.mean_file and cut(self.mean) or self.mean), cut(map)
+  if scale ~= 1 then image = image * scale end
+  if self.layer.type == "ImageLabelmapData" then map = map:ge(128) end
+  for dim, size in ipairs(self.crop or {}) do
+    local missing = size - image:size(dim)
+    if missing > 0 then
+      image, map =
+        image:pad(dim, 0, missing), map:pad(dim, 0, missing, as_byte(self.param.ignore_label))
+    end
   end
   if self.changes.mirror and pick.draw(2) == 1 then return image:flip(2), map:flip(2) end
   return image, map

@@ -104,7 +104,8 @@ end
 ---@param images dnn.Tensor[] of one shape
 ---@return dnn.Tensor batch f32 [N, C, H, W], on the default device
 function pixels.batch(images)
-  return rearrange.stack(images, 1):permute(1, 4, 2, 3):to("f32"):to(devices.default())
+  local rows = rearrange.cat(images, 1):to(devices.default()) -- a GPU reorders them much faster
+  return rows:reshape({ #images, table.unpack(images[1].shape) }):permute(1, 4, 2, 3):to "f32"
 end
 
 return pixels
