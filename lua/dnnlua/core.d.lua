@@ -406,6 +406,7 @@ function core.suppress(scored, threshold, overlap, beta, most) end
 ---Image files, or an LMDB's Datums. See core/records/bulk.h for the work on many at once.
 ---@class dnn.core.Records: userdata
 ---@field name fun(self: dnn.core.Records, index: integer): string, string for messages; path or key
+---@field next_damaged fun(self: dnn.core.Records): integer? each damaged one read, once
 ---@field is_unlocked fun(self: dnn.core.Records): boolean
 ---@operator len: integer
 local Records = {} -- luacheck: ignore
@@ -456,6 +457,32 @@ function core.file_records(paths) end
 ---@return dnn.core.Records? records
 ---@return string? why
 function core.lmdb_records(path, locks) end
+
+---@param path string
+---@return dnn.core.Records? records
+---@return string? why
+function core.leveldb_records(path) end
+
+---Blends the four nearest pixels, as OpenCV's INTER_LINEAR does.
+---@param image dnn.Tensor u8 [H, W, C] on the CPU
+---@param size { height: integer, width: integer }
+---@return dnn.Tensor
+function core.interpolate_image(image, size) end
+
+---@alias dnn.core.Hdf5Kind "other"|"text"|"bytes"|"integers"|"floats"
+
+---Each method gives nil and the cause when it fails.
+---@class dnn.core.Hdf5File: userdata
+---@field names fun(self): string?, string? each with a zero byte after it
+---@field describe fun(self, name: string): dnn.Shape?, string its kind
+---@field read fun(self, name: string, kind: dnn.core.Hdf5Kind): dnn.Tensor?, string? flat
+---@field write fun(self, name: string, kind: string, shape: dnn.Shape, bytes: string): true?, any
+---@field bytes fun(self): string?, string? of a new file
+
+---@param path? string without one, a new file in memory
+---@return dnn.core.Hdf5File? file
+---@return string? why
+function core.open_hdf5(path) end
 
 ---@class dnn.core.LmdbWriter: userdata
 ---@field append fun(self: dnn.core.LmdbWriter, keys_and_values: string[]): boolean?, string?
