@@ -26,7 +26,7 @@ def parse_arguments(description: str | None, epochs: int, size: list[int]) -> ar
     parser.add_argument("--size", type=int, nargs=2, default=size, help="height and width")
     parser.add_argument("--epochs", type=int, default=epochs)
     parser.add_argument("--batch", type=int, default=8)
-    parser.add_argument("--lr", type=float, default=1e-3)
+    parser.add_argument("--lr", type=float, default=2e-3)
     parser.add_argument("--workers", type=int, default=8)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")

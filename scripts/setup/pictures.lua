@@ -1,6 +1,7 @@
--- pictures.lua FOLDER: draws the manual's pictures of augmentations, boxes and a heat map. The
--- scene is drawn here too, so the pictures need nobody's permission.
+-- pictures.lua FOLDER: draws the manual's pictures of augmentations, boxes, masks and a heat map.
+-- The scene is drawn here too, so the pictures need nobody's permission.
 local dnn = require "dnnlua"
+local finetune = require "dnnlua.finetune"
 
 local aug, folder = dnn.data.augment, assert(arg[1], "usage: dnnlua pictures.lua FOLDER")
 local TILE, GAP, WINDOW = 128, 6, 32
@@ -14,15 +15,20 @@ dnn.seed(1)
 ---@param width integer
 ---@param things { class: integer, x: number, y: number, size: number }[] in pixels
 ---@return dnn.Tensor pixels u8 [3, H, W]
+---@return dnn.Tensor mask u8 [1, H, W], with 0 for the landscape
 local function scene(height, width, things)
   local y = dnn.range(1, height):to("f32"):reshape(1, -1, 1):expand(1, height, width)
   local x = dnn.range(1, width):to("f32"):reshape(1, 1, -1):expand(1, height, width)
   local function colour(...) return dnn.tensor({ ... }):to("f32"):reshape(3, 1, 1) end
   local pixels = colour(110, 170, 235) + y / height * 90
-  local function paint(inside, ...) pixels = inside:where(colour(...), pixels) end
+  local mask, class = dnn.zeros(1, height, width), 0
+  local function paint(inside, ...)
+    pixels, mask = inside:where(colour(...), pixels), inside:where(class, mask)
+  end
   paint(((x - 0.15 * width) ^ 2 + (y - 0.15 * height) ^ 2):lt((0.08 * height) ^ 2), 255, 220, 70)
   paint(y:gt(height * (0.4 + 0.05 * (x * (7 / width)):sin())), 165, 200, 110)
   for _, thing in ipairs(things) do
+    class = thing.class
     local u, v = (x - thing.x) / thing.size, (y - thing.y) / thing.size
     local function block(left, top, right, bottom)
       return u:gt(left) * u:lt(right) * v:gt(top) * v:lt(bottom)
@@ -37,7 +43,7 @@ local function scene(height, width, things)
       paint((u ^ 2 + (v + 0.15) ^ 2):lt(0.35 ^ 2), 40, 120, 60)
     end
   end
-  return pixels:clamp(0, 255):to "u8"
+  return pixels:clamp(0, 255):to "u8", mask:to "u8"
 end
 
 ---@param tiles dnn.Tensor[] u8 [3, H, W], all of one height
@@ -84,18 +90,24 @@ local function draw_augmentations()
   dnn.image.save(folder .. "/augmentations.png", sheet(tiles, 5))
 end
 
----@param scratch string a folder
-local function draw_boxes(scratch)
-  dnn.image.save(scratch .. "/scene.png", picture)
-  local labels <close> = assert(io.open(scratch .. "/scene.txt", "w"))
-  for _, thing in ipairs(THINGS) do
+---@param path string
+---@param things table[]
+---@param side integer of their scene
+local function write_boxes(path, things, side)
+  local labels <close> = assert(io.open(path, "w"))
+  for _, thing in ipairs(things) do
     local width = thing.size * (CLASSES[thing.class] == "tree" and 0.7 or 1)
     local line = "%d %f %f %f %f\n"
     labels:write(
-      line:format(thing.class - 1, thing.x / 256, thing.y / 256, width / 256, thing.size / 256)
+      line:format(thing.class - 1, thing.x / side, thing.y / side, width / side, thing.size / side)
     )
   end
-  labels:flush()
+end
+
+---@param scratch string a folder
+local function draw_boxes(scratch)
+  dnn.image.save(scratch .. "/scene.png", picture)
+  write_boxes(scratch .. "/scene.txt", THINGS, 256)
   local set, tiles = dnn.data.boxes(scratch, { classes = CLASSES }), {}
   for i, steps in ipairs {
     {},
@@ -160,8 +172,65 @@ local function draw_heat_map(scratch)
   )
 end
 
+---Trains a small model for masks and one for boxes, and shows them on new scenes.
+---@param root string a new folder
+local function draw_predictions(root)
+  local SIDE, TRAINED, nn = 224, 48, dnn.nn
+  assert(os.execute(("mkdir -p '%s/images' '%s/masks' '%s/new'"):format(root, root, root)))
+  local scenes, masks = {}, {}
+  for i = 1, TRAINED + 3 do
+    local things = {}
+    for place = 1, 3 do
+      local class, x, y, size = table.unpack(dnn.rand(4):totable())
+      things[place] = {
+        class = class < 0.5 and 1 or 2,
+        x = 70 * place - 36 + 14 * x,
+        y = 100 + 80 * y,
+        size = 44 + 26 * size,
+      }
+    end
+    scenes[i], masks[i] = scene(SIDE, SIDE, things)
+    dnn.image.save(("%s/%s/%d.png"):format(root, i > TRAINED and "new" or "images", i), scenes[i])
+    dnn.image.save(("%s/masks/%d.png"):format(root, i), masks[i])
+    write_boxes(("%s/images/%d.txt"):format(root, i), things, SIDE)
+  end
+  local function fit(task, classes)
+    local net = nn.Sequential()
+    for level = 1, 4 do
+      local conv = nn.Conv2d(level == 1 and 3 or 16, 16, 3, { stride = 2, pad = 1 })
+      net:add { conv, nn.BatchNorm(16), nn.ReLU() }
+    end
+    net.input_shape = { 3, SIDE, SIDE }
+    local given = {
+      model = net,
+      data = root,
+      task = task,
+      classes = classes,
+      size = 64,
+      epochs = 20,
+      quiet = true,
+    }
+    return select(2, finetune(given))
+  end
+  local names, last = { "background", table.unpack(CLASSES) }, TRAINED + 1
+  local found =
+    dnn.segmentation.segment(fit("segment", names), ("%s/new/%d.png"):format(root, last))
+  local tiles = { scenes[last] }
+  for _, mask in ipairs { masks[last][1] + 1, found } do
+    table.insert(tiles, dnn.segmentation.overlay(scenes[last], mask, names))
+  end
+  dnn.image.save(folder .. "/masks.png", sheet(tiles, 3))
+  local detector = fit("detect", CLASSES)
+  for i = 1, 3 do
+    local path = ("%s/new/%d.png"):format(root, TRAINED + i)
+    tiles[i] = dnn.detection.draw(scenes[TRAINED + i], dnn.detection.detect(detector, path))
+  end
+  dnn.image.save(folder .. "/detections.png", sheet(tiles, 3))
+end
+
 local scratch = assert(io.popen "mktemp -d"):read "l"
 draw_augmentations()
 draw_boxes(scratch)
 draw_heat_map(scratch)
+draw_predictions(scratch .. "/scenes")
 os.execute(("rm -r '%s'"):format(scratch))

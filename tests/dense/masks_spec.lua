@@ -187,6 +187,8 @@ describe("a set with masks", function()
     assert.equal(1, #open(lonely, { skip_bad = true }))
     expect.fails("2.png: it is 9x9, but its image", open, { good, fixtures.plain_png(9, 9, 1) })
     expect.fails("2.png: bad PNG", open, { good, good:sub(1, 50) })
+    local legend = "Classes,,,\nname,r,g,b\na,0,0,0\nb,255.0,0,0\nc,0,0,255\nd,n/a,0,0"
+    expect.fails('"d,n/a,0,0" needs a value', open, { COLOURS, ["classes.csv"] = legend })
     expect.fails("the masks have one value", open, { row "\0\0\0\0" })
     expect.fails("give each name its value", open, { COLOURS }, { classes = { "a", "b", "c" } })
   end)

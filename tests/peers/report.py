@@ -55,6 +55,39 @@ end
 book:warning(arg[1])
 """
 
+# One short run for each task, on the specs' scenes. Arguments: the project's root, and a name.
+TASKS = """
+package.path = arg[1] .. "/?.lua;" .. package.path
+local finetune, scenes, nn = require "dnnlua.finetune", require "tests.dense.scenes", dnn.nn
+scenes.images("scenes/images", 1, 40)
+scenes.masks("scenes/masks", 1, 40)
+scenes.voc("scenes/annotations", 1, 40)
+local lines = { "image,kind,odd,late,left" }
+for i = 1, 40 do
+  lines[i + 1] = ("images/%d.png,%d,%d,%d,%d"):format(i, i % 3, i % 2, i // 21, 100 + i % 5)
+end
+scenes.write("scenes/list.csv", table.concat(lines, "\\n"))
+for task, given in pairs {
+  classify = { data = "scenes/list.csv", label_column = "kind" },
+  multilabel = { data = "scenes/list.csv", label_column = { "odd", "late" } },
+  regress = { data = "scenes/list.csv", label_column = "left" },
+  segment = { data = "scenes", classes = { "background", arg[2], "green" } },
+  detect = { data = "scenes" },
+} do
+  given.model = nn.Sequential { nn.Conv2d(3, 8, 4, { stride = 4 }), nn.GlobalAvgPool(), nn.Flatten(), nn.Linear(8, 2) }
+  given.model.input_shape, given.model.class_count = { 3, 24, 32 }, 2
+  given.task, given.out, given.epochs, given.val_share, given.quiet = task, task, 2, 0.4, true
+  finetune(given)
+end
+"""
+CURVES = {
+    "classify": ["ROC", "Precision and recall", "Calibration"],
+    "multilabel": ["ROC", "Precision and recall"],
+    "regress": ["left"],
+    "segment": ["Mean IoU", "Dice", "Each image's mean IoU"],
+    "detect": ["mAP", "mAP@0.5", "Precision and recall at an IoU of 0.5"],
+}
+
 scratch = tempfile.TemporaryDirectory()
 folder = Path(scratch.name)
 
@@ -79,6 +112,7 @@ def setUpModule():
     dnnlua("-", "few", 3, 0.1, *NAMES, script=SCRIPT)  # resumes
     dnnlua("-", "<i>many", 2, 0.2, *NAMES, *(f"class {i}" for i in range(7, 179)), script=SCRIPT)
     dnnlua("-", NOTE, script=TROUBLE)
+    dnnlua("-", Path(__file__).resolve().parents[2], NAMES[0], script=TASKS)
     dnnlua("report", "few", "<i>many", "trouble", "--out", "all.html")
 
 
@@ -152,6 +186,21 @@ class Browser(unittest.TestCase):
         widths = page.evaluate("[...document.images].map((image) => image.naturalWidth)")
         self.assertEqual(widths, [6] * 24 + [3] * 8)
 
+    def test_shows_each_task_s_curves_and_worst_cases(self):
+        for task, titles in CURVES.items():
+            with self.subTest(task):
+                page = self.open(f"{task}/report.html")
+                for title in titles:
+                    chart = page.get_by_label(title, exact=True)
+                    self.assertGreater(chart.locator(".curve, .dot").count(), 0, title)
+                    self.assertNotIn("NaN", chart.inner_html())
+                sizes = page.locator("figure img").evaluate_all(
+                    "(all) => all.map((image) => image.naturalWidth / image.naturalHeight)"
+                )
+                self.assertGreater(len(sizes), 3)
+                self.assertEqual({size > 2 for size in sizes}, {task in ["segment", "detect"]})
+                self.assertEqual(page.locator("[onerror]").count(), 0)
+
     def test_names_stay_text(self):
         page = self.open("few/report.html")
         self.assertEqual(page.locator(".matrix tbody th").all_text_contents(), NAMES)
@@ -197,7 +246,7 @@ class Browser(unittest.TestCase):
         self.assertEqual(page.locator("canvas").count(), 1)
 
     def test_fits_a_phone(self):
-        for path in ["few/report.html", "<i>many/report.html", "all.html"]:
+        for path in ["few/report.html", "<i>many/report.html", "all.html", *(f"{task}/report.html" for task in CURVES)]:
             page = self.open(path, width=340)
             self.assertEqual(page.evaluate("document.documentElement.scrollWidth"), 340)
 

@@ -1,5 +1,6 @@
 -- Sets with COCO's JSON files: one for each part, with its images, categories and annotations.
 local box_pixels = require "dnnlua.data.read.box_pixels"
+local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local json = require "dnnlua.util.json"
@@ -127,9 +128,10 @@ end
 local function read_categories(content, classes)
   local categories, by_name, by_id = {}, {}, {}
   for i, category in ipairs(content.categories) do
+    local name = delimited.trim(tostring(category.name or ""))
     categories[i] = {
       id = category.id,
-      name = tostring(category.name or category.id),
+      name = name ~= "" and name or key_of(category.id),
       order = tonumber(category.id) or i,
     }
   end

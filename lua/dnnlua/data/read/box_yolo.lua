@@ -110,7 +110,9 @@ local function names_of(path, fields, encoding)
   end
   for i = 1, math.max(total, 1) do
     names[i] = given[i] or given[tostring(i - 1)]
-    if type(names[i]) ~= "string" then errors.raise("%s has no name for class %d", path, i - 1) end
+    if type(names[i]) ~= "string" or names[i] == "" then
+      errors.raise("%s has no name for class %d", path, i - 1)
+    end
   end
   if count and count ~= #names then
     errors.raise("%s says that there are %d classes, but has %d names", path, count, #names)

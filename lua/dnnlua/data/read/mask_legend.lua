@@ -1,5 +1,6 @@
 -- A legend says which value of a mask is which class. This reads one from the lines of a file.
 local delimited = require "dnnlua.util.delimited"
+local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 
 local legends = {}
@@ -44,8 +45,9 @@ local function read_line(line)
   if leading then line = leading:gsub("%s+", ",") .. "," .. rest end
   for piece in line:gmatch "[^,;:\t]+" do
     local field = delimited.trim(piece):match '^"?(.-)"?$'
-    if field:find "^%d+$" then
-      table.insert(numbers, math.tointeger(tonumber(field)))
+    local number = field:find "^%d" and math.tointeger(tonumber(field))
+    if number then
+      table.insert(numbers, number)
     elseif field:find "^#%x%x%x%x%x%x$" then
       colour = field:lower()
     elseif field ~= "" then
@@ -57,22 +59,34 @@ local function read_line(line)
   return name or tostring(value), value
 end
 
----Unless every line but a heading has a value, the lines are just names.
+---@param line string
+---@return boolean is_aside it is a comment, or an empty row of a table
+local function is_aside(line) return line:find "^#[^%x]" ~= nil or not line:find '[^%s,;:"]' end
+
+---The lines are a table if they have both names and values, or if each is just a value. A table may
+---have headings. Other lines are just names, in the order of their values.
 ---@param lines string[]
 ---@return dnn.Legend
 function legends.read(lines)
-  local legend = { names = {}, values = {} }
-  for i, line in ipairs(lines) do
+  local legend, is_seen, named, stray = { names = {}, values = {} }, {}, 0, nil
+  for _, line in ipairs(lines) do
     local name, value = read_line(line)
-    if value then
+    if value and not is_aside(line) and not is_seen[value] then
       table.insert(legend.names, name)
       table.insert(legend.values, value)
-    elseif i > 1 or #lines < 3 then
-      local first = lines[1] == "__ignore__" and 2 or 1 -- LabelMe's has no value.
-      return { names = table.move(lines, first, #lines, 1, {}) }
+      is_seen[value], named = true, named + (name == tostring(value) and 0 or 1)
+    elseif
+      not is_aside(line) and (legend.names[1] or not line:find "[,;:\t]" or line:find "%d%s*,")
+    then
+      stray = stray or line
     end
   end
-  return legend
+  if not stray and (named > 1 or #legend.names == #lines) then return legend end
+  if named > 1 and 2 * named >= #lines then
+    errors.raise('the class "%s" needs a value of its own, as the others have', stray)
+  end
+  local first = lines[1] == "__ignore__" and 2 or 1 -- LabelMe's has no value.
+  return { names = table.move(lines, first, #lines, 1, {}) }
 end
 
 return legends

@@ -256,8 +256,10 @@ function mask_sets.open(root, given)
       table.insert(masks, example.mask)
     end
   end
-  local legend = find_legend(root, found[1], settings)
-  local is_settled, coding = errors.try(codings.settle, masks, legend, read_void(settings.void))
+  local void = read_void(settings.void)
+  local is_settled, coding = errors.try(
+    function() return codings.settle(masks, find_legend(root, found[1], settings), void) end
+  )
   if not is_settled then errors.reword(coding, "%s: %s", root, errors.without_place(coding)) end
   if not settings.classes or not coding_of[settings.classes] then
     console.tell("%s", codings.describe(coding))

@@ -61,29 +61,26 @@ local function is_bgr(set)
   return source.is_bgr or source.stream and not source.stream.knows_colours
 end
 
----A set that moves pixels may hold images of any size, so each one's middle square is shown.
+---The steps that show what a net sees of a set's images.
 ---@param set dnn.Dataset
+---@param side integer the longer one of the result
 ---@return dnn.AugmentList
-local function thumbnail_steps(set)
-  local height, width = set.shape[2], set.shape[3]
-  if #set.pipeline.moves > 0 then
-    local side = math.min(SIDE, height, width)
-    return { augment.resize { short_side = side }, augment.center_crop { size = side } }
-  end
-  local longer = math.max(height, width)
-  if longer <= SIDE then return {} end
-  local size = { math.max(height * SIDE // longer, 1), math.max(width * SIDE // longer, 1) }
-  return { augment.resize { size = size } }
+local function steps_for(set, side)
+  local list, longer = steps.in_test(set.pipeline.steps), math.max(set.shape[2], set.shape[3])
+  local size =
+    { math.max(set.shape[2] * side // longer, 1), math.max(set.shape[3] * side // longer, 1) }
+  table.insert(list, augment.resize { size = size })
+  return list
 end
 
 ---Reads examples on the CPU, through a set of their own, so the set's own loader is not disturbed.
 ---@param set dnn.Dataset
 ---@param places integer[]
----@param list dnn.AugmentList
+---@param side integer the longer one
 ---@return dnn.Tensor images in levels from 0 to 255
-local function read(set, places, list)
+local function read(set, places, side)
   local chosen = Dataset.new(set.source, set.classes, set:indices(sampling.indices(places)))
-  chosen:augment(list):normalize {}
+  chosen:augment(steps_for(set, side)):normalize {}
   local x = chosen:batches { size = #places, device = "cpu", threads = 1 }() --[[@as dnn.Tensor]]
   if set.source.dtype == "f32" then x = (x - x:min()) * 255 / (x:max() - x:min()) end
   return x
@@ -95,7 +92,10 @@ end
 function pictures.examples(set, places)
   local dtype = set.source and set.source.dtype
   if #places == 0 or dtype ~= "u8" and dtype ~= "f32" or #set.shape ~= 3 then return {} end
-  return to_urls(read(set, places, thumbnail_steps(set)), is_bgr(set))
+  return to_urls(
+    read(set, places, math.min(SIDE, math.max(set.shape[2], set.shape[3]))),
+    is_bgr(set)
+  )
 end
 
 ---Each example's truth and prediction, side by side. They are drawn on what the net has seen.
@@ -103,14 +103,11 @@ end
 ---@param examples dnn.BadExample[] that can be drawn
 ---@return string[] urls
 function pictures.comparisons(set, examples)
-  local places, drawn, list = {}, {}, steps.in_test(set.pipeline.steps)
+  local places, drawn = {}, {}
   for i, example in ipairs(examples) do
     places[i] = example.index
   end
-  local scale = COMPARED_SIDE / math.max(set.shape[2], set.shape[3])
-  local size = { math.ceil(set.shape[2] * scale), math.ceil(set.shape[3] * scale) }
-  table.insert(list, augment.resize { size = size })
-  local x = read(set, places, list)
+  local x = read(set, places, COMPARED_SIDE)
   if x:size(2) ~= 3 then x = x:slice(2, 1, 1) end
   x = (is_bgr(set) and x:flip(2) or x):clamp(0, 255):to "u8"
   for i, example in ipairs(examples) do

@@ -66,6 +66,7 @@ end
 ---@param box dnn.Detection
 local function draw_box(canvas, box)
   local line = math.max(canvas.height, canvas.width) // PIXELS_PER_LINE + 1
+  if box.name == "" then line = math.max(line, 2) end -- It has no caption to stand out by.
   local colour = palette.colour(box.class)
   local left, width = pixels_of(box.x, box.w, canvas.width)
   local top, height = pixels_of(box.y, box.h, canvas.height)

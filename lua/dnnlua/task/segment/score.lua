@@ -98,7 +98,7 @@ local function describe(figures)
   for _, class in ipairs(figures.classes) do
     if class.iou and class.iou < worst.iou then worst = class end
   end
-  return ("mean IoU %.2f; %s %.2f"):format(figures.mean_iou, worst.name, worst.iou)
+  return ('mean IoU %.2f, and %.2f for "%s"'):format(figures.mean_iou, worst.iou, worst.name)
 end
 
 ---@param ious number[] each image's
