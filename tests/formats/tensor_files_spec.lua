@@ -186,6 +186,15 @@ describe("tensor files", function()
     end
   end)
 
+  it("are never written from a GPU's packed bits", function()
+    local core, bytes = require "dnnlua.core", dnn.zeros(8, { dtype = "u8", device = "cpu" })
+    local bits =
+      core.view { buffer = bytes, dtype = "bit", shape = { 64 }, strides = { 1 }, offset = 0 }
+    local file = { path = at "x", draft = at "y", header = (" "):rep(8), seal_at = 0 }
+    file.tensors = { bits }
+    fails("only a GPU reads and writes bits", core.write_later, { file })
+  end)
+
   it(
     "load onto the default device, where f64 becomes f32 #gpu",
     gpu.test(function(device)
