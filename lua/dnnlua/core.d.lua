@@ -383,6 +383,13 @@ function core.read_zip(path, most) end
 ---@return integer? errno
 function core.sync_file(file) end
 
+---Locks a whole file against other processes, without waiting.
+---@param file file*
+---@return true? is_locked
+---@return string? why
+---@return integer? errno
+function core.lock_file(file) end
+
 ---@param file file*
 ---@param pixels dnn.Tensor u8 [1, 1 or 3, H, W] on the CPU
 ---@param format "png"|"jpeg"

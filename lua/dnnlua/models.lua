@@ -30,6 +30,7 @@ local models = {}
 ---@field class_count integer it is missing if the model has no head, and gives features
 ---@field classes? string[]
 ---@field preprocessing? dnn.Preprocessing
+---@field usual_preprocessing? fun(self, levels: table): table internal: its own tool's rules
 
 ---@class dnn.LoadOptions
 ---@field classes? integer|string[]|string a number for a new head, or names: a list or a file

@@ -70,7 +70,7 @@ describe("a model and a user's images", function()
     expect.fails('takes a net first, not "a"', models.open_data, "a", net)
     expect.fails('needs a data set with classes, not "a"', models.adapt, net, "a")
     net:add(dnn.detection.Yolo { anchors = { { 1, 1 } }, classes = 1, stride = 1 })
-    expect.fails("the model is a detector", models.open_data, net, photos)
+    expect.fails('the model is for the task "detect"', models.open_data, net, photos)
   end)
 
   it("let its batch norms be hastened, and never slowed", function()

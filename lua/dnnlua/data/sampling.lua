@@ -64,13 +64,15 @@ function sampling.split(groups, share, seed, repeats)
     end
     seen = seen + size
     local goal, limit, left = math.floor(seen * share + 0.5), held + math.ceil(size * share), #group
-    for _, member in ipairs(group[1] and shuffled(group, next_key()) or {}) do
-      local count = 1 + (followers[member] or 0)
-      side_of[member] = kept
-      if left > 1 and held < limit and held + count / 2 <= goal then
-        side_of[member], held, left = held_out, held + count, left - 1
+    if group[1] then
+      for _, member in ipairs(shuffled(group, next_key())) do
+        local count = 1 + (followers[member] or 0)
+        side_of[member] = kept
+        if left > 1 and held < limit and held + count / 2 <= goal then
+          side_of[member], held, left = held_out, held + count, left - 1
+        end
+        table.insert(side_of[member], member)
       end
-      table.insert(side_of[member], member)
     end
   end
   for member, original in pairs(repeats) do

@@ -105,7 +105,7 @@ local function with_channels_of(net, path, settings)
   end
   if not count or count == net.input_shape[1] then return net end
   return {
-    kind = net.kind,
+    usual_preprocessing = net.usual_preprocessing,
     input_shape = shapes.with(net.input_shape, 1, count),
     preprocessing = channels.preprocessing(net.preprocessing, count),
   }

@@ -15,6 +15,8 @@ local FAILURES_KEPT = 16
 ---@field place string such as " (train.lua:14)", or empty
 ---@field kind? string such as "write"; "lua", "interrupt" or "foreign" if it is not the library's
 ---@field path? string the file at fault
+---@field line? string such as "net.prototxt:12", with which the text starts
+---@field names_layer? boolean the text says which of a Caffe net's layers is at fault
 ---@field errno? integer the system's number for the cause
 ---@field owner? string the function that was given a wrong option
 ---@field option? string that option
@@ -106,7 +108,7 @@ function errors.reword(problem, format, ...)
   for name, fact in pairs(errors.failure(problem)) do
     failure[name] = fact
   end
-  failure.text = format:format(...)
+  failure.text, failure.line = format:format(...), nil
   errors.throw(failure)
 end
 

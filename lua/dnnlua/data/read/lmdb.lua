@@ -186,9 +186,11 @@ function lmdb.open(path, settings)
     wanted = ids and labels.name_ids(path, ids)
     goes_by_name = wanted
   end
-  for i, set in ipairs(goes_by_name and sets or {}) do
-    sets[i] =
-      set:with_classes(assert(wanted), settings.classes and "the option classes" or databases[1])
+  if goes_by_name then
+    for i, set in ipairs(sets) do
+      sets[i] =
+        set:with_classes(assert(wanted), settings.classes and "the option classes" or databases[1])
+    end
   end
   return table.unpack(sets)
 end

@@ -1,6 +1,5 @@
 -- How an image file becomes a model's input. It is a plain table, so that it can be stored with the
 -- model and handed to other runtimes.
-local console = require "dnnlua.util.console"
 local core = require "dnnlua.core"
 local decoding = require "dnnlua.data.source.decoding"
 local depth = require "dnnlua.data.source.depth"
@@ -195,17 +194,12 @@ function preprocessing.for_model(model, levels)
     local message = "the model must take grey or colour images, but its input is %s"
     errors.raise(message, shapes.format(model.input_shape or {}))
   end
-  local is_caffe = model.kind == "CaffeNet"
-  if not own and is_caffe and not levels.mean then
-    console.tell "warning: the net does not tell its mean, so none is subtracted; see --mean"
+  if not own then
+    local rules = preprocessing.NEW_RULES
+    if model.usual_preprocessing then rules = model:usual_preprocessing(levels) end
+    own = options.merge({ channels = channels, size = { height, width } }, rules)
   end
-  local usual = { channels = channels, size = { height, width } }
-  if is_caffe then
-    usual.bgr, usual.antialias, usual.std = channels == 3, false, 1
-  else
-    usual = options.merge(usual, preprocessing.NEW_RULES)
-  end
-  return preprocessing.new(options.merge(own or usual, { mean = levels.mean, std = levels.std }))
+  return preprocessing.new(options.merge(own, { mean = levels.mean, std = levels.std }))
 end
 
 ---The options with which `dnn.data.open` and `dnn.image.load` must read the images.

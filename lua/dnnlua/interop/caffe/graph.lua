@@ -104,12 +104,14 @@ function graph.blaming(layer, action, ...)
   local ok, result, more = pcall(action, ...)
   if ok then return result, more end
   local failure = errors.failure(result)
-  if failure.kind == "interrupt" or failure.code then error(result, 0) end
-  local place, problem = message.place(layer), errors.without_place(result)
-  local own_place, rest =
-    problem:match("^(" .. place:gsub("%p", "%%%0"):gsub("%d+$", "%%d+): (.*)"))
-  if rest and rest:find('layer "', 1, true) then error(result, 0) end
-  errors.reword(result, '%s: layer "%s": %s', own_place or place, layer.name, rest or problem)
+  if failure.kind == "interrupt" or failure.code or failure.names_layer then error(result, 0) end
+  local line, fault = message.place(layer), failure.text
+  if failure.line then
+    line, fault = failure.line, fault:sub(#(failure.line .. ": ") + 1)
+  end
+  failure.text, failure.names_layer = ('%s: layer "%s": %s'):format(line, layer.name, fault), true
+  failure.line = nil
+  errors.throw(failure)
 end
 
 ---@param layer dnn.proto.Message

@@ -10,6 +10,7 @@ local plain = require "dnnlua.interop.caffe.plain"
 local report_results = require("dnnlua.nn.module").report_results
 local scope = require "dnnlua.util.scope"
 local shapes = require "dnnlua.graph.shape"
+local stored = require "dnnlua.interop.caffe.stored"
 local surgery = require "dnnlua.nn.surgery"
 local trace = require "dnnlua.graph.trace"
 
@@ -194,7 +195,7 @@ function Net:named_ports()
   }
 end
 
-Net.as_plain = plain
+Net.as_plain, Net.usual_preprocessing = plain, stored.usual_preprocessing
 
 function Net:describe() return self.graph.name ~= "" and errors.show(self.graph.name) or nil end
 

@@ -1,4 +1,5 @@
 -- Gives a Caffe net from a model file the habits that it had with its prototxt.
+local console = require "dnnlua.util.console"
 local graph = require "dnnlua.model.graph"
 local inputs = require "dnnlua.model.inputs"
 local record = require "dnnlua.model.record"
@@ -42,13 +43,24 @@ local function follow_new_head(net, head)
   end
 end
 
+---How Caffe's tools read images, for a net that says nothing else.
+---@param net dnn.Model
+---@param levels { mean: any } those that the user has given
+---@return table
+function stored.usual_preprocessing(net, levels)
+  if not levels.mean then
+    console.tell "warning: the net does not tell its mean, so none is subtracted; see --mean"
+  end
+  return { bgr = net.input_shape[1] == 3, antialias = false, std = 1 }
+end
+
 ---@param net dnn.Model
 ---@return dnn.Model net
 function stored.revive(net)
   for _, module in ipairs(net:modules()) do
     if module.kind == "CaffeNet" then
       local class = getmetatable(module).class -- which each stored module has to itself
-      class.follow_new_head = follow_new_head
+      class.follow_new_head, class.usual_preprocessing = follow_new_head, stored.usual_preprocessing
     end
   end
   return net

@@ -247,7 +247,8 @@ end
 ---@param format string
 ---@param ... any
 function message.reject(of, name, format, ...)
-  errors.raise("%s: %s", message.place(of, name), format:format(...))
+  local line = message.place(of, name)
+  errors.fail({ line = line }, "%s: %s", line, format:format(...))
 end
 
 ---A field that must be there.

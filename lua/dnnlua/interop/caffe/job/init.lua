@@ -78,8 +78,10 @@ function Job:load_weights(settings)
     weights.load(self.train.net, given, settings.reinitialize)
   end
   for _, test in ipairs(self.tests) do
-    for _, path in ipairs(has_unloaded_blobs(test.net) and given or {}) do
-      weights.read(test.net, path, nil, true)
+    if has_unloaded_blobs(test.net) then
+      for _, path in ipairs(given) do
+        weights.read(test.net, path, nil, true)
+      end
     end
   end
 end

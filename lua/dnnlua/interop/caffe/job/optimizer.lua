@@ -71,8 +71,10 @@ end
 return function(plan, net, start, loss_scale)
   local solver = plan.solver
   local name, lr = method_of(solver), plan.lr or rates.lr(solver, start)
-  for _, parameter in ipairs(solver.larc and net:parameters() or {}) do
-    if parameter.requires_grad then parameter.lr_mult = 1 end -- LARC's own ratio takes its place
+  if solver.larc then
+    for _, parameter in ipairs(net:parameters()) do
+      if parameter.requires_grad then parameter.lr_mult = 1 end -- LARC's own ratio takes its place
+    end
   end
   if solver.clip_gradients == 0 then
     local problem = "clip_gradients: 0 would make every gradient 0; delete it for no clipping"

@@ -79,8 +79,10 @@ end
 local function blobs_read(definition)
   local is_read = {}
   for _, layer in ipairs(definition.layers) do
-    for _, name in ipairs(layer.type == "Silence" and {} or layer.bottom) do
-      is_read[name] = true
+    if layer.type ~= "Silence" then
+      for _, name in ipairs(layer.bottom) do
+        is_read[name] = true
+      end
     end
   end
   return is_read
@@ -179,7 +181,8 @@ end
 ---@return dnn.caffe.LabelRange
 local function label_range(step)
   local labels = step.tops[2]
-  for _, reader in ipairs(labels and labels.readers or {}) do
+  if not labels then return {} end
+  for _, reader in ipairs(labels.readers) do
     local layer, scores = reader.layer, reader.bottoms[1].shape
     local block = CLASSIFIERS[layer.type]
     if block and reader.bottoms[2] == labels and shapes.count(scores, 2) == scores[2] then
@@ -270,8 +273,10 @@ function Pass:train_on(inputs)
   end
   local loss = assert(self:loss(outputs))
   -- Caffe decays the weights that a Filter has kept out of the loss too.
-  for _, parameter in ipairs(self.has_filter and self.net:parameters() or {}) do
-    if parameter.requires_grad then loss = loss + parameter:sum() * 0 end
+  if self.has_filter then
+    for _, parameter in ipairs(self.net:parameters()) do
+      if parameter.requires_grad then loss = loss + parameter:sum() * 0 end
+    end
   end
   return loss, figures
 end
@@ -306,12 +311,14 @@ function Pass:read(batches)
   local readings, loss = {}, 0
   for i, output in ipairs(self.net.graph.outputs) do
     local weight = output.blob.loss_weight
-    for _, sum in ipairs(self.tallies[i] and {} or host.numbers(self.totals[i])) do
-      local value = sum / (batches or 1)
-      if weight ~= 0 then loss = loss + weight * value end
-      if output.name then
-        readings[#readings + 1] =
-          { name = output.name, value = value, loss_weight = weight, figure = self.figures[i] }
+    if not self.tallies[i] then
+      for _, sum in ipairs(host.numbers(self.totals[i])) do
+        local value = sum / (batches or 1)
+        if weight ~= 0 then loss = loss + weight * value end
+        if output.name then
+          readings[#readings + 1] =
+            { name = output.name, value = value, loss_weight = weight, figure = self.figures[i] }
+        end
       end
     end
   end

@@ -100,13 +100,13 @@ end
 ---@return dnn.Shape[]
 function geometry.top_shapes(layer, listed)
   if #listed ~= 1 and #listed ~= #layer.top then
-    message.reject(layer, nil, 'layer "%s" needs one shape, or one for each top', layer.name)
+    message.reject(layer, nil, "it needs one shape, or one for each top")
   end
   local result = {}
   for i = 1, #layer.top do
     result[i] = (listed[i] or listed[1]).dim
     if math.min(1, table.unpack(result[i])) < 1 then
-      message.reject(layer, nil, 'layer "%s" needs sizes of 1 or more', layer.name)
+      message.reject(layer, nil, "it needs sizes of 1 or more")
     end
   end
   return result

@@ -240,9 +240,11 @@ types.BN = {
     for _, name in ipairs { "slope_filler", "bias_filler", "momentum", "eps", "frozen" } do
       if given(param, name) ~= nil then is_segnet = false end
     end
-    for i = 1, param.frozen and 2 or 0 do
-      layer.param = layer.param
-      layer.param[i] = message.new(schema.PARAM, { lr_mult = 0, decay_mult = 0 }, layer)
+    if param.frozen then
+      for i = 1, 2 do
+        layer.param = layer.param
+        layer.param[i] = message.new(schema.PARAM, { lr_mult = 0, decay_mult = 0 }, layer)
+      end
     end
     return BN(param, shape[2], is_segnet)
   end,

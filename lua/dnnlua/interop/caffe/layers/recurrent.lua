@@ -60,8 +60,10 @@ local Recurrent = nn.define("Recurrent", {
       self.output_weight = blob(param.weight_filler, size, size)
       self.output_bias = blob(param.bias_filler, size)
     end
-    for _, name in ipairs(param.expose_hidden and {} or CELLS[kind].states) do
-      self[name] = create.zeros(shape[2], size)
+    if not param.expose_hidden then
+      for _, name in ipairs(CELLS[kind].states) do
+        self[name] = create.zeros(shape[2], size)
+      end
     end
   end,
 

@@ -78,8 +78,10 @@ local function for_inference(all)
       local is_label = i > 1 and (transform.reads_images(layer) or not is_source[name])
       is_gone[name] = goes or reads_data(layer) and is_label
     end
-    for _, name in ipairs(goes and {} or layer.bottom) do
-      is_read[name] = true
+    if not goes then
+      for _, name in ipairs(layer.bottom) do
+        is_read[name] = true
+      end
     end
     if not goes then kept[#kept + 1] = layer end
   end
