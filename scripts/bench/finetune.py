@@ -14,6 +14,7 @@ import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import safetensors.torch
 import timm
 import timm.optim
 import torch
@@ -62,11 +63,10 @@ class Images:
 
 def load_model(request: argparse.Namespace) -> torch.nn.Module:
     drop_path = TIMM_DROP_PATH if request.recipe == "timm" else request.drop_path
-    weights = {"file": request.weights} if request.weights else None
-    model = timm.create_model(
-        request.model, pretrained=True, pretrained_cfg_overlay=weights, drop_path_rate=drop_path
-    )
-    if hasattr(model, "set_input_size"):
+    model = timm.create_model(request.model, not request.weights, drop_path_rate=drop_path)
+    if request.weights:
+        model.load_state_dict(safetensors.torch.load_file(request.weights))
+    if hasattr(model, "set_input_size") and request.size != model.pretrained_cfg["input_size"][1]:
         model.set_input_size((request.size, request.size))
     model.reset_classifier(sum(path.is_dir() for path in (request.data / "train").iterdir()))
     head = model.get_classifier()

@@ -78,6 +78,9 @@ describe("a list", function()
   it("names an id that has no file, or two", function()
     local path = box:write("ids.csv", "id,label\n1,a\n77,b")
     assert.error_matches(function() dnn.data.open(path) end, 'line 3: there is no file "77"')
+    local early = box:write("early.csv", "Photos,\nid,cat,dog\nlost,1,0\n5,1,1\n6,0,0")
+    local function open_early() dnn.data.open(early, { targets = "labels" }) end
+    assert.error_matches(open_early, 'line 3: there is no file "lost"')
     box:write("twice/1.png", fixtures.plain_png(2, 2, 0, 0, 0))
     box:write("twice/1.jpg", "")
     local function open() dnn.data.open(path, { root = box.folder .. "/twice" }) end

@@ -21,7 +21,7 @@ local curves = {}
 ---@field diagonal? boolean it is to be compared with the line where x equals y
 
 local CPU = { device = "cpu" }
-local BINS, LARGEST_ODDS = 128, 16 -- the thresholds are evenly spaced in log odds
+local BINS, LARGEST_ODDS = 128, 16 -- The thresholds evenly divide each class's range of log odds.
 local MOST_LINES = 12 -- with more classes, one line pools them all
 local CALIBRATION_BINS = 15
 
@@ -29,8 +29,9 @@ local CALIBRATION_BINS = 15
 ---@param weights dnn.Tensor likewise
 ---@return number[][] sums of the weights, by class and bin
 local function histogram(odds, weights)
-  local known = odds:eq(odds):where(odds, -LARGEST_ODDS)
-  local bins = ((known / LARGEST_ODDS + 1) * (BINS / 2)):floor():clamp(0, BINS - 1):to "i32" + 1
+  local known = odds:eq(odds):where(odds, -LARGEST_ODDS):clamp(-LARGEST_ODDS, LARGEST_ODDS)
+  local above = known - known:min(1)
+  local bins = (above / above:max(1):maximum(1e-20) * BINS):floor():clamp(0, BINS - 1):to "i32" + 1
   local sums = create.zeros({ BINS, odds:size(2) }, CPU):scatter_add(1, bins, weights)
   return sums:transpose():totable()
 end

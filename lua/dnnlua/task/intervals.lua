@@ -85,7 +85,8 @@ function intervals.of(task, score, rows, context)
       if margin < 1e-9 then tosses = count_independent(set) end
       found[name] = intervals.of_share(figure, math.max(tosses, 1))
     elseif margin then
-      found[name] = { figure - margin, figure + margin }
+      local least, most = table.unpack(task.limits[name] or { -math.huge, math.huge })
+      found[name] = { math.max(figure - margin, least), math.min(figure + margin, most) }
     end
   end
   if found.accuracy and score.accuracy_interval and not (set.source or {}).groups then

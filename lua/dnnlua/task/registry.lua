@@ -30,6 +30,7 @@ local registry = {}
 ---@field better? "higher"|"lower" by default "lower" for the loss, and otherwise "higher"
 ---@field metrics? table<string, "higher"|"lower"> the figures that may stand in for that one
 ---@field shares? string[] those of them that lie between 0 and 1
+---@field limits? table<string, number[]> the least and the most that others of them can be
 ---@field tabulate? fun(row: any, context: dnn.TaskContext): table[], number?, string?
 ---@field summary? fun(score: table): string how a score prints
 ---@field head? fun(set: dnn.Dataset): integer a net's outputs; by default one for each class
@@ -74,6 +75,7 @@ local OPTIONS = {
   better = { { "higher", "lower" } },
   metrics = { "table", {} },
   shares = { "words", {} },
+  limits = { "table", {} },
   tabulate = FUNCTION,
   summary = FUNCTION,
   head = FUNCTION,

@@ -18,7 +18,11 @@ local Rescale = nn.define("Rescale", {
   init = function(self, mean, deviation)
     self.mean, self.deviation = mean, deviation
   end,
-  forward = function(self, x) return x:flatten(2):to "f32" * self.deviation + self.mean end,
+  forward = function(self, x)
+    if x:dim() == 2 then return x:to "f32" * self.deviation + self.mean end
+    -- A head may be a convolution, which a pool then follows.
+    return x:to "f32" * self.deviation:reshape(-1, 1, 1) + self.mean:reshape(-1, 1, 1)
+  end,
 })
 
 ---@param set dnn.Dataset
@@ -189,6 +193,7 @@ return registry.build_in("regress", {
   score = score,
   metric = "r2", -- unlike an error, it weighs columns of different units alike
   metrics = { mae = "lower", rmse = "lower" },
+  limits = { r2 = { -math.huge, 1 }, mae = { 0, math.huge }, rmse = { 0, math.huge } },
   summary = summarise,
   tabulate = tabulate,
   recipe = { flip = false, crop = false }, -- which would change a size or a place

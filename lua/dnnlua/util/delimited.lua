@@ -114,6 +114,13 @@ function delimited.fields(line, separator)
   return fields
 end
 
+---A flag gives a column's number as text.
+---@param name string that is no heading
+---@return integer?
+function delimited.column_number(name)
+  return math.tointeger(tonumber(name:match "^[1-9]%d?%d?$" or ""))
+end
+
 ---A line of a CSV file. Text that a spreadsheet would take for a formula gets a leading apostrophe.
 ---@param cells (string|number)[]
 ---@return string

@@ -198,5 +198,6 @@ return {
   variants = variants,
   build = build,
   stems = { "stem.0" },
+  recipe = { layer_decay = 0.85, drop_path = 0.1 },
   head = "head.fc",
 }

@@ -27,8 +27,9 @@ local function to_number(label) return not label:find "[xX]" and tonumber(label)
 ---@param label string
 ---@return boolean
 local function is_measurement(label)
-  local bare = label:gsub("\u{a0}", " "):gsub("€", "$"):gsub("£", "$")
-  return bare:find "^[-+]?[%d.]*%d,[%d.,]*%d$" ~= nil
+  local bare = label:gsub("\u{a0}", " "):gsub("\u{202f}", " "):gsub("€", "$"):gsub("£", "$")
+  return bare:find "^[-+]?[%d. ]*%d,[%d.,]*%d$" ~= nil
+    or label:find "^[-+]?%d%d?%d?[\x80-\xff]+%d%d%d$" ~= nil and bare:find "^[-+%d ]+$" ~= nil
     or bare:find "^[-+]?%d[%d.,]* ?[%%$]$" ~= nil
     or bare:find "^[-+]?%$ ?%d[%d.,]*$" ~= nil
     or bare:find "^[-+]?%d+[.,]%d+ %a+$" ~= nil

@@ -153,6 +153,7 @@ local function given_column(where, header, given)
   if type(given) ~= "string" then return given end
   local titles = header and "its header has " .. table.concat(header, ", ") or "it has no header"
   return delimited.column(header, given)
+    or delimited.column_number(given)
     or errors.raise('%s has no column "%s"; %s', where, given, titles)
 end
 
@@ -314,6 +315,36 @@ local function column_of_ids(layout, lines, locate)
   return best
 end
 
+---An id whose file is missing does not look like an image's name, and its line must not pass for
+---the header. That is the first full row with a word in place of an id, and examples follow it.
+---@param layout dnn.ListLayout
+---@param lines string[]
+---@param locate dnn.Locator
+local function find_top_of_ids(layout, lines, locate)
+  local first
+  layout.header = nil
+  for number = 1, layout.first do
+    local fields, filled = layout.split(lines[number]), 0
+    for _, field in ipairs(fields) do
+      if field ~= "" then filled = filled + 1 end
+    end
+    local id = fields[layout.path] or ""
+    if id ~= "" and filled > 1 and not is_remark(lines[number]) then
+      if layout.header or id:find "%d" or locate(id) then
+        first = first or number
+      else
+        layout.header, first = fields, nil
+        layout.width = math.max(layout.width, #fields)
+      end
+    end
+  end
+  if first then
+    layout.first = first
+  elseif layout.header and not locate(layout.split(lines[layout.first])[layout.path] or "") then
+    layout.first = math.min(layout.first + 1, #lines) -- A heading was the id of an image.
+  end
+end
+
 ---@param lines string[]
 ---@param locate dnn.Locator
 ---@param settings table
@@ -349,6 +380,7 @@ return function(where, lines, roots, settings)
       errors.raise(message, where, errors.option "root")
     end
     layout.path = column_of_ids(layout, lines, locate)
+    find_top_of_ids(layout, lines, locate)
   end
   ---@cast layout -nil
   layout.path = given_column(where, layout.header, settings.path_column) or layout.path

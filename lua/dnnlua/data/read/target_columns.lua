@@ -37,12 +37,11 @@ end
 ---@param header string[]
 ---@param names (string|integer)[]
 ---@return integer[]? columns
----@return string|integer? missing
 local function columns_named(header, names)
   local columns = {}
   for i, name in ipairs(names) do
     columns[i] = delimited.column(header, name)
-    if not columns[i] then return nil, name end
+    if not columns[i] then return nil end
   end
   return columns
 end
@@ -69,11 +68,13 @@ end
 local function candidates(path, rows, layout, settings)
   local header, given = layout.header or {}, settings.label_column
   if given then
-    local columns, missing = columns_named(header, type(given) == "table" and given or { given })
-    if not columns then
-      errors.raise('%s has no column "%s"; it has %s', path, missing, table.concat(header, ", "))
+    local columns = {}
+    for i, name in ipairs(type(given) == "table" and given or { given }) do
+      columns[i] = delimited.column(header, name)
+        or delimited.column_number(name)
+        or errors.raise('%s has no column "%s"; it has %s', path, name, table.concat(header, ", "))
     end
-    return assert(columns), true
+    return columns, true
   end
   local named = type(settings.classes) == "table" and columns_named(header, settings.classes)
   if named then return named, true end
