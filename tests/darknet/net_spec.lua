@@ -48,6 +48,18 @@ describe("a cfg", function()
     )
   end)
 
+  on_cpu("gets new heads and anchors of each kind", function()
+    local region = support.net(START .. "[conv] filters=7 stride=3 [region] classes=2 anchors=1,1")
+    expect.contains(
+      region:replace_head(3):set_anchors({ { 6, 1.5 } }).cfg,
+      "classes=3\nanchors=2,0.5"
+    )
+    local gaussian = support.net(
+      START .. "[conv] filters=11 [Gaussian_yolo] classes=2 anchors=0,1 counters_per_class=5,1"
+    )
+    assert.same({ 1, 12, 3, 3 }, gaussian:replace_head(3)(dnn.ones(1, 1, 3, 3)).shape)
+  end)
+
   on_cpu("may list fewer anchors than num says, with a warning", function()
     local head =
       support.net(START .. "[conv] filters=6 [yolo] classes=1 num=2 mask=0 anchors=2,3").definition.heads[1]

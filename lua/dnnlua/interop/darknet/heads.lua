@@ -4,6 +4,9 @@ local yolo = require "dnnlua.task.detect.yolo"
 
 local MOST_ANCHORS, SPARE_SIDE = 1000, 0.5
 
+-- Darknet's calc_anchors may round a side to 0. Such an anchor fits no box, and neither does this.
+local LEAST_SIDE = 1e-9
+
 ---@param keys table
 ---@param section dnn.darknet.Section
 ---@return number[][] anchors
@@ -21,8 +24,9 @@ local function read_anchors(keys, section)
       message:format(place, keys.num, 2 * keys.num, #numbers, SPARE_SIDE)
     )
   end
+  local function side(i) return math.max(numbers[i] or SPARE_SIDE, LEAST_SIDE) end
   for i = 1, keys.num do
-    anchors[i] = { numbers[2 * i - 1] or SPARE_SIDE, numbers[2 * i] or SPARE_SIDE }
+    anchors[i] = { side(2 * i - 1), side(2 * i) }
   end
   for i = 1, keys.mask and #keys.mask or keys.num do
     mask[i] = keys.mask and keys.mask[i] + 1 or i
@@ -100,7 +104,7 @@ end
 local COMMON = {
   classes = { "count", 20 },
   num = { "count", 1 },
-  anchors = { "positive", required = true, is_list = true },
+  anchors = { "amount", required = true, is_list = true },
   max = { "count", 200 },
   jitter = { "fraction", 0.2 },
   resize = { "positive", 1 },

@@ -109,6 +109,7 @@ local function resize_heads(definition, classes)
     end
     resize(before, yolo.channels(head.yolo, classes))
     edits[#edits + 1] = { section = head.section, key = "classes", value = classes }
+    edits[#edits + 1] = { section = head.section, key = "counters_per_class" } -- of the old classes
   end
   for i = #layers, 1, -1 do
     if #resized == 0 and layers[i].kind.size_key then resize(layers[i], classes) end
@@ -117,7 +118,7 @@ local function resize_heads(definition, classes)
   return resized, edits
 end
 
----Makes anew the layer before each [yolo] or, in a classifier, the last one that has weights.
+---Makes anew the layer before each head or, in a classifier, the last one that has weights.
 ---@param classes integer
 ---@param given? { lr_mult: number? }
 ---@return dnn.darknet.Net self
@@ -137,7 +138,7 @@ function Net:replace_head(classes, given)
   return self
 end
 
----Gives each [yolo] new anchors. The masks stay.
+---Gives each head new anchors. The masks stay.
 ---@param anchors number[][] { width, height } in pixels, as many as before
 ---@return dnn.darknet.Net self
 function Net:set_anchors(anchors)

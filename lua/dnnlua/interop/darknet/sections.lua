@@ -185,8 +185,8 @@ function sections.parse(bytes, path)
   return list, preamble
 end
 
----A change of one key.
----@alias dnn.darknet.Edit { section: dnn.darknet.Section, key: string, value: string|integer }
+---A change of one key. Without a value, the key's line is left empty.
+---@alias dnn.darknet.Edit { section: dnn.darknet.Section, key: string, value: (string|integer)? }
 
 ---The text with some keys changed or added, and all else as it was.
 ---@param bytes string that the sections were parsed from
@@ -195,10 +195,10 @@ end
 function sections.edit(bytes, edits)
   local lines = encoding.lines(encoding.decode(bytes, "the cfg", encoding.BYTES))
   for _, edit in ipairs(edits) do
-    local entry, line = edit.section.entries[edit.key], edit.key .. "=" .. edit.value
+    local entry, line = edit.section.entries[edit.key], edit.value and edit.key .. "=" .. edit.value
     if entry then
-      lines[entry.line] = line
-    else
+      lines[entry.line] = line or ""
+    elseif line then
       lines[edit.section.line] = lines[edit.section.line] .. "\n" .. line
     end
   end
