@@ -100,6 +100,18 @@ describe("the SSD fork's own results come from", function()
   end
 end)
 
+describe("DetectionOutput", function()
+  it("keeps its boxes within the image with OpenCV's clip", function()
+    local function range(fields)
+      local top = support.net(net_text("DetectionOutput", fields))(table.unpack(inputs()))
+      local corners = dnn.tensor(listed(top)):slice(2, 4)
+      return { corners:min():item(), corners:max():item() }
+    end
+    assert.is_true(range("")[1] < 0)
+    assert.same({ 0, 1 }, range "clip: 1")
+  end)
+end)
+
 describe("DetectionEvaluate", function()
   local NET = support.inputs({ "found", { 1, 1, 5, 7 } }, { "label", { 1, 1, 4, 8 } })
     .. [[layer { type: "DetectionEvaluate" bottom: ["found", "label"] top: "eval"

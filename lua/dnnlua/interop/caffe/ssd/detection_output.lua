@@ -26,6 +26,7 @@ local FIELDS = {
   confidence_threshold = -math.huge,
   nms_param = { nms_threshold = 0.3, top_k = message.integer(-1), eta = 1 },
   keep_top_k = message.integer(-1),
+  clip = false, -- OpenCV's, whose face detector has it
   visualize = false,
   visualize_threshold = 0.6,
   save_file = "",
@@ -132,7 +133,9 @@ return {
       local defaults = boxes.priors(blob, param.variance_encoded_in_target)
       located = located:detach():to("f32"):reshape(#located, -1, 4)
       scored = scored:detach():to("f32"):reshape(#scored, -1, classes)
-      return detect(param, boxes.decode(param.code_type, defaults, located), scored)
+      local box = boxes.decode(param.code_type, defaults, located)
+      if param.clip then box = { columns(rearrange.cat(box, 3):clamp(0, 1)) } end
+      return detect(param, box, scored)
     end
   end,
 }
