@@ -365,7 +365,8 @@ end
 ---@param score dnn.Score|dnn.PooledScore
 local function save_per_image(settings, name, score)
   if settings.out and score.per_image and dnn.ranks.rank == 0 then
-    output.write(("%s/%s-predictions.csv"):format(settings.out, name), output.csv(score.per_image))
+    local path = ("%s/%s-predictions.csv"):format(settings.out, name)
+    output.write(path, output.csv(score.per_image), true)
   end
 end
 

@@ -1,4 +1,4 @@
--- pictures.lua FOLDER: draws the manual's pictures of augmentations, boxes, masks and a heat map.
+-- pictures.lua FOLDER: draws the manual's pictures of augmentations and of each task's predictions.
 -- The scene is drawn here too, so the pictures need nobody's permission.
 local dnn = require "dnnlua"
 local finetune = require "dnnlua.finetune"
@@ -228,9 +228,72 @@ local function draw_predictions(root)
   dnn.image.save(folder .. "/detections.png", sheet(tiles, 3))
 end
 
+---@param pixels dnn.Tensor
+---@param text string
+---@return dnn.Tensor copy with that caption
+local function captioned(pixels, text)
+  return dnn.detection.draw(pixels, { { class = 1, name = text, x = 0.5, y = 0.5, w = 1, h = 1 } })
+end
+
+---Trains a small model for several labels and one for a number, and shows them on new scenes.
+---@param root string a new folder
+local function draw_labels_and_numbers(root)
+  local SIDE, TRAINED, nn = 224, 400, dnn.nn
+  assert(os.execute(("mkdir -p '%s'"):format(root)))
+  local SHOWN, lines = { { 2, 0, 2 }, { 1, 2, 0 }, { 0, 1, 1 } }, { "image,things,trees" }
+  for i = 1, TRAINED + #SHOWN do
+    local classes, things = SHOWN[i - TRAINED] or dnn.randint(0, 2, { 3 }):totable(), {}
+    local names, trees = {}, 0
+    for place, class in ipairs(classes) do
+      local y, size = table.unpack(dnn.rand(2):totable())
+      if CLASSES[class] then
+        table.insert(
+          things,
+          { class = class, x = 70 * place - 28, y = 100 + 80 * y, size = 50 + 16 * size }
+        )
+        table.insert(names, CLASSES[class])
+      end
+      if CLASSES[class] == "tree" then trees = trees + 1 end
+    end
+    dnn.image.save(("%s/%d.png"):format(root, i), (scene(SIDE, SIDE, things)))
+    if i <= TRAINED then lines[i + 1] = ("%d,%s,%d"):format(i, table.concat(names, "|"), trees) end
+  end
+  local list <close> = assert(io.open(root .. "/list.csv", "w"))
+  list:write(table.concat(lines, "\n")):flush()
+  local function show(task, column, name)
+    local net = nn.Sequential()
+    for level = 1, 3 do
+      local conv =
+        nn.Conv2d(level == 1 and 3 or 24, 24, 3, { stride = level < 3 and 2 or 1, pad = 1 })
+      net:add { conv, nn.BatchNorm(24), nn.ReLU() }
+    end
+    net:add({ nn.GlobalAvgPool(), nn.Flatten() }):add(nn.Linear(24, 1))
+    net.input_shape = { 3, 56, 56 }
+    local given = { model = net, data = root .. "/list.csv", task = task, label_column = column }
+    given.crop, given.epochs, given.lr, given.quiet = false, 15, 0.01, true
+    finetune(given)
+    local tiles = {}
+    for i in ipairs(SHOWN) do
+      local path = ("%s/%d.png"):format(root, TRAINED + i)
+      tiles[i] = captioned(dnn.image.load(path), tostring(dnn.task.predict(net, { path })[1]))
+    end
+    dnn.image.save(("%s/%s.png"):format(folder, name), sheet(tiles, 3))
+    return net
+  end
+  show("regress", "trees", "numbers")
+  local net, path = show("multilabel", "things", "labels"), ("%s/%d.png"):format(root, TRAINED + 2)
+  local tiles = { dnn.image.load(path) }
+  for label, name in ipairs(CLASSES) do
+    dnn.task.explain(net, path, root .. "/why.png", { output = label })
+    tiles[label + 1] = captioned(dnn.image.load(root .. "/why.png", { size = SIDE }), name)
+  end
+  dnn.image.save(folder .. "/explain.png", sheet(tiles, 3))
+end
+
 local scratch = assert(io.popen "mktemp -d"):read "l"
 draw_augmentations()
 draw_boxes(scratch)
 draw_heat_map(scratch)
 draw_predictions(scratch .. "/scenes")
+draw_labels_and_numbers(scratch .. "/lists")
 os.execute(("rm -r '%s'"):format(scratch))

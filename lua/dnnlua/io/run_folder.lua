@@ -20,6 +20,7 @@ local OWN = {
   "^details%.json$",
   "^metrics%.jsonl$",
   "^report%.html$",
+  "^%l+%-predictions%.csv$",
   "^events%.out%.tfevents%..*%.dnnlua$",
 }
 
