@@ -48,6 +48,8 @@ describe("a set with boxes", function()
       check_both(box:write("data.yaml", yaml), scenes.CLASSES)
       check_both(root, scenes.CLASSES)
     end
+    box:write("valid/labels/3.txt", "1 0.25 0.5 0.75 0.5 0.5 1")
+    expect.holds({ { { 2, 0.5, 0.75, 0.5, 0.5 } } }, select(2, dnn.data.open(root)):labels())
     check(dnn.data.open(root, { classes = { "green", "red" } }), 1, 2)
     assert.same(
       { "no", "007" },

@@ -31,10 +31,15 @@ local snapshot = require "dnnlua.run.state"
 ---@field package kept integer how many checkpoints
 ---@field package is_due? boolean
 ---@field package due_at number by the clock
+---@field package rests_until number likewise
 local Archive = {}
 Archive.__index = Archive
 
 local CHECKPOINT_SECONDS = 300
+
+-- Copying a checkpoint off a GPU can take as long as an epoch of a small set does.
+local REST_SECONDS = 10
+
 local ENOSPC, EDQUOT = 28, 122
 local AFRESH = "to start afresh, choose another folder, or give the Solver restart = true "
   .. "(--restart on the command line)"
@@ -55,6 +60,7 @@ function Archive.new(solver)
     digest = digest.of(settings, solver.loop, solver.objective:own_loss()),
     first_tunables = snapshot.tunables(solver),
     on_disk = {},
+    rests_until = 0,
     kept = settings.checkpoints,
   }, Archive)
 end
@@ -348,19 +354,22 @@ function Archive:write()
   end
   self:start_writer(list)
   self.is_due, self.due_at = false, core.clock() + CHECKPOINT_SECONDS
+  if devices.is_gpu(solver.loop.device) and not solver.settings.checkpoint_every then
+    self.rests_until = core.clock() + REST_SECONDS
+  end
   if self.metadata.fault then solver.loop:warn("checkpoint", self.metadata.fault) end
   self.metadata.fault = nil
 end
 
 ---Call this after each update. A checkpoint that is due is put off while updates are being
----skipped, and on a GPU while the disk is still busy with the one before.
+---skipped, and on a GPU while the disk is still busy with the one before, or that one is recent.
 ---@param is_due boolean whether the step asks for one
 function Archive:tend(is_due)
   if self.solver.loop:is_over() then return end -- `finish` follows
   self.is_due = self.is_due or is_due or core.clock() >= self.due_at
   local may_wait = self.is_due and not devices.is_gpu(self.solver.loop.device)
   self:collect_or_warn(may_wait and math.huge or 0)
-  if not self.is_due or self.writing then return end
+  if not self.is_due or self.writing or core.clock() < self.rests_until then return end
   if divergence.check(self.solver.loop) then self:write() end
 end
 

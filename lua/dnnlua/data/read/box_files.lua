@@ -97,6 +97,30 @@ local function read_box(words, classes)
   return box
 end
 
+---Ultralytics' files may give a thing's outline, as its class and three or more points.
+---@param line string
+---@return string[]? words of the box around it
+local function outline_box(line)
+  local words, low, high = {}, { math.huge, math.huge }, { 0, 0 }
+  for word in line:gmatch "%S+" do
+    table.insert(words, word)
+  end
+  if #words < 7 or #words % 2 == 0 then return nil end
+  for i = 2, #words do
+    local axis, place = i % 2 + 1, tonumber(words[i])
+    if not place then return nil end
+    low[axis], high[axis] = math.min(low[axis], place), math.max(high[axis], place)
+  end
+  local x, y = (low[1] + high[1]) / 2, (low[2] + high[2]) / 2
+  return {
+    words[1],
+    tostring(x),
+    tostring(y),
+    tostring(high[1] - low[1]),
+    tostring(high[2] - low[2]),
+  }
+end
+
 ---What was wrong in the files so far, each with its file and line.
 ---@class dnn.BoxFindings
 ---@field faults string[]
@@ -105,11 +129,13 @@ end
 ---@param path string
 ---@param classes integer
 ---@param findings dnn.BoxFindings
+---@param may_have_outlines? boolean
 ---@return number[][] boxes
-function box_files.read(path, classes, findings)
+function box_files.read(path, classes, findings, may_have_outlines)
   local boxes = {}
   for number, line in ipairs(text.read_lines(path, text.BYTES)) do
-    local words = split(line:gsub("#.*", ""):gsub("\xc2?\xa0", " "))
+    local words = may_have_outlines and outline_box(line)
+      or split(line:gsub("#.*", ""):gsub("\xc2?\xa0", " "))
     if #words > 0 then
       local box, fault = read_box(words, classes)
       if not box then

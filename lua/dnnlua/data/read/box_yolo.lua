@@ -124,6 +124,7 @@ end
 ---@param encoding? string
 ---@return string[][] parts
 ---@return string[]? names
+---@return boolean may_have_outlines
 local function described(path, encoding)
   local fields, parts = read_descriptor(path, encoding), {}
   local function add(entries)
@@ -138,7 +139,7 @@ local function described(path, encoding)
     if not parts[2] and fields[key] and fields[key] ~= "" then add(fields[key]) end
     if not parts[1] then errors.raise('%s does not name the images to "train" on', path) end
   end
-  return parts, names_of(path, fields, encoding)
+  return parts, names_of(path, fields, encoding), is_yaml(path) and not fields.kpt_shape
 end
 
 ---@param folder string
@@ -158,7 +159,7 @@ local function find_names(places)
   for _, folder in ipairs(places) do
     local path = layouts.entries(
       folder,
-      function(name) return name == "classes.txt" or name:find "%.names$" end
+      function(name) return name == "classes.txt" or name:find "%.names$" or name:find "%.labels$" end
     )[1]
     if path then return path end
   end
@@ -235,8 +236,9 @@ function yolo.read(plan, settings, findings)
   local given, parts, highest = settings.classes, {}, 1
   local listed, names =
     plan.parts, plan.names_file and delimited.names(plan.names_file, settings.encoding)
+  local may_have_outlines = false
   if plan.descriptor then
-    listed, names = described(plan.descriptor, settings.encoding)
+    listed, names, may_have_outlines = described(plan.descriptor, settings.encoding)
   end
   if given and (not names or renames(given, names)) then names = given end
   for i, sources in ipairs(assert(listed)) do
@@ -247,7 +249,8 @@ function yolo.read(plan, settings, findings)
     end
     for place, image in ipairs(part.images) do
       local path = box_files.find(image)
-      part.boxes[place] = path and box_files.read(path, names and #names or MOST_CLASSES, findings)
+      part.boxes[place] = path
+        and box_files.read(path, names and #names or MOST_CLASSES, findings, may_have_outlines)
       for _, box in ipairs(part.boxes[place] or {}) do
         highest = math.max(highest, box[1])
       end

@@ -44,7 +44,7 @@ local LAYOUT = {
 }
 
 local HEADER, ENTRY = "=i4i4i4i4", "=i4i4i4"
-local MOST_BYTES, LONGEST_SIDE = 4 << 30, 1 << 14
+local MOST_BYTES, LONGEST_SIDE = 2 << 30, 1 << 14
 
 ---The legend behind each set's list of classes, so that a second set can be read in the same way.
 ---@type table<string[], dnn.MaskCoding>
