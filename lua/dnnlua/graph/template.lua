@@ -105,12 +105,12 @@ function Template:gradients(saved, dy)
     local value = values[i]
     local kept = saved[self.places[value]]
     if type(kept) == "table" then
-      copies[value] = kept
+      copies[value] = kept --[[@as dnn.Value]]
     elseif value.kind == "view" and value.inputs[1] == self.dy then
       copies[value] = dy:view(value.shape, value.strides, value.offset)
     else
       copies[value] = copy_of(value, copies)
-      copies[value].buffer = kept
+      copies[value].buffer = kept --[[@as dnn.Tensor]]
     end
   end
   link_calls(values, copies)

@@ -28,7 +28,7 @@ local scope = require "dnnlua.util.scope"
 ---@field is_rule? boolean it only tries out an update rule, and will not run
 ---@field is_fp32? boolean it is within `dnn.in_fp32`
 ---@field number_arguments table<dnn.Value, true>
----@field stand_ins table<any, true|fun(): dnn.Tensor> the tables and tensors that take the place of
+---@field stand_ins table<any, true|fun(): any> the tables and tensors that take the place of
 ---  its arguments; a tensor's function gives the real one during a run
 ---@field notes table<any, any> what other modules keep for the length of the trace
 

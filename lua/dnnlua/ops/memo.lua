@@ -45,7 +45,7 @@ local function identify(key, tensors)
   for i = 1, #tensors do
     local own = state_of(tensors[i])
     if own.strides then key = signature(key, own.cell.buffer) end
-    is_followed = is_followed or own.requires_grad or own.node or own.is_cut
+    if own.requires_grad or own.node or own.is_cut then is_followed = true end
   end
   if is_followed and autograd.enabled then return ~key, true end
   return key, false

@@ -26,7 +26,8 @@ end
 ---@return number
 local function progress(name, step, steps)
   if not steps then
-    local advice = "give it { steps = N }, or give its optimizer to a Solver, as an option or in state"
+    local advice =
+      "give it { steps = N }, or give its optimizer to a Solver, as an option or in state"
     errors.raise("schedule.%s needs a length; %s", name, advice)
   end
   return math.min(step / steps, 1)
