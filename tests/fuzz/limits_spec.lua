@@ -143,7 +143,7 @@ local CASES = {
   { "weights", "gigabytes", sparse "5G", "absurd" },
   { "txt", "one long word", ("a"):rep(LONG), "line 1" },
   { "txt", "one long line of words", ("a "):rep(LONG), "line 1" },
-  { "txt", "long lines of words", (("a "):rep(8000) .. "\n"):rep(100), "lists no images" },
+  { "txt", "long lines of words", (("b "):rep(8000) .. "\n"):rep(100), "lists no images" },
   { "txt", "long lines of quotes", ((' "'):rep(30000) .. "\n"):rep(3), "lists no images" },
   { "txt", "only carriage returns", ("\r"):rep(LONG // 10), "lists no images" },
   { "txt", "a label of billions", "a.png 4000000000", "not a class" },

@@ -36,7 +36,8 @@ end
 local function attempt(reader, contents)
   write(reader.file, reader.encode and reader.encode(contents) or contents)
   local ok, message = pcall(quietly, reader.read, reader.file)
-  if tostring(message):find "memory" or reader.file:find "%.mdb$" then collectgarbage() end
+  local holds_addresses = reader.has_threads or reader.file:find "%.mdb$"
+  if holds_addresses or tostring(message):find "memory" then collectgarbage() end
   return ok, message
 end
 

@@ -6,6 +6,7 @@
 --   is_net   a sound one may need more memory than there is
 --   is_slow  it trains, so it gets a fifth of the inputs
 --   is_calm  it passes over all damage, and may refuse nothing
+--   has_threads  they last until its garbage is collected
 --   seeds    returns sound contents, and writes the files that they need in the current folder
 --   encode   optional: makes the file of mutated contents, so that its lengths are right
 --   read     takes the file's name, and uses the file as a user would
@@ -291,6 +292,7 @@ for _, case in ipairs {
     name = case[1],
     file = "input.txt",
     blames = 'layer ""',
+    has_threads = case[2] == "ImageData",
     is_text = true,
     seeds = function()
       write("a.png", fixtures.plain_png(2, 2, 9))

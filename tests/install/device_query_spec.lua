@@ -19,7 +19,7 @@ describe("device_query", function()
     local result = run("", "device_query", "--cpu")
     assert.equal(0, result.status, result.err)
     assert.matches("^dnnlua +[%d.]+, Lua 5%.4\nlibraries +libpng 1%.%d+", result.out)
-    assert.matches("\ncache +cache\n +kernels: 2 MiB in 2 files\n$", result.out)
+    assert.matches("\ncache +cache\n +bytecode: [^\n]*\n +kernels: 2 MiB in 2 files\n$", result.out)
   end)
 
   it("says when the cache cannot be written", function()

@@ -7,10 +7,13 @@ describe("an error", function()
   local function caught(...) return select(2, pcall(...)) end
 
   it("is a string to the user, and a value to the library", function()
-    local problem = caught(files.write, "/no/such/file", "")
-    assert.matches("^cannot write /no/such/file: .* %(.*errors_spec.lua:%d+%)$", problem)
+    local problem = caught(files.write, "/proc/none/file", "")
+    assert.matches("^cannot write /proc/none/file: .* %(.*errors_spec.lua:%d+%)$", problem)
     local failure = errors.failure(problem)
-    assert.same({ "write", "/no/such/file", ENOENT }, { failure.kind, failure.path, failure.errno })
+    assert.same(
+      { "write", "/proc/none/file", ENOENT },
+      { failure.kind, failure.path, failure.errno }
+    )
     assert.equal(problem, failure.text .. failure.place)
   end)
 

@@ -93,17 +93,19 @@ end
 ---@param labels integer[]
 ---@return string?
 local function find_stranger(set, labels)
-  local is_complete = true
-  for _, label in ipairs(labels) do
-    is_complete = is_complete and label > 0
+  -- The first and the last entry are for what is no class, such as an empty row of boxes.
+  local is_strange, is_complete = { 0 }, true
+  for label, wanted in ipairs(labels) do
+    is_strange[label + 1], is_complete = wanted == 0 and 1 or 0, is_complete and wanted > 0
   end
   if is_complete then return nil end
+  table.insert(is_strange, 0)
   local own = set:labels()
   if set.targets == "boxes" then own = own:select(3, 1):abs() end
-  for label, wanted in ipairs(labels) do
-    if wanted == 0 and own:eq(label):max():item() > 0 then return set.classes[label] end
-  end
-  return nil
+  local places = (own:reshape(-1):to "i32" + 1):clamp(1, #is_strange)
+  local found = core.from_numbers("u8", { #is_strange }, is_strange):index_select(1, places)
+  if found:max():item() == 0 then return nil end
+  return set.classes[places[found:argmax():item()]:item() - 1]
 end
 
 ---Whether a set's labels can only mean places among `wanted`, since one side has no names.

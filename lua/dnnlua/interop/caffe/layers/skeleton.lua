@@ -5,6 +5,9 @@ local options = require "dnnlua.util.options"
 
 local skeleton = {}
 
+-- Longer names come from a damaged file, and get no code.
+local LONGEST_SUMMARY = 2000
+
 local COMPUTING = [[
 dnn.caffe.register($name, {
   build = function(layer)$note
@@ -68,6 +71,7 @@ function skeleton.raise(missing, name_of, problem)
     first.name,
     problem
   )
+  if #summary > LONGEST_SUMMARY then errors.raise("%s", summary) end -- which shortens it
   local facts = { summary = summary, code = code, place = errors.place() }
   errors.throw(options.merge(facts, { text = ("%s:\n\n%s\n"):format(summary, code) }))
 end
