@@ -27,9 +27,8 @@ static int record_objects(lua_State *L) {
         most = (int)dnn_max(most, read_objects(L, records, i, NULL, 0));
     const int64_t shape[] = {records->count, most, OBJECT_COLUMNS};
     dnn_object *rows = dnn_tensor_data(bind_push_tensor(L, bind_cpu(L), DNN_F32, 3, shape));
-    for (int64_t i = 0; i < records->count; i++, rows += most)
-        for (int row = read_objects(L, records, i, rows, most); row < most; row++)
-            rows[row] = (dnn_object){.label = -1};
+    for (int64_t i = 0; i < records->count * most; i++) rows[i] = (dnn_object){.label = -1};
+    for (int64_t i = 0; i < records->count; i++) read_objects(L, records, i, rows + i * most, most);
     return 1;
 }
 

@@ -7,8 +7,8 @@ local Pass = require "dnnlua.interop.caffe.job.phase"
 local Sandbox = require "tests.runner.sandbox"
 local evaluate = require "dnnlua.interop.caffe.ssd.evaluate"
 local files = require "dnnlua.util.files"
+local records = require "tests.data.records"
 local support = require "tests.caffe.support"
-local wire = require "dnnlua.util.protobuf.wire"
 
 local PRIORS = 5 * 4 * 6 + 2 * 2 * 4
 
@@ -175,13 +175,8 @@ describe("an SSD job", function()
     return pixels:to "u8", label, { left / 32, top / 32, (left + 12) / 32, (top + 12) / 32 }
   end
 
-  local function annotated_datum(pixels, label, corners)
-    local field, bbox = wire.field, ""
-    for i, corner in ipairs(corners) do
-      bbox = bbox .. ("<Bf"):pack(i << 3 | 5, corner)
-    end
-    local datum = field(1, 3) .. field(2, 32) .. field(3, 32) .. field(4, pixels:tobytes())
-    return field(1, datum) .. field(3, field(1, label) .. field(2, field(2, bbox)))
+  local function annotated_datum(pixels, ...)
+    return records.annotated(records.datum({ 3, 32, 32 }, pixels:tobytes(), 0), ...)
   end
 
   local function data_layer(blocks, source)

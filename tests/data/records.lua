@@ -2,6 +2,7 @@
 local core = require "dnnlua.core"
 local dnn = require "dnnlua"
 local lfs = require "lfs"
+local wire = require "dnnlua.util.protobuf.wire"
 
 local records = {}
 
@@ -66,5 +67,14 @@ function records.drain(set, settings)
 end
 
 function records.difference(a, b) return (a:to "f32" - b:to "f32"):abs():max():item() end
+
+-- SSD's AnnotatedDatum, with one box.
+function records.annotated(datum, label, corners)
+  local field, box = wire.field, {}
+  for i, corner in ipairs(corners) do
+    box[i] = ("<Bf"):pack(i << 3 | 5, corner)
+  end
+  return field(1, datum) .. field(3, field(1, label) .. field(2, field(2, table.concat(box))))
+end
 
 return records

@@ -74,6 +74,7 @@ local function datums()
     records.datum({ 3, 2, 2 }, ("abc"):rep(4), 1),
     records.datum({ 2, 1, 2 }, { 1, 2, 3, 4 }, 0),
     records.encoded(pictures()[1], 2),
+    records.annotated(records.datum({ 1, 1, 1 }, "a", 0), 1, { 0, 0, 1, 1 }),
   }
 end
 

@@ -110,7 +110,7 @@ FORMATS.imagenet = {
 ---@return table<string, string[]>
 local function collect(net, paths, format)
   local set, lines, names = preprocessing.files(net.preprocessing --[[@as table]], paths), {}, {}
-  local stream = set.source.stream
+  local stream = assert(set.source.stream)
   local facts = survey.facts(stream.records, stream.decoding, set:indices())
   for class = 1, net.class_count do
     names[class] = net.classes and net.classes[class] or tostring(class - 1)

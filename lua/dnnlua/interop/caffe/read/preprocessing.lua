@@ -22,6 +22,21 @@ local function stored_size(layer)
   return { table.unpack(lmdb.open(path, { raw_labels = true }).shape, 2) }
 end
 
+---@param channels integer
+---@param changes dnn.proto.Message a transform_param
+---@param geometry table the fields that say how an image is resized and cut, and any mean image
+---@return dnn.Preprocessing
+function reading.with_levels(channels, changes, geometry)
+  local values = changes.mean_value
+  return preprocessing.new(options.merge(geometry, {
+    channels = channels,
+    bgr = channels == 3,
+    antialias = false,
+    mean = values[2] and { table.unpack(values) } or values[1],
+    std = 1 / changes.scale,
+  }))
+end
+
 ---@param net dnn.caffe.Net
 ---@param mean_image? dnn.Tensor
 ---@param layer? dnn.proto.Message
@@ -34,21 +49,13 @@ local function combine(net, mean_image, layer, known_size)
   local size = mean_image and { table.unpack(mean_image.shape, 2) }
     or known_size
     or layer and stored_size(layer)
-  local steps, values = { { name = "center_crop", size = { height, width } } }, changes.mean_value
+  local steps = { { name = "center_crop", size = { height, width } } }
   if not size and layer and transform.crop(changes) then
     steps = preprocessing.centre({ height, width }, preprocessing.USUAL_CROP)
   elseif not size then
     size = { height, width }
   end
-  return preprocessing.new {
-    channels = channels,
-    bgr = channels == 3,
-    size = size,
-    steps = steps,
-    antialias = false,
-    mean = values[2] and { table.unpack(values) } or values[1] or mean_image,
-    std = 1 / changes.scale,
-  }
+  return reading.with_levels(channels, changes, { size = size, steps = steps, mean = mean_image })
 end
 
 ---@param net dnn.caffe.Net

@@ -13,6 +13,7 @@ local errors = require "dnnlua.util.errors"
 local images = require "dnnlua.interop.caffe.job.sources.images"
 local message = require "dnnlua.util.protobuf.message"
 local moves = require "dnnlua.interop.caffe.ssd.moves"
+local options = require "dnnlua.util.options"
 local order = require "dnnlua.interop.caffe.job.sources.order"
 local pixels = require "dnnlua.interop.caffe.job.sources.pixels"
 local rearrange = require "dnnlua.ops.rearrange"
@@ -108,9 +109,10 @@ local function steps_of(layer, changes, phase)
     table.insert(steps, distort.step(changes.distort_param))
   end
   local modes = changes.resize_param.interp_mode
-  steps.antialias = #modes == 1 and modes[1] == "AREA"
-  steps.fill = changes.resize_param.pad_mode == "CONSTANT" and distort.PADDING or "edge"
-  return steps
+  return options.merge(steps, {
+    antialias = #modes == 1 and modes[1] == "AREA",
+    fill = changes.resize_param.pad_mode == "CONSTANT" and distort.PADDING or "edge",
+  })
 end
 
 ---@type dnn.caffe.Opener

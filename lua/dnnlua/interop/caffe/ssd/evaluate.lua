@@ -201,6 +201,10 @@ function evaluate.tallies(graph)
   local makers, tallies = {}, {}
   for _, step in ipairs(graph.steps) do
     if step.layer.type == "DetectionEvaluate" and step.tops[1] then makers[step.tops[1]] = step end
+    local saving = step.layer.detection_output_param.save_output_param
+    if saving.output_directory ~= "" then
+      log.info("%s: save_output_param writes no files here", message.place(saving))
+    end
   end
   for i, output in ipairs(graph.outputs) do
     local step = makers[output.blob]

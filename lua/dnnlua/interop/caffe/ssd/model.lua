@@ -3,7 +3,7 @@ local detect = require "dnnlua.task.detect.detect"
 local message = require "dnnlua.util.protobuf.message"
 local moves = require "dnnlua.interop.caffe.ssd.moves"
 local paths = require "dnnlua.interop.caffe.read.paths"
-local preprocessing = require "dnnlua.data.transform.preprocessing"
+local reading = require "dnnlua.interop.caffe.read.preprocessing"
 local syntax = require "dnnlua.util.protobuf.syntax"
 
 local model = {}
@@ -48,7 +48,7 @@ end
 ---@return dnn.Preprocessing?
 local function preprocessing_of(net, layer)
   local changes, channels = layer.transform_param, net.input_shape[1]
-  local resize, values = moves.resize(changes), changes.mean_value
+  local resize = moves.resize(changes)
   if not resize or changes.mean_file then return nil end
   local size, steps = nil, { resize }
   if resize.name == "resize" then
@@ -57,16 +57,8 @@ local function preprocessing_of(net, layer)
   if changes.crop_size > 0 then
     table.insert(steps, { name = "center_crop", size = changes.crop_size })
   end
-  return preprocessing.new {
-    channels = channels,
-    bgr = channels == 3,
-    size = size,
-    steps = steps,
-    antialias = false,
-    fill = changes.resize_param.pad_value[1],
-    mean = values[2] and { table.unpack(values) } or values[1],
-    std = 1 / changes.scale,
-  }
+  local fill = changes.resize_param.pad_value[1]
+  return reading.with_levels(channels, changes, { size = size, steps = steps, fill = fill })
 end
 
 ---Does nothing unless the net ends in DetectionOutput, with the usual background of 0.

@@ -3,6 +3,7 @@
 local boxes = require "dnnlua.interop.caffe.ssd.boxes"
 local claims = require "dnnlua.task.detect.claims"
 local columns = require("dnnlua.data.transform.boxes").columns
+local create = require "dnnlua.ops.create"
 local errors = require "dnnlua.util.errors"
 local message = require "dnnlua.util.protobuf.message"
 local rearrange = require "dnnlua.ops.rearrange"
@@ -79,6 +80,13 @@ local function pair_off(overlaps)
   return paired
 end
 
+---@param box dnn.ssd.Corners
+---@return dnn.Tensor is_outside for each of the four, whether it lies beyond the image
+local function is_outside(box)
+  local corners = rearrange.cat(box, 3)
+  return corners:lt(0) + corners:gt(1)
+end
+
 ---@class dnn.ssd.Matches Each is [N, priors, 1].
 ---@field truth dnn.Tensor from 1; 0 for none
 ---@field overlap dnn.Tensor the greatest
@@ -95,13 +103,10 @@ local function match(param, candidates, truths, is_used)
   -- A small box fits many priors equally well but for rounding, so that must stay Caffe's. Fused
   -- with what follows, the overlaps would be computed in f64.
   state.value(overlaps):pin()
-  local all = rearrange.cat(candidates, 3)
-  local is_ignored = (all:lt(0) + all:gt(1)):max(3, KEEP)
-    * (param.ignore_cross_boundary_bbox and 1 or 0)
-  overlaps = (overlaps:gt(LEAST_OVERLAP) * is_used:transpose() * is_ignored:eq(0)):where(
-    overlaps,
-    0
-  )
+  local is_ignored = create.zeros({}, { device = overlaps.device })
+  if param.ignore_cross_boundary_bbox then is_ignored = is_outside(candidates):max(3, KEEP) end
+  local is_allowed = overlaps:gt(LEAST_OVERLAP) * is_used:transpose() * is_ignored:eq(0)
+  overlaps = is_allowed:where(overlaps, 0)
   local truth, best = pair_off(overlaps), overlaps:max(3, KEEP)
   if param.match_type == "PER_PREDICTION" then
     local is_close = truth:eq(0) * best:ge(math.max(param.overlap_threshold, LEAST_OVERLAP))
@@ -187,10 +192,7 @@ local function multibox_loss(layer, locations, scores, priors, labels)
   local targets =
     rearrange.cat(boxes.encode(param.code_type, priors, { columns(truth:slice(3, 4, 7)) }), 3)
   local misses = is_matched:where(locations - targets, 0)
-  if param.bp_inside then
-    local corners = rearrange.cat(candidates, 3)
-    misses = (corners:ge(0) * corners:le(1)):where(misses, 0)
-  end
+  if param.bp_inside then misses = is_outside(candidates):where(0, misses) end
   if param.encode_variance_in_target then
     -- Caffe leaves this factor out of the gradient.
     misses = misses + (misses / rearrange.cat(priors.variances, 3) - misses):detach()
