@@ -16,13 +16,20 @@ function samples.uniform(count, seed, low, high)
   return numbers
 end
 
+-- A trace follows each instruction of a test's loop, so the weights are made once and kept as bytes.
+local packed_weights = {}
+
 -- What weighs a result. Every format holds these exactly.
 function samples.weights(count, position)
-  local numbers = samples.uniform(count, 900 + position, -32, 64)
-  for i = 1, count do
-    numbers[i] = (numbers[i] // 1 + 0.5) / 64
+  local key = count .. " " .. position
+  if not packed_weights[key] then
+    local numbers = samples.uniform(count, 900 + position, -32, 64)
+    for i = 1, count do
+      numbers[i] = (numbers[i] // 1 + 0.5) / 64
+    end
+    packed_weights[key] = core.to_bytes(core.from_numbers("f32", { count }, numbers))
   end
-  return numbers
+  return core.to_numbers(core.from_bytes("f32", { count }, packed_weights[key]))
 end
 
 local function draw(input, seed, format)
