@@ -16,7 +16,7 @@ function samples.uniform(count, seed, low, high)
   return numbers
 end
 
--- A trace follows each instruction of a test's loop, so the weights are made once and kept as bytes.
+-- A trace follows each instruction of a test's loop, so the weights are made only once.
 local packed_weights = {}
 
 -- What weighs a result. Every format holds these exactly.

@@ -6,10 +6,15 @@ local numbers_of = require("dnnlua.tensor.host").numbers
 local expect = {}
 
 local function flatten(item, numbers)
-  if dnn.is_tensor(item) then item = numbers_of(item) end
-  if type(item) == "number" then table.insert(numbers, item) end
-  for _, part in ipairs(type(item) == "table" and item or {}) do
-    flatten(part, numbers)
+  if type(item) == "number" then
+    numbers[#numbers + 1] = item
+  elseif dnn.is_tensor(item) then
+    local own = numbers_of(item)
+    table.move(own, 1, #own, #numbers + 1, numbers)
+  elseif type(item) == "table" then
+    for _, part in ipairs(item) do
+      flatten(part, numbers)
+    end
   end
   return numbers
 end

@@ -47,8 +47,10 @@ allow { (ipairs {}), (utf8.codes ""), (utf8.codes("", true)) }
 allow(getmetatable "")
 allow(getmetatable(io.stdout))
 allow(getmetatable(io.stdout).__index)
+-- A C function that builds a long string closes a box of Lua's, whose class is made at first need.
+local _ = (" "):rep(1 << 14)
 for name, class in pairs(debug.getregistry()) do
-  if type(name) == "string" and name:find "^dnn%." then allow(class) end
+  if name == "_UBOX*" or type(name) == "string" and name:find "^dnn%." then allow(class) end
 end
 
 ---These would take a number argument for the tensor that stands for it.
