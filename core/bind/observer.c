@@ -122,11 +122,12 @@ static void push_variable(lua_State *L) {
 // Compares the two items on top of the stack. Lua's == takes 1 for 1.0 and 0.0 for -0.0, and a NaN
 // for nothing.
 static bool are_same(lua_State *L) {
-    if (lua_type(L, -1) != LUA_TNUMBER || lua_type(L, -2) != LUA_TNUMBER)
-        return lua_rawequal(L, -1, -2);
-    if (lua_isinteger(L, -1) != lua_isinteger(L, -2)) return false;
+    bool is_equal = lua_rawequal(L, -1, -2);
+    if (lua_type(L, -1) != LUA_TNUMBER) return is_equal;
+    if (lua_isinteger(L, -1)) return is_equal && lua_isinteger(L, -2);
+    if (lua_type(L, -2) != LUA_TNUMBER || lua_isinteger(L, -2)) return false;
     double a = lua_tonumber(L, -1), b = lua_tonumber(L, -2);
-    return (isnan(a) && isnan(b)) || (lua_rawequal(L, -1, -2) && !signbit(a) == !signbit(b));
+    return is_equal ? !signbit(a) == !signbit(b) : isnan(a) && isnan(b);
 }
 
 static int first_change(lua_State *L) {

@@ -18,16 +18,17 @@ static dnn_tensor *host_tensor(lua_State *L, int index) {
 
 // Lua sees a tensor as a few hundred bytes, and would let dead ones fill the device. So a
 // collection runs whenever the device's memory has grown by half since the last one. It is put off
-// while a good part of the pool's blocks wait to be used again, as in the first half of each eager
-// step, since it would then cost time and save nothing.
-static void relieve_pressure(lua_State *L, dnn_device *device) {
+// while the pool has a block for the new tensor, or a good part of its blocks wait to be used
+// again, as in most of each eager step, since it would then cost time and save nothing.
+static void relieve_pressure(lua_State *L, dnn_device *device, size_t bytes) {
     const size_t allowance = (size_t)256 << 20;
     const dnn_pool *pool = &device->pool;
     lua_rawgetp(L, LUA_REGISTRYINDEX, pool);
     size_t settled = (size_t)lua_tointeger(L, -1);
     lua_pop(L, 1);
     bool has_grown = pool->used > settled + settled / 2 + allowance;
-    if (has_grown && pool->cached < pool->used / 2) lua_gc(L, LUA_GCCOLLECT);
+    bool is_short = pool->cached < pool->used / 2 && !dnn_pool_has(pool, bytes);
+    if (has_grown && is_short) lua_gc(L, LUA_GCCOLLECT);
     else if (pool->used >= settled) return;
     lua_pushinteger(L, (lua_Integer)pool->used);
     lua_rawsetp(L, LUA_REGISTRYINDEX, pool);
@@ -35,7 +36,9 @@ static void relieve_pressure(lua_State *L, dnn_device *device) {
 
 dnn_tensor *bind_push_tensor(lua_State *L, dnn_device *device, dnn_dtype dtype, int rank,
                              const int64_t *shape) {
-    relieve_pressure(L, device);
+    uint64_t count = 1; // a shape that overflows this is refused below
+    for (int i = 0; i < rank; i++) count *= (uint64_t)shape[i];
+    relieve_pressure(L, device, (size_t)dnn_dtype_bytes(dtype, (int64_t)(count % (1ull << 48))));
     dnn_tensor *tensor = bind_new(L, TENSOR, sizeof *tensor);
     tensor->dtype = dtype;
     tensor->rank = rank;

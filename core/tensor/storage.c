@@ -23,6 +23,11 @@ static int size_class(size_t *bytes) {
     return index;
 }
 
+bool dnn_pool_has(const dnn_pool *pool, size_t bytes) {
+    int index = size_class(&bytes);
+    return index >= 0 && pool->waiting[index];
+}
+
 void dnn_pool_trim(dnn_device *device) {
     dnn_pool *pool = &device->pool;
     for (int i = 0; i < DNN_SIZE_CLASSES; i++) {

@@ -34,5 +34,8 @@ dnn_status dnn_storage_reserve(dnn_storage *storage, size_t bytes);
 // Makes room for `bytes` in the scratch memory that all of a device's kernels share.
 dnn_status dnn_reserve_workspace(dnn_device *device, size_t bytes);
 
+// Whether a cached block would serve for `bytes`.
+bool dnn_pool_has(const dnn_pool *pool, size_t bytes);
+
 // Gives the cached blocks back to the system.
 void dnn_pool_trim(dnn_device *device);

@@ -92,10 +92,9 @@ class Net(nn.Module):
 
 
 @torch.compile(dynamic=False)
-def augmented(images: Tensor, chosen: Tensor, is_flipped: Tensor) -> Tensor:
+def augmented(images: Tensor, chosen: Tensor, is_flipped: Tensor, mirrored: Tensor) -> Tensor:
     def shifted(lines: Tensor) -> Tensor:
-        moved = lines + torch.randint(-SHIFT, SHIFT + 1, (len(chosen), 1), device=lines.device)
-        return SIDE - 1 - (SIDE - 1 - moved.abs()).abs()
+        return mirrored[lines + torch.randint(2 * SHIFT + 1, (len(chosen), 1), device=lines.device)]
 
     places = torch.arange(SIDE, device=images.device)
     rows = shifted(places)
@@ -126,12 +125,14 @@ def fit(net: Net, train: Dataset, epochs: int, batch: int) -> None:
     velocities, muon_rate = [torch.zeros_like(w) for w in filters], torch.zeros((), device=device)
     images = train.images.half() if device.type == "cuda" else train.images
     starts_flipped = torch.rand(count, 1, device=device) < 0.5
+    lines = torch.arange(-SHIFT, SIDE + SHIFT, device=device)
+    mirrored = SIDE - 1 - (SIDE - 1 - lines.abs()).abs()
     for epoch in range(epochs):
         net.whiten.bias.requires_grad = epoch < WHITENING_EPOCHS
         started, is_flipped = time.perf_counter(), starts_flipped ^ (epoch % 2 == 1)
         order = torch.randperm(count, device=device)[: batches * batch]
         for step, chosen in enumerate(order.split(batch), epoch * batches):
-            logits = net(augmented(images, chosen.clone(), is_flipped))
+            logits = net(augmented(images, chosen.clone(), is_flipped, mirrored))
             loss = F.cross_entropy(
                 logits, train.labels[chosen], label_smoothing=0.2, reduction="sum"
             )

@@ -37,7 +37,7 @@ end
 ---@return table values
 ---@return dnn.Device
 local function unwrap(name, arguments)
-  local values, device = table.move(arguments, 1, arguments.n, 1, {}), nil
+  local values, device = { table.unpack(arguments, 1, arguments.n) }, nil
   for i = 1, arguments.n do
     if state.is_tensor(arguments[i]) then
       local own = state.of(arguments[i]).device

@@ -30,13 +30,24 @@ autograd.enabled = true
 local last_id = 0
 
 ---@param own dnn.TensorState
----@param node table
+---@param parents? table<integer, dnn.Node> none for a leaf
+---@param arguments? integer
+---@param backward? dnn.Backward
+---@param call? dnn.OpCall
 ---@return dnn.Node
-local function attach(own, node)
+local function attach(own, parents, arguments, backward, call)
   last_id = last_id + 1
-  node.id, node.shape, node.dtype = last_id, own.shape, own.dtype
-  own.node, node.site = node, not node.parameter and Value.current_site or nil
-  return node
+  own.node = {
+    id = last_id,
+    shape = own.shape,
+    dtype = own.dtype,
+    site = not own.is_parameter and Value.current_site or nil,
+    parents = parents,
+    arguments = arguments,
+    backward = backward,
+    call = call,
+  }
+  return own.node
 end
 
 ---The node through which a gradient reaches a tensor, if one should.
@@ -51,7 +62,8 @@ function autograd.node(tensor)
     return own.node and (is_current or own.node.is_input) and own.node or nil
   end
   if not state.settings(own).requires_grad then return nil end
-  return own.node or attach(own, { parameter = own })
+  if not own.node then attach(own).parameter = own end
+  return own.node
 end
 
 ---Makes a tensor that is not a parameter one that `dnn.grad` can ask about, or stops that.
@@ -66,7 +78,7 @@ function autograd.mark(own, is_wanted)
   if not is_wanted then
     own.node = nil
   elseif not (own.node and own.node.is_input) then
-    attach(own, { is_input = true })
+    attach(own).is_input = true
   end
 end
 
@@ -80,7 +92,7 @@ end
 function autograd.link(result, parents, arguments, backward, call)
   if not next(parents) then return false end
   local own = state.of(result)
-  attach(own, { parents = parents, arguments = arguments, backward = backward, call = call })
+  attach(own, parents, arguments, backward, call)
   own.traced_by = trace.active
   return true
 end
