@@ -93,6 +93,7 @@ static int file_write(lua_State *L) {
     int64_t count = count_of(&item);
     bool fits = count >= 0 && count <= (int64_t)bytes &&
                 dnn_dtype_bytes(DTYPES[item.kind], count) == (int64_t)bytes;
+    if (item.kind <= DNN_HDF5_TEXT) fits &= item.kind == DNN_HDF5_TEXT && item.rank == 1;
     luaL_argcheck(L, fits, 5, "do not match the shape");
     lua_pushboolean(L, true);
     return file->library->write(file->id, name, &item, elements) == DNN_OK ? 1 : bind_failure(L);

@@ -145,12 +145,35 @@ describe("an ImageData layer", function()
     expect.holds({ 1, 20 }, open(listed("ImageData", "a.pgm 0\n"))():flatten())
   end)
 
+  it("takes batches whose images are alike among themselves", function()
+    grey("a.png", "\1")
+    grey("b.png", "\2\3")
+    local next_batch =
+      open(listed("ImageData", "a.png 0\na.png 0\nb.png 1\nb.png 1\n", "batch_size: 2"))
+    assert.same({ { 2, 1, 1, 1 }, { 2, 1, 1, 2 } }, { next_batch().shape, next_batch().shape })
+  end)
+
   it("reads a JPEG that is cut off, with one warning", function()
     dnn.image.save(box.path "a.jpg", records.picture(64, 64))
     box:write("a.jpg", box:read("a.jpg"):sub(1, -200))
     local next_batch = open(listed("ImageData", "a.jpg 0\n", "batch_size: 2"))
     local log = support.logged(function() return next_batch(), next_batch() end)
     assert.equal(1, select(2, log:gsub("a.jpg is a damaged JPEG", "")))
+  end)
+end)
+
+it("a bad label in a database of masks is named by its record", function()
+  support.write_lmdb(box.path "db", { { { 2, 1, 1 }, "\0\0", 0 }, { { 2, 1, 1 }, "\0\0", 0 } })
+  support.write_lmdb(box.path "masks", { { { 1, 1, 1 }, "\1", 0 }, { { 1, 1, 1 }, "\9", 0 } })
+  local _, pass = open(
+    "type: 'Data' data_param { source: '@/db' batch_size: 2 }",
+    [[
+    layer { type: 'Data' top: 'mask' data_param { source: '@/masks' batch_size: 2 } }
+    layer { type: 'SoftmaxWithLoss' bottom: 'x' bottom: 'mask' }]]
+  )
+  expect.fails('masks, record "00001": label 9, but there are 2 classes', function()
+    pass:forward()
+    pass:read()
   end)
 end)
 

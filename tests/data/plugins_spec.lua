@@ -35,6 +35,21 @@ describe("an HDF5 file", function()
     expect.fails("cut.h5: truncated file", dnn.data.open, box.folder .. "/cut.h5")
   end)
 
+  it("refuses arguments that would reach past its memory, and any use once it is closed", function()
+    if hdf5.obstacle() then return pending "no HDF5" end
+    local file = assert(core.open_hdf5())
+    for _, shape in ipairs { { 2 }, { -1 }, { 1 << 62, 4 }, { (1 << 62) + 1 } } do
+      expect.fails("do not match the shape", file.write, file, "a", "floats", shape, "abcd")
+    end
+    expect.fails("do not match the shape", file.write, file, "a", "text", { 2, 2 }, "abcd")
+    assert(file:write("a", "floats", { 1 }, "abcd") and file:write("b", "text", { 4 }, "abcd"))
+    expect.fails("no such elements", file.read, file, "a", "text")
+    expect.fails("no such elements", file.read, file, "b", "floats")
+    assert.is_nil((file:write("a", "floats", { 1 }, "abcd")))
+    getmetatable(file).__close(file)
+    expect.fails("the file is closed", file.names, file)
+  end)
+
   it("becomes an LMDB with the same planes, from a list of such files", function()
     if hdf5.obstacle() then return pending "no HDF5" end
     local inputs = dnn.rand(3, 3, 2, 4)

@@ -13,6 +13,10 @@ local EXEMPT = [[cache_folder clock cuda_versions list_gpus placeholder thread_c
   versions editor dnn.core.Editor.read dnn.core.Editor.remember
   spawn child_status send_signal sleep start_ranks gather invite join]]
 
+-- The plug-ins' libraries are optional, and do not survive a failed allocation.
+-- tests/data/plugins_spec.lua gives them wrong arguments.
+local PLUG_INS = { "^leveldb_records$", "^open_hdf5$", "^dnn%.Hdf5File%." }
+
 -- These lend memory and set hooks on trust, so they are not called with bad arguments. What they
 -- were given is kept, since the programs that are recorded refer to it.
 local TRUSTING, lent = { stand_in = true, run_on = true, observe = true }, {}
@@ -89,6 +93,9 @@ local function record(all)
   for _, binding in ipairs(all) do
     binding.owner[binding.key] = binding.fn
     local is_exempt = CLOSERS[binding.key] or EXEMPT:find(binding.name .. "%f[%s%z]")
+    for _, pattern in ipairs(PLUG_INS) do
+      is_exempt = is_exempt or binding.name:find(pattern)
+    end
     assert(binding.is_used or is_exempt, "tests/fuzz/workload.lua must call " .. binding.name)
   end
   return latest

@@ -73,6 +73,7 @@ local function use_files()
   core.sync_file(io.tmpfile())
   core.lock_file(io.tmpfile())
   core.file_records("x.gz\0"):name(1)
+  core.file_records("x.gz\0"):next_damaged()
 end
 
 local function use_attached_sweeps(cpu)

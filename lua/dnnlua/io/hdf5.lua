@@ -2,7 +2,6 @@
 local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
-local state = require "dnnlua.tensor.state"
 
 local hdf5 = {}
 
@@ -123,7 +122,7 @@ end
 function hdf5.write(path, fill)
   local file <close> = check(path, core.open_hdf5())
   fill(function(name, value)
-    if state.is_tensor(value) then
+    if type(value) ~= "string" then
       check(path, file:write(name, KINDS[value.dtype], value.shape, value:tobytes()))
     else
       check(path, file:write(name, "text", { #value + 1 }, value .. "\0"))

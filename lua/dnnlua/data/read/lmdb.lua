@@ -81,7 +81,7 @@ local function leveldb_records(path)
     records, why = core.leveldb_records(path)
   end
   open_records[key] = records or errors.raise("%s: %s", path, why)
-  return records
+  return open_records[key]
 end
 
 ---@param path string

@@ -13,6 +13,7 @@ local transform = {}
 local given = message.given
 
 local MOVED_FIELDS = { "scale", "mirror", "crop_size", "mean_file", "crop_height", "crop_width" }
+local IDLE_ELSEWHERE = { distort_param = true, expand_param = true, emit_constraint = true }
 local RANGES = { "img_rand_resize", "rand_resize_ratio", "vertical_stretch", "horizontal_stretch" }
 
 local BLOCKS = {
@@ -42,7 +43,10 @@ function transform.of(layer)
     if given(source, name) ~= nil then message.adopt(param, source, name) end
   end
   for name in pairs(ssd_fields.TRANSFORM) do
-    if given(param, name) and layer.type ~= "AnnotatedData" then
+    if given(param, name) and layer.type ~= "AnnotatedData" and IDLE_ELSEWHERE[name] then
+      log.warn("%s: as in SSD's fork, only AnnotatedData uses %s", message.place(param, name), name)
+      param[name] = nil
+    elseif given(param, name) and layer.type ~= "AnnotatedData" then
       message.reject(param, name, "%s is for AnnotatedData; delete it", name)
     end
   end

@@ -15,7 +15,7 @@ local PLAIN = { size = 1, stride = 1, pad = 0, dilation = 1 }
 ---@param groups integer
 ---@return table
 local function settings_of(axes, groups)
-  local settings = { groups = groups }
+  local settings = { groups = groups } ---@type table<string, any>
   for _, key in ipairs { "stride", "pad", "dilation" } do
     settings[key] = { axes[1][key], axes[2][key] }
   end

@@ -83,23 +83,23 @@ types.InfogainLoss = {
   build = function(layer, shape, _, given)
     local own, param = layer.infogain_loss_param, layer.loss_param
     local dim = geometry.dim(own, shape)
-    local classes, path = shape[dim], not given and paths.find(own, "source")
-    local stored = path and blobs.decode(blobs.read_file(path), path)
-    if shapes.count(given or stored.shape) ~= classes * classes then
+    local classes, numbers = shape[dim], {} -- a tensor would be tied to one device
+    if not given then
+      local path = paths.find(own, "source")
+      numbers = blobs.decode(blobs.read_file(path), path):flatten():totable() --[[@as number[] ]]
+    end
+    if (given and shapes.count(given) or #numbers) ~= classes * classes then
       errors.raise("its matrix must be %dx%d, as there are so many classes", classes, classes)
     end
-    local numbers = stored and stored:flatten():totable() -- a tensor would be tied to one device
     return function(x, label, matrix)
       local scores, labels = by_class(x:to "f32", label, dim)
       local rows = scoring.checked(layer, labels, classes, param.ignore_label):flatten() + 1
-      matrix = (matrix or create.tensor(numbers, { device = x.device }))
-        :detach()
-        :to("f32")
-        :reshape(classes, classes)
+      matrix = matrix or create.tensor(numbers, { device = x.device })
+      matrix = matrix:detach():to("f32"):reshape(classes, classes)
       local gains = matrix:index_select(1, rows, { checked = false }):reshape(#scores, -1, classes)
       gains = gains:transpose(2, 3):reshape(scores.shape) * counted(labels, param.ignore_label)
       local logs = scores:log_softmax(2)
-      local sum = -(gains * with_gradient(logs:maximum(math.log(1e-20)), logs)):sum()
+      local sum = with_gradient(logs:maximum(math.log(1e-20)), logs):mul(gains):sum():neg()
       return normalized(sum, labels, param, "VALID"), layer.top[2] and x:softmax(dim):detach()
     end
   end,

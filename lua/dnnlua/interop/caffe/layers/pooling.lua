@@ -18,7 +18,7 @@ local types = {}
 local METHODS = { "MAX", "AVE", "STOCHASTIC" }
 
 ---@param method "MAX"|"AVE"
----@return fun(x: dnn.Tensor): dnn.Tensor
+---@return fun(x: dnn.Tensor): dnn.Tensor ...
 local function global_pool(method)
   return function(x) return ops[method == "MAX" and "global_max_pool" or "global_avg_pool"](x) end
 end
@@ -93,11 +93,12 @@ local StochasticPool = nn.define("StochasticPool", {
   forward = function(self, x)
     local size = options.pair(self.size or { x:size(3), x:size(4) })
     local pooled = ops.avg_pool2d(x:detach(), size, self.settings).shape
-    local values, sums = taps(x:to "f32", size, self.settings, pooled, 0), { [0] = 0 }
+    local values, y =
+      taps(x:to "f32", size, self.settings, pooled, 0), create.zeros({}, { device = x.device })
+    local sums = { [0] = y }
     for i, value in ipairs(values) do
       sums[i] = value + sums[i - 1]
     end
-    local y = 0
     if self.training then
       local threshold = create.rand(pooled, { device = x.device }) * sums[#values]:detach()
       for i = #values, 1, -1 do
@@ -160,7 +161,6 @@ types.Pooling = {
     if size and #shape == 4 then warn_of_empty_window(layer, shape, size, settings) end
     param.plane = { shape[3], shape[4] } -- for an Upsample that reads the mask
     if param.pool == "STOCHASTIC" then return StochasticPool(size, settings) end
-    if not (size or layer.top[2]) then return global_pool(param.pool) end
     return function(x)
       local window = size or { x:size(3), x:size(4) }
       local y = pool(x, param.pool, window, settings)

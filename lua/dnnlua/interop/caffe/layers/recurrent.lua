@@ -28,7 +28,7 @@ local FIELDS = {
 ---@class dnn.caffe.Cell
 ---@field gates integer
 ---@field states string[] the module's fields that carry them over
----@field step fun(gates: dnn.Tensor, goes_on: dnn.Tensor, cell?: dnn.Tensor): dnn.Tensor ...
+---@field step function from the gates, the flags and the last cell, gives the new states
 
 ---@type table<string, dnn.caffe.Cell>
 local CELLS = {

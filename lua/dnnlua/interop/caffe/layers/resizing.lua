@@ -19,8 +19,8 @@ local types = {}
 ---@return integer
 local function interpolated_size(param, size, wanted)
   if not (param.shrink_factor or param.zoom_factor) then
-    return wanted
-      or message.reject(param, nil, "give a zoom_factor, a shrink_factor, or height and width")
+    if wanted then return wanted end
+    message.reject(param, nil, "give a zoom_factor, a shrink_factor, or height and width")
   end
   return (size - 1) // (param.shrink_factor or 1) * (param.zoom_factor or 1) + 1
 end

@@ -107,38 +107,42 @@ local function wants_shuffle(layer, set, phase)
   return shuffles
 end
 
----Caffe reshapes its net for each image of a batch of one, unless they are made to be alike.
+---Caffe reshapes its net for each batch, unless the images are made to be alike. The loader cannot.
+---@param stream dnn.Stream
 ---@param changes dnn.proto.Message
----@param how dnn.Decoding
 ---@param size integer
 ---@return boolean
-local function may_vary(changes, how, size)
-  return size == 1 and how.height == 0 and not transform.crop(changes) and not changes.mean_file
+local function may_vary(stream, changes, size)
+  if stream.decoding.height > 0 or transform.crop(changes) or changes.mean_file then
+    return false
+  end
+  return size == 1 or pixels.vary(stream.records, stream.decoding)
 end
 
----Gives a source batches of one image at that image's own size, which the loader cannot.
+---Has a source make each batch on the host, at the size of its own images.
 ---@param source dnn.caffe.Source
 ---@param stream dnn.Stream
 ---@param changes dnn.proto.Message
 ---@param picks_after fun(batches: integer): fun(): dnn.caffe.Pick[]
 ---@return dnn.caffe.Source source
-local function one_by_one(source, stream, changes, picks_after)
-  local mean = pixels.mean(transform.mean(changes, stream.shape))
-  source.varies = pixels.vary(stream.records, stream.decoding)
+local function at_own_sizes(source, stream, changes, picks_after)
+  local records, mean = stream.records, pixels.mean(transform.mean(changes, stream.shape))
+  local function batch(picks)
+    local indices = order.indices(picks)
+    local samples = pixels.read(records, stream.decoding, indices)
+    for i, image in ipairs(samples) do
+      if changes.mirror and picks[i].draw(2) == 1 then image = image:flip(2) end
+      samples[i] = (image:to "f32" - mean) * changes.scale
+    end
+    pixels.expect_one_size(samples, records, picks, stream.size_advice)
+    local tops = { pixels.batch(samples), stream:labels_of(indices):to(devices.default()) }
+    return tops, function(place) return (records:name(picks[place].index)) end
+  end
+  source.varies, source.prepare = pixels.vary(records, stream.decoding), table.unpack
   function source.start(batches)
     local next_picks = picks_after(batches)
-    return function()
-      local picks = next_picks()
-      local indices = order.indices(picks)
-      local image = pixels.read(stream.records, stream.decoding, indices)[1]
-      if changes.mirror and picks[1].draw(2) == 1 then image = image:flip(2) end
-      local x = pixels.batch { (image:to "f32" - mean) * changes.scale }
-      return { x, stream:labels_of(indices):to(devices.default()) }, function()
-        return (stream.records:name(picks[1].index))
-      end
-    end
+    return function() return batch(next_picks()) end
   end
-  source.prepare = table.unpack
   return source
 end
 
@@ -161,13 +165,13 @@ function images.open(layer, phase, settings)
   set:augment(transform.steps(changes, phase)):normalize(levels)
   local shapes = { { wanted.size, table.unpack(set.shape) }, layer.top[2] and { wanted.size } }
   local source = { shapes = shapes, records = #set, classes = classes }
-  if may_vary(changes, stream.decoding, wanted.size) then
-    local function picks_after(batches) return order.picks(#set, wanted, phase, batches) end
-    return one_by_one(source, stream, changes, picks_after)
-  end
   stream.size_advice = layer.type == "Data" and "give a crop_size, or a batch_size of 1"
     or "give new_height and new_width"
   if changes.mean_file then stream.size_advice = "with a mean_file, all must have its size" end
+  if may_vary(stream, changes, wanted.size) then
+    local function picks_after(batches) return order.picks(#set, wanted, phase, batches) end
+    return at_own_sizes(source, stream, changes, picks_after)
+  end
   function source.start(batches, labels)
     stream.class_count, stream.ignore = not part.labels and labels.classes or nil, labels.ignore
     local next_raw = order.feed(set, wanted, phase, batches)

@@ -1,5 +1,6 @@
 -- The forks' layers that read an image and a label for each of its pixels: DeepLab's ImageSegData,
 -- HED's ImageLabelmapData and SegNet's DenseImageData.
+local core = require "dnnlua.core"
 local create = require "dnnlua.ops.create"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
@@ -22,7 +23,7 @@ local label_maps = {}
 ---@field maps? dnn.core.Records
 ---@field labels? integer[] without maps, the label of all the pixels of each image
 ---@field channels integer
----@field mean dnn.Tensor|number
+---@field mean dnn.Tensor
 ---@field crop? integer[]
 local Pairs = {}
 Pairs.__index = Pairs
@@ -120,11 +121,8 @@ function Pairs:batch(picks)
     local height, width = table.unpack(read[i].shape)
     read[i], maps[i] = self:sample(read[i], maps[i], pick)
     sizes[i] = { { { math.min(height, read[i]:size(1)), math.min(width, read[i]:size(2)) } } }
-    if read[i]:size(1) ~= read[1]:size(1) or read[i]:size(2) ~= read[1]:size(2) then
-      local problem = "%s differs in size from %s; give a crop, or new_height and new_width"
-      errors.raise(problem, self.images:name(pick.index), (self.images:name(picks[1].index)))
-    end
   end
+  pixels.expect_one_size(read, self.images, picks, "give a crop, or new_height and new_width")
   local tops = { pixels.batch(read), pixels.batch(maps) }
   tops[3] = self.layer.top[3] and create.tensor(sizes, { device = devices.default() })
   return tops
@@ -144,8 +142,7 @@ function label_maps.open(layer, phase, settings)
   self:read_list()
   self.channels, self.crop = param.is_color and 3 or 1, transform.crop(changes)
   local how = pixels.decoding(self.channels, images.new_size(param))
-  local height, width =
-    table.unpack(pixels.read(self.images, how, order.indices { { index = 1 } })[1].shape)
+  local height, width = table.unpack(pixels.read(self.images, how, core.permutation(1))[1].shape)
   self.mean = pixels.mean(transform.mean(changes, { self.channels, height, width }))
   height, width = table.unpack(self.crop or { height, width })
   local wanted = order.of(param, settings)

@@ -68,7 +68,7 @@ function order.picks(count, wanted, phase, batches, arrange)
   end
 end
 
----@param picks dnn.caffe.Pick[]
+---@param picks { index: integer }[]
 ---@return dnn.Tensor indices i32 on the CPU
 function order.indices(picks)
   local indices = {}

@@ -3,9 +3,12 @@ local core = require "dnnlua.core"
 local create = require "dnnlua.ops.create"
 local decoding = require "dnnlua.data.source.decoding"
 local devices = require "dnnlua.device"
+local errors = require "dnnlua.util.errors"
 local log = require "dnnlua.interop.caffe.log"
 local options = require "dnnlua.util.options"
 local rearrange = require "dnnlua.ops.rearrange"
+local shapes = require "dnnlua.graph.shape"
+local state = require "dnnlua.tensor.state"
 local survey = require "dnnlua.data.source.survey"
 
 local pixels = {}
@@ -93,12 +96,27 @@ function pixels.crop(image, top, left, size)
   return image:slice(1, top + 1, top + size[1]):slice(2, left + 1, left + size[2])
 end
 
----@param mean dnn.Levels as `transform.mean` gives it
----@return dnn.Tensor|number mean to subtract from an image
+---@param mean any as `transform.mean` gives it
+---@return dnn.Tensor mean to subtract from an image
 function pixels.mean(mean)
-  if type(mean) == "number" then return mean end
-  if getmetatable(mean) then return mean:permute(2, 3, 1) end
+  if state.is_tensor(mean) then return mean:permute(2, 3, 1) end
   return create.tensor(mean, ON_CPU)
+end
+
+---@param images dnn.Tensor[]
+---@param records dnn.core.Records
+---@param picks dnn.caffe.Pick[] that gave them
+---@param advice? string
+function pixels.expect_one_size(images, records, picks, advice)
+  local function describe(i)
+    return (records:name(picks[i].index)), images[i]:size(2), images[i]:size(1)
+  end
+  for i, image in ipairs(images) do
+    if not shapes.equal(image.shape, images[1].shape) then
+      local first = ("%s is %dx%d"):format(describe(1))
+      errors.raise("%s, but %s; %s", ("%s: it is %dx%d"):format(describe(i)), first, advice)
+    end
+  end
 end
 
 ---@param images dnn.Tensor[] of one shape
