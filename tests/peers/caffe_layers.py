@@ -129,6 +129,10 @@ STOCK = {
     "mask": mask("kernel_size: 2 stride: 2"),
     "mask of overlaps": mask("kernel_size: 3 stride: 2 pad: 1"),
     "global mask": mask("global_pooling: true"),
+    "kernels that overhang": conv("x", "c", "num_output: 3 kernel_size: [9, 4] stride: [3, 2]")
+    + layer("Pooling", "c", "p", "pooling_param { kernel_size: 2 stride: 2 }")
+    + layer("Pooling", "p", "y", "pooling_param { pool: AVE kernel_size: 3 stride: 3 }")
+    + ending("y"),
     "1-D convolution": conv("line", "y", "num_output: 3 kernel_size: 3 stride: 2") + ending("y"),
     "convolution on axis 2": conv("x", "y", "num_output: 3 kernel_size: 3 axis: 2") + ending("y"),
     "3-D convolution": conv("volume", "y", ODD + " dilation: [2, 1, 1]") + ending("y"),

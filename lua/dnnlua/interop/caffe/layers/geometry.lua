@@ -58,6 +58,20 @@ local AXIS = {
   { "dilation", "dilation", 1 },
 }
 
+---Caffe's division rounds towards 0, so it still makes one place for a kernel that overhangs its
+---image by less than a stride. This adds the zeros that the kernel sees there.
+---@param x dnn.Tensor
+---@param axes dnn.caffe.Axis[] of its last dimensions
+---@return dnn.Tensor
+function geometry.pad_overhang(x, axes)
+  for i, axis in ipairs(axes) do
+    local dim = x:dim() - #axes + i
+    local overhang = (axis.size - 1) * axis.dilation + 1 - x:size(dim) - 2 * axis.pad
+    if overhang > 0 and overhang < axis.stride then x = x:pad(dim, 0, overhang) end
+  end
+  return x
+end
+
 ---A window along any number of axes.
 ---@param param dnn.proto.Message
 ---@param count integer

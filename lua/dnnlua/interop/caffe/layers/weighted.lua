@@ -63,15 +63,16 @@ local function new_blob(shape, param, filler, default)
 end
 
 ---A convolution with several bottoms treats each alike.
----@param conv dnn.Module
----@param ... dnn.Tensor
----@return dnn.Tensor ...
-local function apply_to_each(conv, ...)
-  local tops = {}
-  for i, x in ipairs { ... } do
-    tops[i] = conv(x)
+---@param axes dnn.caffe.Axis[] along which its kernel may overhang
+---@return fun(conv: dnn.Module, ...: dnn.Tensor): dnn.Tensor ...
+local function applier(axes)
+  return function(conv, ...)
+    local tops = {}
+    for i, x in ipairs { ... } do
+      tops[i] = conv(geometry.pad_overhang(x, axes))
+    end
+    return table.unpack(tops)
   end
-  return table.unpack(tops)
 end
 
 ---@param make function
@@ -82,14 +83,17 @@ local function convolution(make, is_depthwise)
     local param = layer.convolution_param
     local dim = geometry.dim(param, shape)
     local groups = is_depthwise and shape[dim] or param.group
-    if #shape ~= 4 or dim ~= 2 then
-      return filled(ConvNd(param, shape, groups, make == nn.ConvTranspose2d), param), apply_to_each
+    local is_transposed = make == nn.ConvTranspose2d
+    local conv
+    if #shape == 4 and dim == 2 then
+      local size = geometry.pair(param, "kernel_size", "kernel")
+      local settings =
+        options.merge(geometry.steps(param), { groups = groups, bias = param.bias_term })
+      conv = make(shape[2], message.need(param, "num_output"), size, settings)
+    else
+      conv = ConvNd(param, shape, groups, is_transposed)
     end
-    local size = geometry.pair(param, "kernel_size", "kernel")
-    local settings =
-      options.merge(geometry.steps(param), { groups = groups, bias = param.bias_term })
-    local conv = make(shape[2], message.need(param, "num_output"), size, settings)
-    return filled(conv, param), apply_to_each
+    return filled(conv, param), applier(is_transposed and {} or geometry.axes(param, #shape - dim))
   end
   local fields = { convolution_param = CONVOLUTION }
   return { fields = fields, bottoms = { 1, math.maxinteger }, build = build }
