@@ -105,7 +105,7 @@ def main() -> None:
         return torch.stack(list(terms.values())).sum()
 
     def map50() -> float:
-        pairs = []
+        pairs: list[tuple[Boxes, Boxes]] = []
         for pixels, targets in val:
             found = model(list(as_input(pixels, request.device)))
             pairs += zip([moved(boxes, "cpu") for boxes in found], targets, strict=True)

@@ -125,6 +125,20 @@ describe("a set with masks", function()
     end
   end)
 
+  it("goes by a legend's colours where the masks have them, and else by its order", function()
+    local legend = "road,255,255,255\nfield,0,0,0"
+    check(
+      open { row "\0\255\0\0", ["classes.csv"] = legend },
+      { "road", "field" },
+      { { 2, 1, 2, 2 } }
+    )
+    check(
+      open { row "\0\1\0\0", ["classes.csv"] = legend },
+      { "road", "field" },
+      { { 1, 2, 1, 1 } }
+    )
+  end)
+
   it("reads a second set as it read the first, though classes are missing", function()
     local first = open { row "\0\100\255\0" }
     check(

@@ -115,6 +115,11 @@ describe("a dense task", function()
     dnn.image.save(root .. "/large.png", pixels:tile(1, 2, 3))
     local labels = dnn.segmentation.segment(model, root .. "/large.png")
     assert.is_true(labels:eq(mask:tile(1, 2, 3)[1] + 1):to("f32"):mean():item() > 0.93)
+    dnn.image.save(root .. "/strip.png", pixels:tile(1, 1, 3):slice(2, 1, 20))
+    labels = dnn.segmentation.segment(model, root .. "/strip.png")
+    assert.is_true(
+      labels:eq(mask:tile(1, 1, 3)[1]:slice(1, 1, 20) + 1):to("f32"):mean():item() > 0.9
+    )
     assert.equal(12, dnn.task.predict(model, { root .. "/large.png" })[1].tiles)
     assert.equal(1, dnn.task.predict(model, { root .. "/large.png" }, { window = 999 })[1].tiles)
   end)

@@ -1,7 +1,7 @@
 """Masks and boxes, from files to predictions.
 
-Scores must be those that scikit-learn and pycocotools give for what `dnnlua predict` writes, and ONNX
-Runtime must give the same masks and boxes.
+Scores must be those that scikit-learn and pycocotools give for what `dnnlua predict` writes, and
+ONNX Runtime must give the same masks and boxes.
 """
 
 import contextlib
@@ -26,9 +26,12 @@ NAMES = ["red", "green", "blue"]
 
 BACKBONE = """
 local nn = dnn.nn
-local function halve(i, o) return nn.Sequential { nn.Conv2d(i, o, 3, { stride = 2, pad = 1 }), nn.ReLU() } end
-local net = nn.Sequential { halve(3, 8), halve(8, 8), halve(8, 8), nn.GlobalAvgPool(), nn.Conv2d(8, 2, 1) }
-dnn.models.save(net, "backbone.safetensors", { input_shapes = { { 3, 32, 32 } }, classes = { "a", "b" } })
+local function halve(inputs)
+  return { nn.Conv2d(inputs, 8, 3, { stride = 2, pad = 1 }), nn.ReLU() }
+end
+local net = nn.Sequential { halve(3), halve(8), halve(8), nn.GlobalAvgPool(), nn.Conv2d(8, 2, 1) }
+net.input_shape, net.classes = { 3, 32, 32 }, { "a", "b" }
+dnn.models.save(net, "backbone.safetensors")
 """
 DARKNET = f"""[net]\nwidth={WIDTH}\nheight={HEIGHT}\nchannels=3
 [convolutional]\nbatch_normalize=1\nfilters=16\nsize=5\nstride=4\npad=1\nactivation=leaky
@@ -55,7 +58,7 @@ def dnnlua(line: str, *words: str, **variables: str) -> str:
 
 
 def make_scenes() -> dict:
-    """Noisy rectangles that overlap, with a void border in the masks and some crowds in the boxes."""
+    """Noisy rectangles, with a void border in the masks and some crowds among the boxes."""
     categories = [{"id": 3 * i + 1, "name": name} for i, name in enumerate(NAMES)]
     content = {"info": {}, "images": [], "annotations": [], "categories": categories}
     for name in ["images", "masks"]:

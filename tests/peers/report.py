@@ -74,7 +74,8 @@ for task, given in pairs {
   segment = { data = "scenes", classes = { "background", arg[2], "green" } },
   detect = { data = "scenes" },
 } do
-  given.model = nn.Sequential { nn.Conv2d(3, 8, 4, { stride = 4 }), nn.GlobalAvgPool(), nn.Flatten(), nn.Linear(8, 2) }
+  local stem = nn.Conv2d(3, 8, 4, { stride = 4 })
+  given.model = nn.Sequential { stem, nn.GlobalAvgPool(), nn.Flatten(), nn.Linear(8, 2) }
   given.model.input_shape, given.model.class_count = { 3, 24, 32 }, 2
   given.task, given.out, given.epochs, given.val_share, given.quiet = task, task, 2, 0.4, true
   finetune(given)
@@ -246,7 +247,7 @@ class Browser(unittest.TestCase):
         self.assertEqual(page.locator("canvas").count(), 1)
 
     def test_fits_a_phone(self):
-        for path in ["few/report.html", "<i>many/report.html", "all.html", *(f"{task}/report.html" for task in CURVES)]:
+        for path in ["all.html", *(f"{run}/report.html" for run in ["few", "<i>many", *CURVES])]:
             page = self.open(path, width=340)
             self.assertEqual(page.evaluate("document.documentElement.scrollWidth"), 340)
 

@@ -52,7 +52,8 @@ end
 local function parse(path, encoding)
   files.check_size(path, MOST_BYTES)
   local content = json.decode(text.decode(files.head(path), path, encoding))
-    or errors.raise("%s is not JSON, or is cut off", path)
+  if not content then errors.raise("%s is not JSON, or is cut off", path) end
+  ---@cast content -nil
   for _, key in ipairs { "images", "annotations", "categories" } do
     local is_list = type(content[key]) == "table"
     if is_list then

@@ -233,7 +233,8 @@ end
 ---@return dnn.BoxPart[]
 ---@return string[] classes
 function yolo.read(plan, settings, findings)
-  local given, parts, highest = settings.classes, {}, 1
+  local parts, highest = {}, 1
+  local given = settings.classes --[[@as string[]?]]
   local listed, names =
     plan.parts, plan.names_file and delimited.names(plan.names_file, settings.encoding)
   local may_have_outlines = false

@@ -14,9 +14,9 @@ local text = require "dnnlua.util.text"
 ---@return dnn.Locator?
 local function moved_to(folder, first, encoding)
   local locate = locator.within(folder, encoding)
-  for length in first:gmatch "()[/\\]" do
+  for length = 1, #first do
     local prefix = first:sub(1, length)
-    if locate(first:sub(length + 1)) then
+    if prefix:find "[/\\]$" and locate(first:sub(length + 1)) then
       return function(name)
         return name:sub(1, length) == prefix and locate(name:sub(length + 1)) or nil
       end

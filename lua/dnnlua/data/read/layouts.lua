@@ -42,7 +42,7 @@ local function without_word(name, words)
 end
 
 ---@param folder string
----@param is_wanted fun(name: string): boolean?
+---@param is_wanted fun(name: string): any
 ---@return string[] paths of such files or folders, directly in it
 function layouts.entries(folder, is_wanted)
   local paths = {}
@@ -149,9 +149,8 @@ local function add_parts(found, folder, kind, split)
   if has_both then table.insert(found, { images = folder, annotations = folder, split = split }) end
 end
 
----@generic T: { split: dnn.Split? }
----@param found T[]
----@return T[] parts the one for training, and then any held-out one
+---@param found table[] each with its `split`, if it has one
+---@return table[] parts the one for training, and then any held-out one
 function layouts.choose(found)
   local by_split = {}
   for _, part in ipairs(found) do

@@ -12,7 +12,7 @@ local codings = {}
 ---@field height integer
 ---@field width integer
 ---@field has_palette boolean
----@field entries { colour: integer, level: integer, count: integer }[]
+---@field entries { colour: integer, level: integer, count: integer, value: any }[]
 
 ---@class dnn.MaskCoding
 ---@field classes string[]
@@ -32,7 +32,7 @@ local IS_VOID_NAME = { void = true, ignore = true, __ignore__ = true }
 ---Pascal VOC's palette, which LabelMe and CVAT use too, spreads an index's bits over the channels.
 ---@param index integer
 ---@return string colour
-function codings.usual_colour(index)
+local function usual_colour(index)
   local colour = 0
   for bit = 0, 7 do
     colour = colour | (index >> bit & 1) << (8 * (2 - bit % 3) + 7 - bit // 3)
@@ -69,6 +69,26 @@ local function find_key(masks)
   return are_grey and "grey" or "colour", has_black_ink
 end
 
+---@param colour integer
+---@return string
+local function spell_colour(colour) return ("#%06x"):format(math.max(colour, 0)) end
+
+---@param masks dnn.MaskFile[]
+---@param values dnn.MaskValue[]
+---@return boolean are_all the masks have no other colours than these, and void
+local function have_colours(masks, values)
+  local is_listed = { [VOC_VOID] = type(values[1]) == "string" }
+  for _, value in ipairs(values) do
+    is_listed[value] = true
+  end
+  for _, mask in ipairs(masks) do
+    for _, entry in ipairs(mask.entries) do
+      if not is_listed[spell_colour(entry.colour)] then return false end
+    end
+  end
+  return true
+end
+
 ---Gives each entry of each mask its `value`.
 ---@param masks dnn.MaskFile[]
 ---@param wants_colours boolean
@@ -77,13 +97,12 @@ local function name_values(masks, wants_colours)
   local counts, key, has_black_ink = {}, find_key(masks)
   for _, mask in ipairs(masks) do
     for _, entry in ipairs(mask.entries) do
-      local colour = math.max(entry.colour, 0)
       if has_black_ink then
         entry.value = entry.colour == TRANSPARENT and 0 or WHITE
-      elseif key == "colour" or wants_colours and (mask.has_palette or key == "grey") then
-        entry.value = ("#%06x"):format(colour)
+      elseif key == "colour" or wants_colours then
+        entry.value = spell_colour(entry.colour)
       else
-        entry.value = key == "grey" and colour & 0xff or entry.level
+        entry.value = key == "grey" and math.max(entry.colour, 0) & 0xff or entry.level
       end
       counts[entry.value] = (counts[entry.value] or 0) + entry.count
     end
@@ -140,7 +159,7 @@ end
 local function numbering(count, values)
   local numbered, has = {}, {}
   for i = 1, count do
-    numbered[i] = type(values[1]) == "string" and codings.usual_colour(i - 1) or i - 1
+    numbered[i] = type(values[1]) == "string" and usual_colour(i - 1) or i - 1
     has[numbered[i]] = true
   end
   for _, value in ipairs(values) do
@@ -163,7 +182,8 @@ local function match_names(names, values)
   if numbered then return { names = names, values = numbered } end
   local has_order = type(values[1]) == "number" or #values == 2 and values[1] == "#000000"
   if has_order and #values == #names then return { names = names, values = values } end
-  numbered = numbering(#names + 1, values) or #names == 1 and #values == 2 and has_order and values
+  numbered = numbering(#names + 1, values)
+  if has_order and #names == 1 and #values == 2 then numbered = values end
   if numbered and names[1]:lower() ~= "background" then
     return { names = { "background", table.unpack(names) }, values = numbered }
   end
@@ -221,44 +241,46 @@ local function make_black_and_white(masks, is_lit)
   end
 end
 
+---@param list dnn.MaskValue[]
+---@param wanted? dnn.MaskValue|false
+---@return dnn.MaskValue[] rest
+---@return boolean was_there
+local function without(list, wanted)
+  local rest = {}
+  for _, value in ipairs(list) do
+    if value ~= wanted then table.insert(rest, value) end
+  end
+  return rest, #rest < #list
+end
+
 ---Gives each entry of each mask its `value`, and tells what the values mean.
 ---@param masks dnn.MaskFile[]
 ---@param legend? dnn.Legend
 ---@param void? dnn.MaskValue|false false for none; by default 255, if the others are indices
 ---@return dnn.MaskCoding
 function codings.settle(masks, legend, void)
-  local given = legend and legend.values
-  local counts = name_values(masks, given ~= nil and type(given[1]) == "string")
+  local names, given = legend and legend.names, legend and legend.values or {}
+  local counts = name_values(masks, have_colours(masks, given))
   local values, coding = options.sorted_keys(counts), { classes = {}, values = {}, is_void = {} }
-  if given and type(given[1]) == "string" and type(values[1]) == "number" then
-    legend = { names = assert(legend).names } -- Its colours are only for showing the indices.
-  end
-  local may_be_binary = not legend or #legend.names <= 2
+  -- A legend's colours may be only for showing the masks' indices.
+  if type(given[1]) == "string" and type(values[1]) == "number" then given = {} end
   if is_smoothed(counts) then
     make_black_and_white(masks, function(level) return level > WHITE / 2 end)
     values, coding.is_smoothed = { 0, WHITE }, true
-  elseif void == nil and may_be_binary and is_saved_two_ways(masks, values) then
+  elseif void == nil and #(names or {}) <= 2 and is_saved_two_ways(masks, values) then
     make_black_and_white(masks, function(level) return level > 0 end)
     values = { 0, WHITE }
   end
-  if void == nil then void = usual_void(values, legend and legend.names) end
-  for _, value in ipairs(given or {}) do
-    if value == void then void = void ~= WHITE and void ~= VOC_VOID and void end
-  end
-  local others = {}
-  for _, value in ipairs(values) do
-    if value == void then
-      coding.is_void[value] = true
-    else
-      table.insert(others, value)
-    end
-  end
-  if not legend then
+  local usual = usual_void(values, names)
+  if void == nil and not select(2, without(given, usual)) then void = usual end
+  local others, has_void = without(values, void)
+  if void and has_void then coding.is_void[void] = true end
+  if not names then
     legend = name_by_values(others)
-  elseif not legend.values then
-    legend = match_names(legend.names, others)
+  elseif not given[1] then
+    legend = match_names(names, others)
   end
-  take_classes(legend, coding)
+  take_classes(assert(legend), coding)
   return coding
 end
 

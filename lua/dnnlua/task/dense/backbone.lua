@@ -82,12 +82,11 @@ end
 ---@param before integer the place of the next coarser tap
 ---@return integer? place of the last result at that level
 local function last_at(runs, level, before)
-  local first, inner, found
+  local least, inner, found = nil, nil, nil
   for place = 1, before - 1 do
     local run = runs[place]
-    first = first or run.level == level and run or nil
-    local fits = run.level == level and run.shape[3] >= first.shape[3] - MOST_SHRINKING
-    if fits and not run.is_repeated then
+    if run.level == level then least = least or run.shape[3] - MOST_SHRINKING end
+    if run.level == level and run.shape[3] >= least and not run.is_repeated then
       inner = place
       if not is_inside_halving(runs, place) then found = place end
     end

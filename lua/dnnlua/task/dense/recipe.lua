@@ -1,10 +1,11 @@
--- What `dnnlua finetune` does alike for masks and for boxes: the input's size and augmentation.
+-- What `dnnlua finetune` does alike for masks and for boxes: the defaults and augmentation.
 local augment = require "dnnlua.data.transform.augment"
 local host = require "dnnlua.tensor.host"
 local survey = require "dnnlua.data.source.survey"
 
 local recipe = {}
 
+local EPOCHS, MOST_EPOCHS, LEAST_STEPS, BATCH_SIZE, HEAD_RATE = 30, 100, 300, 8, 2e-3
 local SIZES_SAMPLED = 64
 local STRIDE, LEAST_SIDE = 32, 64 -- of a backbone's coarsest features
 
@@ -27,13 +28,27 @@ end
 ---@param set dnn.Dataset
 ---@param side integer
 ---@return integer[] size { height, width }
-function recipe.size(set, side)
+local function input_size(set, side)
   local height, width = usual_size(set)
   local scale = math.min(side / math.sqrt(height * width), 1)
   local function rounded(length)
     return math.max(math.floor(length * scale / STRIDE + 0.5) * STRIDE, LEAST_SIDE)
   end
   return { rounded(height), rounded(width) }
+end
+
+---A decoder learns from nothing, so a small set gets more epochs, to have enough steps.
+---@param train dnn.Dataset
+---@param side integer of the largest input
+---@return table defaults
+function recipe.defaults(train, side)
+  local epochs = math.ceil(LEAST_STEPS / math.max(#train // BATCH_SIZE, 1))
+  return {
+    size = input_size(train, side),
+    epochs = math.min(math.max(epochs, EPOCHS), MOST_EPOCHS),
+    batch_size = BATCH_SIZE,
+    head_lr = HEAD_RATE,
+  }
 end
 
 ---A test sees the whole image. Training sees it a little larger or smaller, and off its centre.

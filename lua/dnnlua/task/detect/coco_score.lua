@@ -56,6 +56,7 @@ end
 ---@param truths dnn.Box[]
 ---@return dnn.MatchedImage
 function coco.match(found, truths)
+  ---@cast found dnn.MatchedDetection[]
   local taken = {}
   for _, box in ipairs(found) do
     local fits, in_crowd = fits_of(box, truths)
@@ -131,7 +132,7 @@ end
 
 ---@param images dnn.MatchedImage[]
 ---@param names string[]
----@return { map50: number, map: number, classes: dnn.BoxClassScore[] }
+---@return table figures `map50`, `map`, and a dnn.BoxClassScore for each of the `classes`
 ---@return table<integer, number[]> curves of precision at an overlap of 0.5, by class
 function coco.score(images, names)
   local classes, curves, all_ap50, all_ap = {}, {}, {}, {}

@@ -80,7 +80,7 @@ local function draw_box(canvas, box)
 end
 
 ---@param pixels dnn.Tensor u8 [1 or 3, H, W]
----@param detections dnn.Detection[] the first ends up on top; one whose name is "" gets no caption
+---@param detections (dnn.Detection|table)[] the first is on top; the name "" gives no caption
 ---@return dnn.Tensor copy u8 [3, H, W], on the CPU
 return function(pixels, detections)
   local shape = options.check(NAME, "the image", pixels, "tensor").shape

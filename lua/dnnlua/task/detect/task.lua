@@ -118,7 +118,7 @@ return registry.build_in("detect", {
     if yolo.has_heads(net) then
       return { epochs = 60, batch_size = 8, lr = 1e-3, head_lr_mult = 2 }
     end
-    return { size = recipe.size(train, LARGEST_SIDE), epochs = 30, batch_size = 8, head_lr = 2e-3 }
+    return recipe.defaults(train, LARGEST_SIDE)
   end,
   augment = recipe.augment,
   predict = predict,

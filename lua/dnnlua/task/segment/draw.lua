@@ -55,7 +55,7 @@ function draw.overlay(pixels, mask, classes)
 end
 
 ---@param mask dnn.Tensor labels [H, W] on the CPU
----@param values? dnn.MaskValue[] each class's; by default they count from 0
+---@param values? any[] a dnn.MaskValue for each class; by default they count from 0
 ---@return dnn.Tensor picture u8 [1 or 3, H, W]
 function draw.file(mask, values)
   local has_colours = values and type(values[1]) == "string"

@@ -1,8 +1,4 @@
 -- From an image file to its mask, at the file's own size.
---
--- A model that has learnt from images of one size knows things at that scale. So a much larger
--- image is cut into overlapping tiles of that size, and each pixel is taken from the tile in which
--- it is farthest from an edge.
 local autograd = require "dnnlua.tensor.autograd"
 local compile = require "dnnlua.jit"
 local core = require "dnnlua.core"
@@ -19,63 +15,21 @@ local preprocessing = require "dnnlua.data.transform.preprocessing"
 local rearrange = require "dnnlua.ops.rearrange"
 local sample = require "dnnlua.ops.sample"
 local tensors = require "dnnlua.data.source.tensors"
+local tiles = require "dnnlua.task.segment.tiles"
 
 local predict = {}
 
-local OVERLAP = 0.25 -- of a tile's side, at least
-local LEAST_TILED = 1.5 -- tiles along an image's side
 local TILES_AT_ONCE = 4
 local MOST_SCORES = 1 << 26 -- that are enlarged at one time
-
----Where a tile starts along one side, and the stretch of the image that is taken from it.
----@class dnn.TileSpan
----@field start integer from 0
----@field first integer from 1
----@field last integer
-
----@param length integer
----@param tile integer at most the length
----@return dnn.TileSpan[]
-local function spans(length, tile)
-  local count, list = math.ceil((length - tile) / (tile * (1 - OVERLAP))) + 1, {}
-  for i = 1, count do
-    local start = (i - 1) * (length - tile) // math.max(count - 1, 1)
-    list[i] = { start = start, first = 1, last = length }
-    if i > 1 then
-      list[i - 1].last = (list[i - 1].start + tile + start) // 2
-      list[i].first = list[i - 1].last + 1
-    end
-  end
-  return list
-end
-
----@param net dnn.Model
----@param how dnn.Preprocessing
----@return integer[]? size of what the net saw of an image in training, if that was always the same
-local function trained_window(net, how)
-  local names = {}
-  for _, step in ipairs(how.steps) do
-    names[step.name] = true
-  end
-  local saw_crops = names.center_crop and not names.resize
-  return saw_crops and { table.unpack(net.input_shape, 2) } or how.patch
-end
-
----@param size integer[] of the image
----@param trained? integer[]
----@param given? dnn.Pair
----@return integer[] size of a tile
-local function tile_size(size, trained, given)
-  local is_large = trained and math.max(size[1] / trained[1], size[2] / trained[2]) >= LEAST_TILED
-  local tile = given and options.pair(given) or is_large and trained or size
-  return { math.min(tile[1], size[1]), math.min(tile[2], size[2]) }
-end
 
 ---Enlarges a few classes at a time, so that a large image with many classes fits in memory.
 ---@param scores dnn.Tensor [1, classes, h, w]
 ---@param size integer[]
 ---@return dnn.Tensor labels u8 [H, W] on the CPU
 local function labels_of(scores, size)
+  if scores:isnan():any():item() ~= 0 then
+    errors.raise "the model gives NaN; its weights are damaged"
+  end
   local step, best, labels = math.max(MOST_SCORES // (size[1] * size[2]), 1), nil, nil
   for first = 1, scores:size(2), step do
     local some = scores:slice(2, first, math.min(first + step - 1, scores:size(2)))
@@ -109,47 +63,36 @@ end
 ---@param net dnn.Model
 ---@param settings dnn.SegmentOptions
 ---@return fun(path: string): dnn.Tensor, integer gives the labels, and the number of tiles
-function predict.segmenter(net, settings)
-  local how, forward =
-    preprocessing.for_model(net, settings --[[@as table]]), compiled(net, settings.tta)
-  local reading, trained = preprocessing.reading(how), trained_window(net, how)
-  reading.size, reading.short_side = nil, nil
+local function segmenter(net, settings)
+  local how, forward = preprocessing.for_model(net, {}), compiled(net, settings.tta)
+  local reading, trained = preprocessing.reading(how), tiles.trained_size(net, how)
   local stretch = options.merge(how, { steps = {}, size = { table.unpack(net.input_shape, 2) } })
-  stretch.short_side = nil
+  reading.size, reading.short_side, stretch.short_side = nil, nil, nil
   local device = net:parameters()[1].device
-  local function probabilities(tiles)
-    local set = tensors(rearrange.stack(tiles), create.zeros(#tiles, { device = "cpu" }))
-    local raw = preprocessing.apply(stretch, set):feed { size = #tiles, device = device }()
+  local function probabilities(pixels, some)
+    local windows = {}
+    for i, tile in ipairs(some) do
+      windows[i] = pixels[{ {}, table.unpack(tile.window) }]
+    end
+    local set = tensors(rearrange.stack(windows), create.zeros(#some, { device = "cpu" }))
+    local raw = preprocessing.apply(stretch, set):feed { size = #some, device = device }()
     return forward((set:prepare(assert(raw))))
   end
   return function(path)
-    local pixels, places = image.load(path, reading), {}
-    local size = { pixels:size(2), pixels:size(3) }
-    local tile, mask =
-      tile_size(size, trained, settings.window), core.empty(devices.get "cpu", "u8", size)
-    for _, row in ipairs(spans(size[1], tile[1])) do
-      for _, column in ipairs(spans(size[2], tile[2])) do
-        table.insert(places, { row, column })
+    local pixels = image.load(path, reading)
+    local mask = core.empty(devices.get "cpu", "u8", { pixels:size(2), pixels:size(3) })
+    local all, size = tiles.of(mask.shape, trained, settings.window)
+    for axis, length in ipairs(mask.shape) do
+      if length < size[axis] then pixels = pixels:pad(axis + 1, 0, size[axis] - length) end
+    end
+    for first = 1, #all, TILES_AT_ONCE do
+      local some = table.move(all, first, math.min(first + TILES_AT_ONCE - 1, #all), 1, {})
+      local scores = probabilities(pixels, some)
+      for i, tile in ipairs(some) do
+        mask[tile.to]:copy_(labels_of(scores:slice(1, i, i), size)[tile.from])
       end
     end
-    for first = 1, #places, TILES_AT_ONCE do
-      local some, tiles =
-        { table.unpack(places, first, math.min(first + TILES_AT_ONCE - 1, #places)) }, {}
-      for i, place in ipairs(some) do
-        local top, left = place[1].start, place[2].start
-        tiles[i] = pixels[{ {}, { top + 1, top + tile[1] }, { left + 1, left + tile[2] } }]
-      end
-      local scores = probabilities(tiles)
-      for i, place in ipairs(some) do
-        local from, to = {}, {}
-        for axis, span in ipairs(place) do
-          from[axis], to[axis] =
-            { span.first - span.start, span.last - span.start }, { span.first, span.last }
-        end
-        mask[to]:copy_(labels_of(scores:slice(1, i, i), tile)[from])
-      end
-    end
-    return mask, #places
+    return mask, #all
   end
 end
 
@@ -164,7 +107,7 @@ function predict.segment(net, path, given)
   if not (module.is_module(net) and net.task == "segment") then
     errors.raise('%s takes a model whose task is "segment"', owner)
   end
-  return (predict.segmenter(net, settings)(options.check(owner, "the path", path, "string")))
+  return (segmenter(net, settings)(options.check(owner, "the path", path, "string")))
 end
 
 ---@param prediction table
@@ -182,9 +125,9 @@ end
 ---@param settings dnn.SegmentOptions
 ---@return fun(path: string): table
 function predict.file(net, settings)
-  local segment = predict.segmenter(net, settings)
+  local segment = segmenter(net, settings)
   return function(path)
-    local labels, tiles = segment(path)
+    local labels, count = segment(path)
     local classes, last = {}, host.numbers(labels:max())[1]
     for label = 1, last do
       local pixels = labels:eq(label):sum():item()
@@ -194,7 +137,7 @@ function predict.file(net, settings)
     end
     local hidden = { labels = labels, net = net } -- These stay out of the prediction's JSON.
     return setmetatable(
-      { classes = classes, tiles = tiles },
+      { classes = classes, tiles = count },
       { __tostring = as_text, __index = hidden }
     )
   end

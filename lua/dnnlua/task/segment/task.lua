@@ -85,14 +85,7 @@ return registry.build_in("segment", {
   summary = score.summarise,
   build = build,
   default_model = "timm/resnet18.a1_in1k",
-  recipe = function(train)
-    return {
-      size = recipe.size(train, LARGEST_SIDE),
-      epochs = 30,
-      batch_size = 8,
-      head_lr = 2e-3,
-    }
-  end,
+  recipe = function(train) return recipe.defaults(train, LARGEST_SIDE) end,
   augment = recipe.augment,
   predict = function(output) return output:to("f32"):softmax(2) end,
   exports_prediction = true,

@@ -126,7 +126,8 @@ function drawChart(chart, lines, width) {
       "d",
       `M${Math.min(Math.max(at, MARGIN.left), right)},${MARGIN.top}V${bottom}`,
     );
-    showTip(event, ...describePoints(chart, lines, scale(MARGIN.left, right, start, chart.end)(at)));
+    const x = scale(MARGIN.left, right, start, chart.end)(at);
+    showTip(event, ...describePoints(chart, lines, x));
   }
   function pointerleave() {
     cursor.removeAttribute("d");

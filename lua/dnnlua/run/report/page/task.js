@@ -39,8 +39,9 @@ function spanOf(values) {
 }
 
 function curveCard(curve) {
+  const style = { isScattered: curve.dots, hasDots: curve.diagonal };
   const lines = curve.lines.map(({ name, x, y }, i) => {
-    return { x, y, label: name, colour: colourOf(i), isScattered: curve.dots, hasDots: curve.diagonal };
+    return { x, y, label: name, colour: colourOf(i), ...style };
   });
   const [xs, ys] = ["x", "y"].map((axis) => lines.flatMap((line) => line[axis]));
   const across = spanOf(curve.diagonal ? [...xs, ...ys] : xs);
@@ -77,7 +78,8 @@ function worstCard(worst) {
   });
   const compares = worst[0].is_comparison;
   const tools = [compares && faint("truth | prediction"), csvButton("worst.csv", columns, worst)];
-  return card("Worst examples", tools, html(compares ? "div.mistakes.pairs" : "div.mistakes", {}, figures));
+  const grid = html(compares ? "div.mistakes.pairs" : "div.mistakes", {}, figures);
+  return card("Worst examples", tools, grid);
 }
 
 function taskSection({ step, tables, curves, worst }) {
