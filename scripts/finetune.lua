@@ -154,13 +154,15 @@ end
 ---@return dnn.Task
 local function choose_task(settings)
   if settings.task then return dnn.task.get(settings.task) end
-  local columns = {}
-  for name in
-    ("root encoding classes path_column label_column split_column group_column"):gmatch "%S+"
-  do
-    columns[name] = settings[name]
-  end
-  return dnn.task.of_data(settings.data, columns)
+  return dnn.task.of_data(settings.data, {
+    root = settings.root,
+    encoding = settings.encoding,
+    classes = settings.classes,
+    path_column = settings.path_column,
+    label_column = settings.label_column,
+    split_column = settings.split_column,
+    group_column = settings.group_column,
+  })
 end
 
 ---@param model dnn.Model
@@ -195,16 +197,9 @@ local function tell_what_was_understood(sets, settings)
   local listed = table.concat(names, ", ", 1, math.min(#names, 10)) .. (names[11] and ", ..." or "")
   local kind = sets.train.classes and "classes" or "targets"
   say(settings, "the task is %s, and the %s are %s (%d)", settings.task.name, kind, listed, #names)
-  local counts = ("%s images train, %s choose the weights"):format(
-    output.commas(#sets.train),
-    output.commas(#sets.val)
-  )
-  say(
-    settings,
-    sets.test and "%s, and %s test them" or "%s",
-    counts,
-    output.commas(#(sets.test or {}))
-  )
+  local trained, held_out = output.commas(#sets.train), output.commas(#sets.val)
+  local tested = sets.test and (", and %s test them"):format(output.commas(#sets.test)) or ""
+  say(settings, "%s images train, %s choose the weights%s", trained, held_out, tested)
 end
 
 ---@param size integer[] { height, width }
@@ -383,7 +378,7 @@ local function cross_validate(backbone, folds, settings, origin)
     say(settings, "fold %d of %d holds out %s images", i, #folds, output.commas(#sets.val))
     dnn.seed(settings.seed + i)
     augment(sets, settings)
-    local model = adapt(backbone:clone(), sets, settings)
+    local model = adapt(backbone:clone() --[[@as dnn.Model]], sets, settings)
     local out = settings.out and ("%s/fold-%d"):format(settings.out, i)
     train(model, sets, settings, { keep = "last", out = out, checkpoints = 1, recipe = origin })
     scores[i] =
@@ -446,7 +441,7 @@ local function finetune(given)
   local sets = open_data(backbone, settings)
   local folds = settings.folds
     and dnn.task.folds(sets.whole, settings.folds, { seed = settings.seed })
-  local untrained = folds and backbone:clone()
+  local untrained = folds and backbone:clone() --[[@as dnn.Model]]
   tell_what_was_understood(sets, settings)
   settle_recipe(backbone, sets, settings)
   local model = adapt(backbone, sets, settings)

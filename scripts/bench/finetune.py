@@ -82,7 +82,8 @@ def parameter_groups(model: torch.nn.Module, request: argparse.Namespace) -> lis
         return [{**group, "lr": TIMM_RATE} for group in usual]
     sizes = sorted(p.square().mean().sqrt().item() for p in model.parameters() if p.dim() > 1)
     rate = float(f"{request.relative_rate * sizes[len(sizes) // 2]:.1e}")
-    head, groups = set(model.get_classifier().parameters()), {}
+    head = set(model.get_classifier().parameters())
+    groups: dict[tuple[float, float], list[torch.Tensor]] = {}
     for group in timm.optim.param_groups_layer_decay(model, layer_decay=request.layer_decay):
         for parameter in group["params"]:
             scale = request.head_lr_mult if parameter in head else group["lr_scale"]

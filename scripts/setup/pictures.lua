@@ -232,7 +232,8 @@ end
 ---@param text string
 ---@return dnn.Tensor copy with that caption
 local function captioned(pixels, text)
-  return dnn.detection.draw(pixels, { { class = 1, name = text, x = 0.5, y = 0.5, w = 1, h = 1 } })
+  local frame = { class = 1, name = text, x = 0.5, y = 0.5, w = 1, h = 1 } --[[@as table]]
+  return dnn.detection.draw(pixels, { frame })
 end
 
 ---Trains a small model for several labels and one for a number, and shows them on new scenes.

@@ -47,7 +47,8 @@ local SAMPLES = {
 }
 for _, sample in ipairs(SAMPLES) do
   local task, name, draw = table.unpack(sample)
-  local truth = dnn.evaluate(dnn.nn.Identity(), draw(50000), { task = task, batch_size = 10000 })[name]
+  local all = dnn.evaluate(dnn.nn.Identity(), draw(50000), { task = task, batch_size = 10000 })
+  local truth = all[name]
   local held, settings = 0, { task = task, batch_size = 200, intervals = true }
   for _ = 1, 200 do
     local ends = dnn.evaluate(dnn.nn.Identity(), draw(200), settings).intervals[name]
@@ -82,13 +83,13 @@ def check_scores(task: str, outputs: np.ndarray, targets: np.ndarray, **wanted: 
 def check_onnx(task: str, columns: str, read: Callable[[dict], list[float]]) -> None:
     flags = f"--data list.csv --task {task} --label-column {columns} --out {task} --epochs 1"
     dnnlua("finetune", "--model", "resnet18", "--size", "32", "--no-crop", *flags.split())
-    dnnlua("export", "--model", task, "--out", f"{task}.onnx")
-    levels = json.loads((folder / f"{task}.info.json").read_text())["preprocessing"]
-    pixels = (np.asarray(Image.open(folder / "0.png")) - levels["mean"]) / levels["std"]
+    dnnlua("export", "--model", task, "--out", f"{task}.onnx", "--any-batch", "--normalize")
+    names = ["0.png", "1.png", "2.png"]
+    pixels = np.stack([np.asarray(Image.open(folder / name), np.float32) for name in names])
     session = onnxruntime.InferenceSession(folder / f"{task}.onnx")
-    [[found]] = session.run(None, {"input": pixels.transpose(2, 0, 1)[None].astype(np.float32)})
-    prediction = json.loads(dnnlua("predict", "--model", task, "0.png", "--json"))
-    np.testing.assert_allclose(found, read(prediction), rtol=1e-4)
+    [found] = session.run(None, {"input": pixels.transpose(0, 3, 1, 2)})
+    lines = dnnlua("predict", "--model", task, *names, "--json").splitlines()
+    np.testing.assert_allclose(found, [read(json.loads(line)) for line in lines], rtol=1e-4)
 
 
 # Rounding makes many ties.
@@ -117,7 +118,6 @@ labels = random.choice(3, 200, p=[0.8, 0.15, 0.05]).astype(np.int32)
 scores = (np.eye(3)[labels] + random.normal(size=(200, 3))).astype(np.float32)
 recall = metrics.balanced_accuracy_score(labels, scores.argmax(1))
 check_scores("classify", scores, labels + 1, balanced_accuracy=recall)
-
 
 
 def check_curves(logits: np.ndarray, labels: np.ndarray) -> None:

@@ -94,6 +94,7 @@ return function(net, set, given)
     errors.raise("%s needs a data set with classes, not %s", owner, errors.show(set))
   end
   ---@cast net dnn.Model
+  ---@cast names string[]
   local task, own_shape = choose_task.of_run(settings.task, nil, set, owner), net.input_shape
   choose_task.expect_adaptable(net, task)
   set_input(net, set)

@@ -69,11 +69,12 @@ end
 ---@param set dnn.Dataset
 ---@return integer? numbers in one example's features, if the net's output depends on those alone
 local function feature_count(net, set)
-  local check = compile(function(x)
-    local found, output = features.of(net, x)
+  local check = compile(function(image)
+    local found, output = features.of(net, image)
     return found, (from_head_on(net)(found) - output):abs():max() / output:abs():max()
   end)
-  local found, gap = autograd.no_grad(check, (set:batches { size = 1, shuffle = false }()))
+  local x = set:batches { size = 1, shuffle = false }()
+  local found, gap = autograd.no_grad(function() return check(x) end)
   return gap:item() < 0.02 and found:numel() or nil
 end
 
@@ -88,7 +89,8 @@ local function cached(net, set, views, batch_size)
   for x in set:batches { size = size, shuffle = false } do
     local full, each = x:pad(1, 0, size - #x), {}
     for view = 1, views do
-      each[view] = autograd.no_grad(embed, view == 1 and full or full:flip(4)):slice(1, 1, #x)
+      local seen = view == 1 and full or full:flip(4)
+      each[view] = autograd.no_grad(function() return embed(seen) end):slice(1, 1, #x)
     end
     local batch = rearrange.stack(each, 2):to "cpu"
     bytes[#bytes + 1], shape = batch:tobytes(), { #set, table.unpack(batch.shape, 2) }

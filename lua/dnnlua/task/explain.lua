@@ -19,14 +19,14 @@ local CPU = { device = "cpu" }
 local IMAGE_SHARE = 0.4 -- of the picture's brightness
 
 ---What a layer has given in one run of the net.
----@class dnn.Activation
+---@class dnn.LayerResult
 ---@field layer dnn.Module
 ---@field tensor dnn.Tensor
 
 ---@param net dnn.Model
 ---@param x dnn.Tensor one image
 ---@return dnn.Tensor scores the head's, before any softmax
----@return dnn.Activation[] activations those before the head, in the order of their making
+---@return dnn.LayerResult[] activations those before the head, in the order of their making
 local function run_watched(net, x)
   local head, activations, scores = net:get(outputs.head(net)), {}, nil
   local _ <close> = module.intercept(function(layer, ...)
@@ -43,7 +43,7 @@ local function run_watched(net, x)
 end
 
 ---@param net dnn.Model
----@param activations dnn.Activation[]
+---@param activations dnn.LayerResult[]
 ---@return dnn.Tensor tensor an image of features, or tokens that end with its pixels
 ---@return integer[] grid { rows, columns }
 local function last_map(net, activations)

@@ -119,7 +119,10 @@ local function score(rows, context)
   end
   local logits, has_label = rows:slice(2, 1, count), rows:slice(2, count + 1):gt(0.5)
   local wrongness = has_label:where(-logits, logits)
-  local function describe(index) return select(3, tabulate(rows[index], context)) or "got NaN" end
+  local function describe(index)
+    local _, _, text = tabulate(rows:select(1, index), context)
+    return text or "got NaN"
+  end
   return {
     mean_ap = mean_of(labels, "ap"),
     mean_auc = mean_of(labels, "auc"),

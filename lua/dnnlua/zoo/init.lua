@@ -106,9 +106,16 @@ end
 -- A family's `layer_decay` is for so many blocks. A deeper net gets a gentler one.
 local USUAL_DEPTH = 12
 
+---Defaults for `dnnlua finetune`. A task's may have any other of its options too.
+---@class dnn.FinetuneRecipe
+---@field relative_rate? number the peak rate, as a share of the median layer's weights' size
+---@field head_lr? number the new layers' peak rate, in place of a multiple of that
+---@field layer_decay? number
+---@field drop_path? number
+
 ---The defaults that a model's family gives the options of `dnnlua finetune`.
 ---@param net dnn.Module
----@return table<string, number> recipe of relative_rate, head_lr_mult, layer_decay and drop_path
+---@return dnn.FinetuneRecipe
 function zoo.recipe(net)
   if not nn.is_module(net) then errors.raise "dnn.models.recipe takes a net" end
   local family, depth = FAMILY_OF[net.architecture], #residual_blocks(net)

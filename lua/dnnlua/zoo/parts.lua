@@ -20,7 +20,7 @@ local parts = {}
 ---@field variants table<string, table> each one's own settings, by its name in timm
 ---@field build fun(plan: dnn.Plan): dnn.Module
 ---@field stems string[] the paths that its first convolution may have
----@field recipe? table the defaults that it gives `dnnlua finetune`
+---@field recipe? dnn.FinetuneRecipe the defaults that it gives `dnnlua finetune`
 ---@field head string the path of its last layer
 
 parts.OPTIONS = {

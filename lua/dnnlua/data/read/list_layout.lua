@@ -266,7 +266,7 @@ local function assign_columns(where, layout, lines, settings)
   if settings.targets ~= "label" or named[2] then
     layout.label = 0 -- target_columns.lua finds those columns
   else
-    layout.label = given_column(where, header, named[1]) or layout.headed_label
+    layout.label = given_column(where, header, named[1]) or layout.headed_label --[[@as integer]]
   end
   if settings.split_column == nil or settings.split_column == true then
     layout.split_column = guess_split(layout, lines)
@@ -276,8 +276,8 @@ local function assign_columns(where, layout, lines, settings)
   layout.split_of = split_reader(header, layout.split_column)
   local groups = settings.group_column
   if groups == true or type(groups) == "table" then
-    layout.group_column =
-      guess_groups(layout, fields, groups == true and GROUP_NAMES or groups, named)
+    local headings = type(groups) == "table" and groups or GROUP_NAMES
+    layout.group_column = guess_groups(layout, fields, headings, named)
     layout.has_guessed_groups = true
   elseif groups then
     layout.group_column = given_column(where, header, groups)
@@ -379,10 +379,10 @@ return function(where, lines, roots, settings)
         .. "give the images' folder with %s"
       errors.raise(message, where, errors.option "root")
     end
+    ---@cast layout -nil
     layout.path = column_of_ids(layout, lines, locate)
     find_top_of_ids(layout, lines, locate)
   end
-  ---@cast layout -nil
   layout.path = given_column(where, layout.header, settings.path_column) or layout.path
   assign_columns(where, layout, lines, settings)
   return layout
