@@ -63,6 +63,8 @@ local function use_files()
     core.paint_mask(masks[1], ("\1"):rep(256), dnn.zeros(1, 2, 3):to "u8", 1)
   end
   records.drain(dnn.data.open(records.lmdb("db", datums)))
+  local annotated = records.lmdb("boxes", { records.annotated(datums[1], 1, { 0, 0, 1, 1 }) })
+  core.record_objects(assert(core.lmdb_records(annotated)))
   assert(lfs.mkdir "empty" and core.create_lmdb("empty"):sync())
   local file <close> = assert(io.open("x.gz", "wb"))
   assert(file:write(fixtures.gzip "bytes") and core.sync_file(file))
