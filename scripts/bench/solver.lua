@@ -2,6 +2,7 @@
 -- variables for a small net.
 local Variant = require "dnnlua.jit.variant"
 local dnn = require "dnnlua"
+local scope = require "dnnlua.util.scope"
 local aug = dnn.data.augment
 
 local WARM_UP_STEPS = 10
@@ -39,26 +40,29 @@ local measure = {}
 ---@param batch integer
 ---@param steps integer
 function measure.whole(batch, steps)
-  local set = random_images(10 * batch, 256, 1000)
+  local places = dnn.randint(1, 2 * batch, { (WARM_UP_STEPS + steps) * batch }) -- for one epoch
+  local set = random_images(2 * batch, 256, 1000):subset(places)
   set:augment { aug.random_resized_crop { size = 224 }, aug.flip() }
   local settings = { batch_size = batch, steps = WARM_UP_STEPS + steps, average = 0.999 }
   print(("the Solver's step: %.3f ms"):format(1e3 * time_steps("resnet50", set, settings)))
 end
 
+---It takes turns between steps that check their guards and steps that trust them.
 ---@param batch integer
 ---@param steps integer
 function measure.guards(batch, steps)
-  local set, is_valid, spent, checks = random_images(500 * batch, 32, 10), Variant.is_valid, 0, 0
-  function Variant.is_valid(variant)
-    local started = dnn.clock()
-    local answer, changed = is_valid(variant)
-    spent, checks = spent + dnn.clock() - started, checks + 1
-    return answer, changed
+  local set, is_valid = random_images(500 * batch, 32, 10), Variant.is_valid
+  local function time(check)
+    local _ <close> = scope.set(Variant, "is_valid", check)
+    return time_steps("cifar10_convnet", set, { batch_size = batch, steps = WARM_UP_STEPS + steps })
   end
-  local settings = { batch_size = batch, steps = WARM_UP_STEPS + steps }
-  local step, check = time_steps("cifar10_convnet", set, settings), spent / checks
-  local report = "cifar10_convnet's step: %.1f us; the host checks its guards in %.1f us, or %.1f%%"
-  print(report:format(1e6 * step, 1e6 * check, 100 * check / step))
+  local guarded, trusting = math.huge, math.huge
+  for _ = 1, 2 do
+    guarded = math.min(guarded, time(is_valid))
+    trusting = math.min(trusting, time(function() return true end))
+  end
+  local report = "cifar10_convnet's step: %.1f us with its guards, and %.1f us without"
+  print(report:format(1e6 * guarded, 1e6 * trusting))
 end
 
 local chosen = assert(measure[arg[1]], "usage: dnnlua solver.lua whole|guards BATCH STEPS")

@@ -104,13 +104,12 @@ end
 ---@param call dnn.OpCall
 ---@return boolean needs_gradient
 function autograd.record(result, arguments, backward, call)
-  local own, parents = state.of(result), {}
-  if autograd.enabled then
-    for i = 1, arguments.n do
-      if state.is_tensor(arguments[i]) then
-        parents[i] = autograd.node(arguments[i])
-        own.is_cut = own.is_cut or not trace.active and state.of(arguments[i]).is_cut
-      end
+  if not autograd.enabled then return false end
+  local parents = {}
+  for i = 1, arguments.n do
+    if state.is_tensor(arguments[i]) then
+      parents[i] = autograd.node(arguments[i])
+      if state.of(arguments[i]).is_cut and not trace.active then state.of(result).is_cut = true end
     end
   end
   return autograd.link(result, parents, arguments.n, backward, call)

@@ -269,7 +269,7 @@ local SETTINGS = { "requires_grad", "lr_mult", "decay_mult" }
 ---@param own dnn.TensorState
 ---@return dnn.TensorState own
 function state.settings(own)
-  if own.is_parameter then trace.watch(own, SETTINGS) end
+  if own.is_parameter and trace.active then trace.watch(own, SETTINGS) end
   return own
 end
 
