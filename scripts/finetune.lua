@@ -69,6 +69,8 @@ local OPTIONS = {
   { "batch_size", "count", flag = "--batch", help = "images in a step (default: 32, or the task's)" },
   { "lr", "positive", help = "AdamW's peak rate (default: by the model's family and its weights' size)" },
   { "head_lr_mult", "amount", help = "the head's rate, in units of that (default: the family's)" },
+  { "head_lr", "positive", excludes = "head_lr_mult",
+    help = "the new layers' own peak rate (default for masks and boxes: 0.002)" },
   { "layer_decay", "fraction", help = "each block's rate, in units of the next block's (likewise)" },
   { "drop_path", "fraction", help = "how often the last block is skipped in training (likewise)" },
   { "weight_decay", "amount", help = "of filters (default: 0.05)" },
@@ -310,10 +312,8 @@ local function adapt(backbone, sets, settings)
   backbone:decay_rates(settings.layer_decay)
   local head, model =
     dnn.models.adapt(backbone, sets.val, { task = settings.task, train = sets.train })
-  if settings.head_lr then -- A decoder learns from nothing, whatever rate suits the backbone.
-    settings.head_lr_mult = settings.head_lr / default_rate(model, settings.relative_rate)
-  end
   settings.lr = settings.lr or default_rate(model, settings.relative_rate)
+  if settings.head_lr then settings.head_lr_mult = settings.head_lr / settings.lr end
   if settings.lora then dnn.models.add_lora(model, settings.lora):unfreeze { only = head } end
   set_rates(model, head, settings)
   return model

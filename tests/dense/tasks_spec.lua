@@ -78,6 +78,7 @@ describe("a dense task", function()
       { model = net, data = root .. data, out = out, size = { 24, 32 }, epochs = epochs }
     given.batch_size, given.lr, given.val_share, given.crop, given.flip, given.quiet =
       3, 0.005, 0.25, false, false, true
+    given.head_lr = given.lr
     local score = finetune(given)
     local shown = json.decode(box:read(out:sub(#root + 2) .. "/details.json")).test
     assert.equal(1, #shown.curves)
