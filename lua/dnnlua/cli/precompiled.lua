@@ -61,7 +61,7 @@ end
 ---@return any
 return function(module_name)
   local folder = core.cache_folder()
-  if not folder then return require(module_name) end
+  if not folder then return (require(module_name)) end
   local cache = ("%s/bytecode/%08x"):format(folder, core.crc32(library.FOLDER))
   local modules, is_outdated = read(cache), false
   local function search(name)
