@@ -20,7 +20,7 @@ local function read(path)
   local is_own = facts and facts.mode == "file" and facts.uid == lfs.attributes("/proc/self", "uid")
   local file <close> = is_own and io.open(path, "rb")
   if not file then return modules end
-  local checksum, entries = file:read(CHECKSUM:packsize(), "a")
+  local checksum, entries = file:read(CHECKSUM:packsize(), facts.size)
   if not entries or checksum ~= CHECKSUM:pack(core.crc32(entries)) then return modules end
   local at = 1
   while at <= #entries do
