@@ -116,7 +116,11 @@ local function compile_step(net, request)
     net:eval():freeze()
     return dnn.compile(function() return net(x) end, settings)
   end
-  local labels = ((dnn.rand(request.batch) * (net.class_count or 1)):floor() + 1):to "i32"
+  local classes = {}
+  for i = 1, request.batch do
+    classes[i] = i % (net.class_count or 1) + 1
+  end
+  local labels = dnn.tensor(classes, { dtype = "i32" })
   local loss = dnn.nn.cross_entropy
   if dnn.task.of(net).name == "detect" then
     local boxes = dnn.rand(request.batch, BOXES, 4) * 0.9 + 0.05

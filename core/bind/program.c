@@ -12,10 +12,10 @@
 static const char PROGRAM[] = "dnn.Program";
 
 static const char *const KINDS[] = {
-    "sweep",          "matmul",   "conv",          "conv_data", "conv_filter",   "attention",
-    "attention_grad", "max_pool", "max_pool_grad", "avg_pool",  "avg_pool_grad", "lrn",
-    "lrn_grad",       "gather",   "scatter",       "blend",     "sort",          "scan",
-    "resample",       "update",   "all_reduce",    NULL};
+    "sweep",     "matmul",         "matmul_sum", "conv",          "conv_data", "conv_filter",
+    "attention", "attention_grad", "max_pool",   "max_pool_grad", "avg_pool",  "avg_pool_grad",
+    "lrn",       "lrn_grad",       "gather",     "scatter",       "blend",     "sort",
+    "scan",      "resample",       "update",     "all_reduce",    NULL};
 _Static_assert(DNN_COUNT(KINDS) == DNN_OP_KINDS + 1, "every kind of op has a name");
 
 static void read_pair(lua_State *L, int table, const char *name, int pair[2]) {
@@ -93,7 +93,7 @@ static void read_op(lua_State *L, int step, const dnn_device *device, dnn_op *op
 
 // A product lists the sweeps attached to it by operand, each with its own operand that is the same.
 static void read_attached(lua_State *L, int list, dnn_device *device, dnn_step *step) {
-    if (!dnn_is_product(&step->op) || step->op.count != DNN_MOST_ATTACHED)
+    if (!dnn_is_product(&step->op) || step->op.count < DNN_MOST_ATTACHED)
         luaL_error(L, "sweeps can only be attached to a product");
     for (int i = 0; i < DNN_MOST_ATTACHED; i++) {
         lua_settop(L, list);
@@ -103,7 +103,8 @@ static void read_attached(lua_State *L, int list, dnn_device *device, dnn_step *
         sweep->link = bind_int_field(L, list + 1, "link") - 1;
         if (sweep->op.kind != DNN_SWEEP || sweep->link < 0 || sweep->link >= sweep->op.count)
             luaL_error(L, "only a sweep with a link can be attached");
-        if (i != DNN_EPILOGUE) dnn_step_link_prologue(step, i, device);
+        sweep->is_kept = bind_flag_field(L, list + 1, "is_kept");
+        if (i != DNN_EPILOGUE && !sweep->is_kept) dnn_step_link_prologue(step, i, device);
     }
 }
 
@@ -148,6 +149,8 @@ static int has_kernel(lua_State *L) {
     program->count = 1;
     lua_pushvalue(L, 2);
     read_step(L, lua_gettop(L), device, step);
+    dnn_wishes wishes = read_wishes(L, 2);
+    dnn_step_wish(step, &wishes);
     const dnn_backend *backend = device->backend;
     bool has_one;
     if (dnn_step_has_attached(step)) {
@@ -176,7 +179,7 @@ static int new_program(lua_State *L) {
         lua_rawgeti(L, 2, i + 1);
         read_step(L, top + 1, device, &program->steps[i]);
         check_step(L, device, &program->steps[i]);
-        program->steps[i].op.wishes = wishes;
+        dnn_step_wish(&program->steps[i], &wishes);
         lua_settop(L, top);
     }
     BIND_RETRY(L, dnn_program_prepare(program));

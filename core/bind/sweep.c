@@ -52,7 +52,6 @@ static int read_results(lua_State *L, int step, const char *name, int operands,
 
 void bind_read_instructions(lua_State *L, int step, int operands, dnn_sweep *sweep) {
     sweep->wide = bind_flag_field(L, step, "wide");
-    sweep->reverse = bind_flag_field(L, step, "reverse");
     sweep->instruction_count = push_list(L, step, "instructions", DNN_MAX_INSTRUCTIONS);
     for (int i = 0; i < sweep->instruction_count; i++) {
         lua_geti(L, -1, i + 1);

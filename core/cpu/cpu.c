@@ -75,6 +75,7 @@ static const dnn_primitive *choose(const dnn_device *device, const dnn_op *op) {
     case DNN_CONV:
     case DNN_CONV_DATA:
     case DNN_CONV_FILTER: return by_dtype(op, conv_f32(op), &dnn_cpu_conv_f64);
+    case DNN_MATMUL_SUM:
     case DNN_ATTENTION:
     case DNN_ATTENTION_GRAD: return NULL;
     case DNN_LRN:

@@ -27,16 +27,6 @@ static const dnn_tensor *loaded_by(const dnn_op *op, int instruction) {
     return load->opcode == DNN_LOAD ? &op->operands[load->argument[0]] : NULL;
 }
 
-static int count_images(const dnn_op *op) {
-    int count = 0;
-    for (int i = 0; i < op->sweep->instruction_count; i++)
-        count += loaded_by(op, i) && is_image(loaded_by(op, i));
-    return count;
-}
-
-int gpu_attached_reads(const dnn_step *sweep) { return sweep ? count_images(&sweep->op) - 1 : 0; }
-int gpu_attached_folds(const dnn_step *sweep) { return sweep ? sweep->op.sweep->fold_count : 0; }
-
 // The operand whose elements the kernel hands over: an epilogue's link, or a prologue's one image.
 static int find_source(const dnn_step *sweep) {
     int source = sweep->link;
@@ -48,38 +38,128 @@ static int find_source(const dnn_step *sweep) {
     return source;
 }
 
-static bool can_paste(const dnn_step *attached, const dnn_tensor *image, int most_reads) {
+const dnn_tensor *gpu_prologue_source(const dnn_step *prologue) {
+    return &prologue->op.operands[find_source(prologue)];
+}
+
+static gpu_sweep_shape shape_of(const dnn_op *op, int width) {
+    gpu_sweep_shape shape = {.width = width};
+    for (int i = 0; i < op->count; i++) shape.walk.stride[i].row = is_image(&op->operands[i]);
+    return shape;
+}
+
+// Marks the instructions that are the same in every row, and that the rows' own instructions use.
+static void find_fixed_inputs(const dnn_op *op, bool *is_fixed, bool *is_used) {
+    gpu_sweep_shape shape = shape_of(op, 1);
+    dnn_walk_invariants(op->sweep, &shape.walk, is_fixed);
+    for (int i = 0; i < op->sweep->instruction_count; i++) {
+        const dnn_instruction *instruction = &op->sweep->instructions[i];
+        is_used[i] = false;
+        if (is_fixed[i] || !dnn_is_function(instruction->opcode)) continue;
+        for (int k = 0; k < dnn_opcode_arity(instruction->opcode); k++)
+            is_used[instruction->argument[k]] = is_fixed[instruction->argument[k]];
+    }
+}
+
+static int work_of(dnn_opcode opcode) {
+    switch (opcode) {
+    case DNN_LOAD:
+    case DNN_FUNCTION_copy: return 0;
+    case DNN_FUNCTION_add:
+    case DNN_FUNCTION_sub:
+    case DNN_FUNCTION_mul:
+    case DNN_FUNCTION_max:
+    case DNN_FUNCTION_min:
+    case DNN_FUNCTION_lt:
+    case DNN_FUNCTION_le:
+    case DNN_FUNCTION_select: return 1;
+    case DNN_FUNCTION_round_bf16:
+    case DNN_FUNCTION_round_f16: return 2;
+    default: return 8;
+    }
+}
+
+static void read_instructions(const dnn_step *attached, gpu_attached_needs *needs) {
+    const dnn_op *op = &attached->op;
+    const dnn_tensor *source = &op->operands[find_source(attached)];
+    bool is_fixed[DNN_MAX_INSTRUCTIONS], is_used[DNN_MAX_INSTRUCTIONS], has_source = false;
+    find_fixed_inputs(op, is_fixed, is_used);
+    int constants = 0;
+    for (int i = 0; i < op->sweep->instruction_count; i++) {
+        dnn_opcode opcode = op->sweep->instructions[i].opcode;
+        const dnn_tensor *loaded = loaded_by(op, i);
+        needs->can_paste &= opcode != DNN_INDEX && opcode != DNN_RANDOM;
+        constants += opcode == DNN_CONSTANT;
+        needs->coefficients += is_used[i] && opcode != DNN_CONSTANT;
+        if (!is_fixed[i]) needs->work += work_of(opcode);
+        has_source |= loaded == source;
+        if (!loaded || loaded == source) continue;
+        needs->can_paste &=
+            is_image(loaded) || (is_per_channel(loaded) && loaded->dtype != DNN_BIT);
+        if (!is_image(loaded)) continue;
+        needs->reads++;
+        needs->read_bytes += (int)dnn_max(dnn_dtype_bytes(loaded->dtype, 8), 4);
+    }
+    needs->can_paste &= has_source && is_image(source) && constants <= GPU_ATTACHED_CONSTANTS &&
+                        source->dtype == op->operands[attached->link].dtype;
+}
+
+static bool is_per_image(const dnn_tensor *operand) {
+    dnn_tensor first = *operand;
+    first.shape[0] = 1;
+    return operand->rank > 2 && operand->stride[0] == channels_of(operand) &&
+           is_per_channel(&first);
+}
+
+gpu_attached_needs gpu_needs_of(const dnn_step *attached) {
+    if (!attached) return (gpu_attached_needs){.can_paste = true, .images = 1};
     const dnn_op *op = &attached->op;
     const dnn_sweep *sweep = op->sweep;
-    int reads = gpu_attached_reads(attached), constants = 0;
-    bool fits = !sweep->wide && !dnn_has_lane_folds(sweep) && reads >= 0 && reads <= most_reads &&
-                channels_of(op->operands) == image->shape[1] &&
-                op->operands[find_source(attached)].dtype == image->dtype;
-    for (int i = 0; i < sweep->instruction_count; i++) {
-        dnn_opcode opcode = sweep->instructions[i].opcode;
-        fits &= opcode != DNN_INDEX && opcode != DNN_RANDOM;
-        constants += opcode == DNN_CONSTANT;
-    }
-    for (const dnn_tensor *operand = op->operands; operand < op->operands + op->count; operand++)
-        fits &= operand->dtype != DNN_BIT && (is_image(operand) || is_per_channel(operand));
+    gpu_attached_needs needs = {.can_paste = !sweep->wide && !dnn_has_lane_folds(sweep),
+                                .channels = channels_of(op->operands),
+                                .images = 1,
+                                .folds = sweep->fold_count};
+    read_instructions(attached, &needs);
+    for (int i = 0; i < op->count; i++) needs.has_masks |= op->operands[i].dtype == DNN_BIT;
     for (int i = 0; i < sweep->store_count; i++)
-        fits &= is_image(&op->operands[sweep->stores[i].operand]);
+        needs.can_paste &= is_image(&op->operands[sweep->stores[i].operand]);
     for (int i = 0; i < sweep->fold_count; i++) {
         const dnn_tensor *result = &op->operands[sweep->folds[i].operand];
-        fits &= !sweep->folds[i].is_max && result->dtype == DNN_F32 && is_per_channel(result) &&
-                result->stride[result->rank - 1] == 1;
+        if (is_per_image(result)) needs.images = result->shape[0];
+        needs.can_paste &= !sweep->folds[i].is_max && result->dtype == DNN_F32 &&
+                           (is_per_channel(result) || is_per_image(result)) &&
+                           result->stride[result->rank - 1] == 1;
     }
-    return fits && constants <= GPU_ATTACHED_CONSTANTS;
+    return needs;
+}
+
+static bool is_simple(const dnn_step *sweep, const dnn_tensor *image, int most_reads) {
+    gpu_attached_needs needs = gpu_needs_of(sweep);
+    return needs.can_paste && !needs.has_masks && needs.images == 1 && needs.reads <= most_reads &&
+           needs.channels == image->shape[1] && !sweep->is_kept;
 }
 
 bool gpu_can_paste(const dnn_step *step) {
     const dnn_op *op = &step->op;
     const dnn_step *prologue = step->attached[0], *epilogue = step->attached[DNN_EPILOGUE];
     if (step->attached[1]) return false;
-    if (prologue && (op->kind == DNN_CONV_DATA || !can_paste(prologue, &op->operands[0], 0)))
+    if (prologue && (op->kind == DNN_CONV_DATA || !is_simple(prologue, &op->operands[0], 0)))
         return false;
     return !epilogue ||
-           (op->kind != DNN_CONV_FILTER && can_paste(epilogue, &op->operands[2], MOST_READS));
+           (op->kind != DNN_CONV_FILTER && is_simple(epilogue, &op->operands[2], MOST_READS));
+}
+
+static void write_coefficients(const dnn_op *op, dnn_text *out) {
+    bool is_fixed[DNN_MAX_INSTRUCTIONS], is_used[DNN_MAX_INSTRUCTIONS];
+    find_fixed_inputs(op, is_fixed, is_used);
+    dnn_text_add(out, "#define COEFFICIENTS");
+    for (int i = 0, constants = 0, rows = 0; i < op->sweep->instruction_count; i++) {
+        bool is_constant = op->sweep->instructions[i].opcode == DNN_CONSTANT;
+        if (is_used[i] && is_constant) dnn_text_add(out, " VALUE(%d, CONSTANT(%d))", i, constants);
+        else if (is_used[i]) dnn_text_add(out, " COEFFICIENT(%d, %d)", i, rows++);
+        constants += is_constant;
+    }
+    dnn_text_add(out, "\n");
 }
 
 static bool stores_to_link(const dnn_step *sweep) {
@@ -91,18 +171,19 @@ static bool stores_to_link(const dnn_step *sweep) {
 void gpu_attached_source(const dnn_step *sweep, const char *name, int width, dnn_text *out) {
     static dnn_sweep nothing;
     const dnn_op *op = sweep ? &sweep->op : &(dnn_op){.sweep = &nothing};
-    gpu_sweep_shape shape = {.width = width};
-    for (int i = 0; i < op->count; i++) shape.walk.stride[i].row = is_image(&op->operands[i]);
+    gpu_sweep_shape shape = shape_of(op, width);
     dnn_text_add(out, "namespace %s {\n", name);
     dnn_text_add(out, "constexpr int V = %d, SOURCE = %d, LINK = %d;\n", width,
                  sweep ? find_source(sweep) : -1, sweep ? sweep->link : -1);
     dnn_text_add(out, "constexpr bool EXISTS = %d, REPLACES = %d;\n", sweep != NULL,
                  sweep && stores_to_link(sweep));
     gpu_sweep_statements(op, &shape, out);
+    write_coefficients(op, out);
     dnn_text_add(out, "#include \"cuda/kernels/attached.cuh\"\n}\n");
 }
 
-static void write_arguments(const dnn_op *op, gpu_attached_arguments *out) {
+void gpu_attached_operands(const dnn_step *sweep, gpu_attached_arguments *out) {
+    const dnn_op *op = &sweep->op;
     for (int i = 0; i < op->count; i++) {
         const dnn_tensor *operand = &op->operands[i];
         out->data[i] = dnn_tensor_data(operand);
@@ -119,10 +200,10 @@ gpu_conv_arguments gpu_conv_operands(const dnn_step *step) {
         .x = dnn_tensor_data(t.x), .w = dnn_tensor_data(t.w), .y = dnn_tensor_data(t.y)};
     const dnn_step *prologue = step->attached[0], *epilogue = step->attached[DNN_EPILOGUE];
     if (!step->absorbs) return arguments;
-    if (epilogue) write_arguments(&epilogue->op, &arguments.epilogue);
+    if (epilogue) gpu_attached_operands(epilogue, &arguments.epilogue);
     if (prologue) {
-        write_arguments(&prologue->op, &arguments.prologue);
-        arguments.x = arguments.prologue.data[find_source(prologue)];
+        gpu_attached_operands(prologue, &arguments.prologue);
+        arguments.x = dnn_tensor_data(gpu_prologue_source(prologue));
     }
     return arguments;
 }

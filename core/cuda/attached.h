@@ -4,17 +4,35 @@
 
 #include "cuda/gpu.h"
 
-// Whether kernels/attached.cuh can stand for the step's sweeps. It can for a prologue of a
-// convolution's x and an epilogue of its y or dx, if each operand is an image like that one or has
-// a number for each channel, and the folds are sums by channel.
-bool gpu_can_paste(const dnn_step *step);
+// What a sweep asks of a kernel that pastes it. A NULL sweep asks nothing.
+typedef struct {
+    // kernels/attached.cuh can stand for it: each operand is a dense image like the product's or
+    // has a number for each channel, and the folds are sums by channel, or by image and channel.
+    bool can_paste;
+    bool has_masks;
+    int64_t channels;
+    int64_t images; // 1, unless its sums are by image
+    int reads;      // the images that it reads besides its source
+    int read_bytes; // that eight channels of those take in registers
+    int folds;
+    int coefficients; // the numbers for each channel that its rows use
+    int work;         // about the instructions for each element
+} gpu_attached_needs;
 
-// The images that a sweep reads besides its source. A NULL sweep reads none.
-int gpu_attached_reads(const dnn_step *sweep);
-int gpu_attached_folds(const dnn_step *sweep);
+gpu_attached_needs gpu_needs_of(const dnn_step *sweep);
+
+// Whether the step's sweeps suit the kernels that work straight from memory. They take a prologue
+// of a convolution's x whose result is not kept, and an epilogue of its y or dx, without masks or
+// sums by image.
+bool gpu_can_paste(const dnn_step *step);
 
 // Defines `name`::Sweep for threads that hold `width` channels. That of a NULL sweep does nothing.
 void gpu_attached_source(const dnn_step *sweep, const char *name, int width, dnn_text *out);
+
+void gpu_attached_operands(const dnn_step *sweep, gpu_attached_arguments *out);
+
+// The tensor that a prologue computes its result from.
+const dnn_tensor *gpu_prologue_source(const dnn_step *prologue);
 
 // The arguments of a convolution's own kernel, but for those that share out its work.
 gpu_conv_arguments gpu_conv_operands(const dnn_step *step);

@@ -64,6 +64,7 @@ static const dnn_primitive *choose(const dnn_device *device, const dnn_op *op) {
     case DNN_CONV:
     case DNN_CONV_DATA:
     case DNN_CONV_FILTER: return &gpu_product;
+    case DNN_MATMUL_SUM: return gpu_can_sum_products(device, op) ? &gpu_product : NULL;
     case DNN_ATTENTION:
     case DNN_ATTENTION_GRAD: return gpu_can_attend(device, op) ? &gpu_product : NULL;
     case DNN_LRN:

@@ -4,6 +4,7 @@
 
 #include "cuda/attached.h"
 #include "cuda/family.h"
+#include "cuda/matrices.h"
 
 enum { MASK_ROW = 128 }; // It writes ReLU's mask in rows of a multiple of this many bits.
 
@@ -13,57 +14,15 @@ typedef struct {
     cublasLtMatmulAlgo_t algorithm;
 } matmul_plan;
 
-// c = a b, each [B, rows, columns].
-typedef struct {
-    dnn_tensor a, b, c;
-} matrices;
-
-static dnn_tensor as_matrix(const dnn_tensor *dense, int64_t columns) {
-    int64_t rows = dnn_tensor_count(dense) / columns;
-    return (dnn_tensor){dense->storage,     dense->offset,  dense->dtype, 3,
-                        {1, rows, columns}, {0, columns, 1}};
-}
-
-static dnn_tensor transposed(dnn_tensor matrix) {
-    return (dnn_tensor){matrix.storage,
-                        matrix.offset,
-                        matrix.dtype,
-                        3,
-                        {1, matrix.shape[2], matrix.shape[1]},
-                        {0, 1, matrix.stride[1]}};
-}
-
-// A convolution is a product if its filter is one pixel that visits all, or is the whole image.
-static bool as_product(const dnn_op *op, matrices *out) {
-    const dnn_tensor *all = op->operands;
-    if (op->kind == DNN_MATMUL) return *out = (matrices){all[0], all[1], all[2]}, true;
-    if (!dnn_is_conv(op)) return false;
-    const dnn_window *window = &op->window;
-    dnn_conv_roles t = dnn_conv_operands(op);
-    bool is_pointwise = true, is_whole = true;
-    for (int i = 0; i < 2; i++) {
-        if (window->groups > 1 || window->pad_before[i] != 0 || window->pad_after[i] != 0)
-            return false;
-        is_pointwise &= window->size[i] == 1 && window->stride[i] == 1;
-        is_whole &= window->size[i] == t.x->shape[2 + i];
-    }
-    int64_t filters = t.w->shape[0], length = dnn_tensor_count(t.w) / filters;
-    dnn_tensor x = as_matrix(t.x, length), w = as_matrix(t.w, length), y = as_matrix(t.y, filters);
-    if (op->kind == DNN_CONV) *out = (matrices){x, transposed(w), y};
-    else if (op->kind == DNN_CONV_DATA) *out = (matrices){y, w, x};
-    else *out = (matrices){transposed(y), x, w};
-    return is_pointwise || is_whole;
-}
-
-static bool read_epilogue(const dnn_step *step, const matrices *t, gpu_bias_epilogue *out) {
+static bool read_epilogue(const dnn_step *step, const gpu_matrices *t, gpu_bias_epilogue *out) {
     return t->c.shape[0] == 1 && gpu_read_bias_epilogue(step, t->c.shape[2], out) &&
            (!out->mask || t->c.shape[2] % MASK_ROW == 0);
 }
 
 static bool absorbs(const gpu_device *gpu, const dnn_step *step) {
-    matrices t;
+    gpu_matrices t;
     gpu_bias_epilogue epilogue;
-    return as_product(&step->op, &t) && read_epilogue(step, &t, &epilogue);
+    return gpu_as_product(&step->op, &t) && read_epilogue(step, &t, &epilogue);
 }
 
 static dnn_status check(cublasStatus_t status, const char *call) {
@@ -97,7 +56,7 @@ static int32_t operation(const dnn_tensor *matrix) {
     return dnn_is_transposed(matrix) ? CUBLAS_OP_T : CUBLAS_OP_N;
 }
 
-static dnn_status describe_product(const dnn_op *op, const matrices *t, matmul_plan *plan) {
+static dnn_status describe_product(const dnn_op *op, const gpu_matrices *t, matmul_plan *plan) {
     bool tf32 = op->tf32 && t->a.dtype == DNN_F32;
     CUBLAS(cublasLtMatmulDescInit(
         &plan->product, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F));
@@ -109,7 +68,7 @@ static dnn_status describe_product(const dnn_op *op, const matrices *t, matmul_p
 }
 
 // In the transposed result, the channels are the rows, which is where cuBLASLt adds a bias.
-static dnn_status describe_epilogue(const gpu_bias_epilogue *epilogue, const matrices *t,
+static dnn_status describe_epilogue(const gpu_bias_epilogue *epilogue, const gpu_matrices *t,
                                     cublasLtMatmulDesc_t product) {
     SET(MatmulDesc, product, MATMUL_DESC_EPILOGUE, uint32_t,
         epilogue->mask       ? CUBLASLT_EPILOGUE_RELU_AUX_BIAS
@@ -130,7 +89,7 @@ static uint32_t alignment(const dnn_tensor *tensor) {
     return (uint32_t)(bits & -bits);
 }
 
-static dnn_status describe_preference(const dnn_op *op, const matrices *t,
+static dnn_status describe_preference(const dnn_op *op, const gpu_matrices *t,
                                       cublasLtMatmulPreference_t wishes) {
     CUBLAS(cublasLtMatmulPreferenceInit(wishes));
     SET(MatmulPreference, wishes, MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t, op->wishes.workspace);
@@ -148,9 +107,9 @@ static dnn_status describe_preference(const dnn_op *op, const matrices *t,
 static dnn_status run(gpu_device *gpu, const dnn_step *step, const gpu_candidate *candidate,
                       void *workspace) {
     matmul_plan *plan = candidate->plan;
-    matrices t = {0};
+    gpu_matrices t = {0};
     gpu_bias_epilogue epilogue = {0};
-    as_product(&step->op, &t);
+    gpu_as_product(&step->op, &t);
     if (candidate->absorbs && read_epilogue(step, &t, &epilogue))
         DNN_TRY(describe_epilogue(&epilogue, &t, &plan->product));
     const float one = 1, beta = epilogue.residual ? 1 : 0;
@@ -170,7 +129,7 @@ static dnn_status open_library(gpu_device *gpu) {
 }
 
 // A dry device has no heuristic to ask, and takes one algorithm on trust.
-static dnn_status add_algorithms(gpu_device *gpu, const dnn_op *op, const matrices *t,
+static dnn_status add_algorithms(gpu_device *gpu, const dnn_op *op, const gpu_matrices *t,
                                  const gpu_bias_epilogue *epilogue, gpu_list *list) {
     matmul_plan plan = {0};
     cublasLtMatmulPreferenceOpaque_t wishes;
@@ -189,19 +148,16 @@ static dnn_status add_algorithms(gpu_device *gpu, const dnn_op *op, const matric
         gpu_candidate *candidate = gpu_propose(list, &gpu_cublaslt, epilogue != NULL, "%d", i + 1);
         if (!candidate || results[i].state != CUBLAS_STATUS_SUCCESS) continue;
         plan.algorithm = results[i].algo;
-        candidate->plan = malloc(sizeof plan);
-        if (!candidate->plan) return dnn_no_host_memory();
-        memcpy(candidate->plan, &plan, sizeof plan);
         candidate->workspace = results[i].workspaceSize;
-        list->count++;
+        DNN_TRY(gpu_add(list, &plan, sizeof plan));
     }
     return DNN_OK;
 }
 
 static dnn_status list(gpu_device *gpu, const dnn_step *step, gpu_list *out) {
-    matrices t;
+    gpu_matrices t;
     gpu_bias_epilogue epilogue;
-    if (!as_product(&step->op, &t)) return DNN_OK;
+    if (!gpu_as_product(&step->op, &t)) return DNN_OK;
     // Rows that are not aligned get its older kernels, which cuDNN's may beat.
     out->has_held_back |= step->op.kind != DNN_MATMUL &&
                           (alignment(&t.a) | alignment(&t.b) | alignment(&t.c)) % 16 != 0;
@@ -213,5 +169,9 @@ static dnn_status list(gpu_device *gpu, const dnn_step *step, gpu_list *out) {
     return add_algorithms(gpu, &step->op, &t, NULL, out);
 }
 
-const gpu_family gpu_cublaslt = {
-    .name = "cublaslt", .absorbs = absorbs, .list = list, .run = run, .release = free};
+const gpu_family gpu_cublaslt = {.name = "cublaslt",
+                                 .is_library = true,
+                                 .absorbs = absorbs,
+                                 .list = list,
+                                 .run = run,
+                                 .release = free};

@@ -218,6 +218,7 @@ static dnn_status run(gpu_device *gpu, const dnn_step *step, const gpu_candidate
 }
 
 const gpu_family gpu_cudnn_attention = {.name = "cudnn_attention",
+                                        .is_library = true,
                                         .list = list,
                                         .run = run,
                                         .release = cudnn_release,

@@ -189,6 +189,17 @@ static dnn_status run(gpu_device *gpu, const dnn_step *step, const gpu_candidate
     return DNN_OK;
 }
 
-const gpu_family gpu_cudnn = {"cudnn", absorbs, list_whole, run, cudnn_release, cudnn_save};
-const gpu_family gpu_cudnn_by_group = {"cudnn_by_group", absorbs,   list_by_group, run,
-                                       cudnn_release,    cudnn_save};
+const gpu_family gpu_cudnn = {.name = "cudnn",
+                              .is_library = true,
+                              .absorbs = absorbs,
+                              .list = list_whole,
+                              .run = run,
+                              .release = cudnn_release,
+                              .save = cudnn_save};
+const gpu_family gpu_cudnn_by_group = {.name = "cudnn_by_group",
+                                       .is_library = true,
+                                       .absorbs = absorbs,
+                                       .list = list_by_group,
+                                       .run = run,
+                                       .release = cudnn_release,
+                                       .save = cudnn_save};

@@ -17,7 +17,7 @@ typedef struct {
 } listing;
 
 typedef struct {
-    bool is_exact; // it rounds no more than the dtype says
+    bool has_tensor_cores, is_exact; // it rounds no more than the dtype says
     bool varies, compiles;
 } engine_traits;
 
@@ -78,6 +78,7 @@ static dnn_status read_traits(listing *self, descriptor config, engine_traits *o
     if (self->asked->op->operands[0].dtype == DNN_F32 && !self->asked->op->tf32)
         inexact |= 1u << CUDNN_NUMERICAL_NOTE_TENSOR_CORE;
     *out = (engine_traits){.is_exact = !(numerics & inexact),
+                           .has_tensor_cores = numerics & 1u << CUDNN_NUMERICAL_NOTE_TENSOR_CORE,
                            .varies = self->asked->varies ||
                                      numerics & 1u << CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC,
                            .compiles = behaviour & 1u << CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION};
@@ -104,6 +105,7 @@ static bool build(const listing *self, gpu_candidate *candidate, attribute sourc
 // Compiling is too slow for a step that runs once, and is put off for one that is timed.
 static bool is_listed(const listing *self, engine_traits traits) {
     const dnn_wishes *wishes = &self->asked->op->wishes;
+    if (self->list->needs_tensor_cores && !traits.has_tensor_cores) return false;
     if (self->list->breadth == GPU_ALL) return !(traits.varies && wishes->deterministic);
     return !traits.varies && (!traits.compiles || wishes->deterministic);
 }

@@ -115,7 +115,7 @@ static dnn_status list(gpu_device *gpu, const dnn_step *step, gpu_list *out) {
     DNN_TRY(add(gpu, step, out, is_fused, usual));
     // A large filter and an epilogue that reads more images may not fit in the registers together.
     bool is_crowded =
-        op->window.size[0] > 5 && gpu_attached_reads(step->attached[DNN_EPILOGUE]) > 0;
+        op->window.size[0] > 5 && gpu_needs_of(step->attached[DNN_EPILOGUE]).reads > 0;
     if (is_fused && (out->breadth == GPU_ALL || (out->breadth == GPU_USUAL && is_crowded)))
         DNN_TRY(add(gpu, step, out, false, usual_layout(op, false)));
     return DNN_OK;

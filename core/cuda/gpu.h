@@ -76,9 +76,21 @@ dnn_status gpu_remember(gpu_memo **list, const char *key, gpu_memo **out);
 // A module is the kernels of one source text. It can be launched after the next `gpu_compile`.
 typedef gpu_memo gpu_module;
 
+// A source with this line fails on the dry device if its registers spill, or if the compiler has to
+// make its asynchronous products wait for each other.
+#define GPU_NO_SPILLS "// It must not spill.\n"
+
 // Completes `source`, the definitions that a file of kernels/ expects, and frees it.
 dnn_status gpu_request(gpu_device *gpu, dnn_text *source, const char *file, gpu_module **out);
 dnn_status gpu_compile(dnn_device *device);
+
+// Does other work on this thread meanwhile. Modules which that requests are left for later.
+typedef struct {
+    dnn_status (*run)(gpu_device *gpu, void *context);
+    void *context;
+} gpu_errand;
+
+dnn_status gpu_compile_during(gpu_device *gpu, const gpu_errand *errand);
 
 typedef struct {
     int64_t blocks;
@@ -122,6 +134,7 @@ dnn_status gpu_select(dnn_device *device, dnn_step *steps, int count);
 dnn_status gpu_survey(dnn_device *device, dnn_step *step, dnn_survey *out);
 
 bool gpu_can_attend(const dnn_device *device, const dnn_op *op);
+bool gpu_can_sum_products(const dnn_device *device, const dnn_op *op);
 
 extern const dnn_primitive gpu_sweep, gpu_product, gpu_pool, gpu_lrn, gpu_gather, gpu_scatter,
     gpu_sort, gpu_scan, gpu_resample, gpu_update;

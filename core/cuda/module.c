@@ -36,6 +36,7 @@ dnn_status gpu_request(gpu_device *gpu, dnn_text *source, const char *file, gpu_
 
 typedef struct {
     gpu_module *module;
+    bool is_strict; // any remark of the compiler fails it
     void *code;
     size_t bytes;
     char failure[1024];
@@ -44,12 +45,13 @@ typedef struct {
 static void take_result(nvrtcProgram program, nvrtcResult result, const char *target,
                         compilation *job) {
     size_t size = 0;
+    nvrtcGetProgramLogSize(program, &size);
+    if (job->is_strict && size > 1) result = NVRTC_ERROR_COMPILATION;
     if (result == NVRTC_SUCCESS && nvrtcGetCUBINSize(program, &job->bytes) == NVRTC_SUCCESS)
         job->code = malloc(job->bytes);
     if (job->code && nvrtcGetCUBIN(program, job->code) == NVRTC_SUCCESS) return;
     free(job->code);
     job->code = NULL;
-    nvrtcGetProgramLogSize(program, &size);
     char *log = calloc(size + 1, 1);
     if (log) nvrtcGetProgramLog(program, log);
     snprintf(job->failure, sizeof job->failure, "NVRTC cannot compile a kernel with %s (%s): %s",
@@ -81,7 +83,12 @@ static void start_compiler(void) {
 static void run_compiler(const char *target, compilation *job) {
     static pthread_once_t started = PTHREAD_ONCE_INIT;
     pthread_once(&started, start_compiler);
-    const char *options[] = {target, "--std=c++17", "--device-as-default-execution-space",
+    // Generated kernels have unreachable code and unused names by design.
+    const char *options[] = {target,
+                             "--std=c++17",
+                             "--device-as-default-execution-space",
+                             "--diag-suppress=128,177",
+                             "--ptxas-options=--warn-on-spills",
                              "--minimal"};
     int count = DNN_COUNT(options) - !has_minimal();
     nvrtcProgram program = NULL;
@@ -104,14 +111,23 @@ static void find_code(const char *target, const char *toolchain, compilation *jo
     dnn_text_free(&key);
 }
 
-static void find_all_code(const gpu_device *gpu, compilation *jobs, int count) {
+static dnn_status find_all_code(gpu_device *gpu, compilation *jobs, int count,
+                                const gpu_errand *errand) {
     char target[32], toolchain[64];
     int major = 0, minor = 0;
     nvrtcVersion(&major, &minor);
-    snprintf(target, sizeof target, "-arch=sm_%d", gpu->base.capability);
+    const char *own_instructions = gpu->base.capability == 90 ? "a" : ""; // such as wgmma
+    snprintf(target, sizeof target, "-arch=sm_%d%s", gpu->base.capability, own_instructions);
     snprintf(toolchain, sizeof toolchain, "nvrtc %d.%d %" PRIx64, major, minor, gpu_source_hash());
-#pragma omp parallel for schedule(dynamic) num_threads(dnn_thread_count()) if (count > 1)
-    for (int i = 0; i < count; i++) find_code(target, toolchain, &jobs[i]);
+    dnn_status status = DNN_OK;
+#pragma omp parallel num_threads(dnn_thread_count()) if (count > 1 || errand)
+    {
+#pragma omp master
+        if (errand) status = errand->run(gpu, errand->context);
+#pragma omp for schedule(dynamic)
+        for (int i = 0; i < count; i++) find_code(target, toolchain, &jobs[i]);
+    }
+    return status;
 }
 
 static dnn_status load(gpu_device *gpu, const compilation *job) {
@@ -134,17 +150,18 @@ static void forget_unloaded(gpu_module **link) {
     }
 }
 
-dnn_status gpu_compile(dnn_device *device) {
-    gpu_device *gpu = gpu_enter(device);
+dnn_status gpu_compile_during(gpu_device *gpu, const gpu_errand *errand) {
     int count = 0; // new modules are at the head of the list
     for (gpu_module *module = gpu->modules; module && !module->value; module = module->next)
         count++;
-    if (count == 0) return DNN_OK;
+    if (count == 0) return errand ? errand->run(gpu, errand->context) : DNN_OK;
     compilation *jobs = calloc((size_t)count, sizeof *jobs);
     if (!jobs) return dnn_no_host_memory();
-    for (int i = 0; i < count; i++) jobs[i].module = i ? jobs[i - 1].module->next : gpu->modules;
-    find_all_code(gpu, jobs, count);
-    dnn_status status = DNN_OK;
+    for (int i = 0; i < count; i++) {
+        jobs[i].module = i ? jobs[i - 1].module->next : gpu->modules;
+        jobs[i].is_strict = gpu->dry && strstr(jobs[i].module->key, GPU_NO_SPILLS);
+    }
+    dnn_status status = find_all_code(gpu, jobs, count, errand);
     for (int i = 0; i < count; i++) {
         if (status == DNN_OK) status = load(gpu, &jobs[i]);
         free(jobs[i].code);
@@ -153,6 +170,8 @@ dnn_status gpu_compile(dnn_device *device) {
     if (status != DNN_OK) forget_unloaded(&gpu->modules);
     return status;
 }
+
+dnn_status gpu_compile(dnn_device *device) { return gpu_compile_during(gpu_enter(device), NULL); }
 
 dnn_status gpu_launch(gpu_device *gpu, const gpu_module *module, const char *kernel, gpu_grid grid,
                       const void *arguments) {

@@ -44,15 +44,11 @@ dnn_status gpu_own_add(gpu_device *gpu, const dnn_step *step, gpu_list *list, gp
     const dnn_tensor *result = &step->op.operands[2];
     if (step->op.kind == DNN_CONV_FILTER) plan.sums = dnn_tensor_count(result);
     else if (candidate->absorbs)
-        plan.sums = gpu_attached_folds(step->attached[DNN_EPILOGUE]) * result->shape[1];
+        plan.sums = gpu_needs_of(step->attached[DNN_EPILOGUE]).folds * result->shape[1];
     DNN_TRY(gpu_request(gpu, source, file, &plan.module));
-    gpu_own_plan *kept = candidate->plan = malloc(sizeof *kept);
-    if (!kept) return dnn_no_host_memory();
-    *kept = plan;
     int64_t shares = count_shares(&plan, most_blocks(gpu, &plan));
     candidate->workspace = (size_t)(shares * plan.sums) * sizeof(float);
-    list->count++;
-    return DNN_OK;
+    return gpu_add(list, &plan, sizeof plan);
 }
 
 dnn_status gpu_own_run(gpu_device *gpu, const dnn_step *step, const gpu_candidate *candidate,

@@ -83,7 +83,7 @@ static dnn_status open_dry(int capability, dnn_device **out) {
     *gpu = (gpu_device){.base = {.backend = &gpu_dry_backend, .capability = capability},
                         .dry = true,
                         .processors = 100,
-                        .most_shared = 99 << 10};
+                        .most_shared = (capability == 90 ? 227 : 99) << 10};
     snprintf(gpu->base.description, sizeof gpu->base.description, "sm_%d, compiling only",
              capability);
     *out = &gpu->base;

@@ -3,9 +3,11 @@
 //
 //   1. A choice that an earlier process made is taken from the disk cache.
 //   2. The first family that has usual candidates lists them, and they are timed.
-//   3. Where the best of those is far from the floor, every family lists all that it has.
+//   3. If that family has rivals and is not close to the floor, the next one does the same.
+//   4. Where the best is still far from the floor, every family lists all that it has.
 //
-// Steps with the same description share their choice for as long as the device lasts.
+// The libraries are listed and timed while our own kernels compile. Steps with the same description
+// share their choice for as long as the device lasts.
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -17,9 +19,9 @@
 #include "cuda/family.h"
 
 // Those that serve fewer shapes, and serve them better, come first.
-static const gpu_family *const FAMILIES[] = {&gpu_depthwise, &gpu_grouped,        &gpu_direct,
-                                             &gpu_cublaslt,  &gpu_cudnn_by_group, &gpu_cudnn,
-                                             &gpu_attention, &gpu_cudnn_attention};
+static const gpu_family *const FAMILIES[] = {
+    &gpu_depthwise, &gpu_grouped,        &gpu_direct, &gpu_hopper,    &gpu_hopper_filter,
+    &gpu_cublaslt,  &gpu_cudnn_by_group, &gpu_cudnn,  &gpu_attention, &gpu_cudnn_attention};
 
 typedef struct {
     dnn_step *step;
@@ -59,11 +61,20 @@ gpu_candidate *gpu_propose(gpu_list *list, const gpu_family *family, bool absorb
     return !list->wanted || starts_with_words(next->name, list->wanted) ? next : NULL;
 }
 
+dnn_status gpu_add(gpu_list *list, const void *plan, size_t bytes) {
+    const int64_t alignment = _Alignof(gpu_tensor_map);
+    void *copy = aligned_alloc((size_t)alignment, (size_t)dnn_round_up((int64_t)bytes, alignment));
+    if (!copy) return dnn_no_host_memory();
+    list->candidates[list->count++].plan = memcpy(copy, plan, bytes);
+    return DNN_OK;
+}
+
 void gpu_adopt(dnn_step *step, const gpu_candidate *candidate) {
     step->plan = (void *)candidate;
     step->kernel = candidate->name;
     step->workspace = candidate->workspace;
     step->absorbs = candidate->absorbs;
+    step->can_reverse = candidate->can_reverse;
 }
 
 static void release(gpu_candidate *candidate) {
@@ -95,7 +106,7 @@ static void describe(const dnn_step *step, dnn_text *key) {
     describe_op(op, key);
     for (int i = 0; i < DNN_MOST_ATTACHED; i++) {
         if (!step->attached[i]) continue;
-        dnn_text_add(key, "\nsweep %d:", i);
+        dnn_text_add(key, "\nsweep %d, kept %d:", i, step->attached[i]->is_kept);
         describe_op(&step->attached[i]->op, key);
         gpu_attached_source(step->attached[i], "", 1, key);
     }
@@ -108,6 +119,8 @@ static dnn_status list_candidates(gpu_device *gpu, const dnn_step *step, gpu_lis
     for (int i = 0; i < DNN_COUNT(FAMILIES); i++) {
         if (list->count > 0 && list->breadth != GPU_ALL) break;
         if (list->wanted && !starts_with_words(list->wanted, FAMILIES[i]->name)) continue;
+        if (list->wants_own && FAMILIES[i]->is_library) continue;
+        if (list->wants_rivals && FAMILIES[i]->has_rivals) continue;
         dnn_status listed = FAMILIES[i]->list(gpu, step, list);
         if (status == DNN_OK) status = listed;
     }
@@ -128,7 +141,8 @@ static double handicap(const dnn_step *trial, const gpu_candidate *candidate) {
 }
 
 // A candidate that fails, or whose workspace does not fit, is passed over while there is another.
-static void judge(gpu_device *gpu, search *self, gpu_candidate *candidate, bool is_timed) {
+// Returns its seconds.
+static double judge(gpu_device *gpu, search *self, gpu_candidate *candidate, bool is_timed) {
     dnn_step trial = *self->step;
     gpu_adopt(&trial, candidate);
     double seconds = 0;
@@ -144,32 +158,82 @@ static void judge(gpu_device *gpu, search *self, gpu_candidate *candidate, bool 
         candidate->family = NULL;
     }
     release(candidate);
+    return seconds;
+}
+
+// A rival whose first choice is this much slower has no other that wins.
+static void judge_all(gpu_device *gpu, search *self) {
+    const double hopeless = 1.12;
+    gpu_list *list = &self->list;
+    bool is_timed = self->step->op.wishes.tune && !gpu->dry && !list->wanted, is_lost = false;
+    self->is_timed |= is_timed && list->count > 0;
+    for (int i = 0; i < list->count; i++) {
+        if (is_lost) release(&list->candidates[i]);
+        else is_lost = judge(gpu, self, &list->candidates[i], is_timed) > hopeless * self->seconds;
+        is_lost &= list->wants_rivals && self->best.family->has_rivals;
+    }
+    list->count = 0;
+    self->is_open = false;
+}
+
+static bool waits_for_compiler(const search *self) {
+    for (int i = 0; i < self->list.count; i++) {
+        const gpu_candidate *candidate = &self->list.candidates[i];
+        bool has_sweeps_apart = !candidate->absorbs && dnn_step_has_attached(self->step);
+        if (!candidate->family->is_library || has_sweeps_apart) return true;
+    }
+    return false;
+}
+
+typedef struct {
+    search *searches;
+    int count;
+} search_round;
+
+static dnn_status list_and_judge_ready(gpu_device *gpu, void *context) {
+    const search_round *round = context;
+    for (search *self = round->searches; self < round->searches + round->count; self++) {
+        if (!self->is_open) continue;
+        if (self->list.count == 0) {
+            dnn_status status = list_candidates(gpu, self->step, &self->list);
+            if (gpu->dry || status == DNN_NO_MEMORY) DNN_TRY(status);
+        }
+        if (!waits_for_compiler(self)) judge_all(gpu, self);
+    }
+    return DNN_OK;
+}
+
+// Requests what the round is likely to compile. A library or a rival may need the sweeps apart.
+static dnn_status list_own(gpu_device *gpu, search *self) {
+    gpu_list *list = &self->list;
+    list->wants_own = true;
+    dnn_status status = list_candidates(gpu, self->step, list);
+    list->wants_own = false;
+    if (status == DNN_NO_MEMORY) return status;
+    if (list->wanted || (list->count > 0 && !list->candidates[0].family->has_rivals))
+        return prepare_candidates(gpu, self->step, list);
+    return gpu->dry ? DNN_OK : dnn_step_prepare_attached(&gpu->base, self->step);
 }
 
 // Listing is slow only where cuDNN compiles, which it does not for usual candidates.
 static dnn_status run_round(gpu_device *gpu, search *searches, int count, bool may_compile) {
+    bool is_needed = false;
+    for (int i = 0; i < count; i++) is_needed |= searches[i].is_open;
+    if (!is_needed) return DNN_OK;
     if (may_compile && !gpu->dry) {
 #pragma omp parallel for schedule(dynamic) \
     num_threads(dnn_min(dnn_thread_count(), GPU_MOST_THREADS))
         for (int i = 0; i < count; i++)
             if (searches[i].is_open) list_candidates(gpu, searches[i].step, &searches[i].list);
     }
-    for (search *self = searches; self < searches + count; self++) {
-        if (!self->is_open) continue;
-        if (self->list.count == 0) {
-            dnn_status status = list_candidates(gpu, self->step, &self->list);
-            if (gpu->dry || status == DNN_NO_MEMORY) DNN_TRY(status);
-        }
+    for (search *self = searches; self < searches + count; self++)
+        if (self->is_open && !may_compile) DNN_TRY(list_own(gpu, self));
+    search_round round = {searches, count};
+    DNN_TRY(gpu_compile_during(gpu, &(gpu_errand){list_and_judge_ready, &round}));
+    for (search *self = searches; self < searches + count; self++)
         DNN_TRY(prepare_candidates(gpu, self->step, &self->list));
-    }
     DNN_TRY(gpu_compile(&gpu->base));
-    for (search *self = searches; self < searches + count; self++) {
-        gpu_list *list = &self->list;
-        bool is_timed = self->step->op.wishes.tune && !gpu->dry && !list->wanted;
-        self->is_timed |= is_timed && list->count > 0;
-        for (int i = 0; i < list->count; i++) judge(gpu, self, &list->candidates[i], is_timed);
-        list->count = 0;
-    }
+    for (int i = 0; i < count; i++) judge_all(gpu, &searches[i]);
     return DNN_OK;
 }
 
@@ -197,12 +261,21 @@ static void ask_for_usual(search *self) {
     self->is_open = !self->best.family || self->seconds == INFINITY;
 }
 
+static void ask_for_rivals(const gpu_device *gpu, search *self) {
+    const double near = 1.1, launches = 3e-6;
+    self->is_open = self->is_timed && self->best.family->has_rivals &&
+                    self->seconds > near * gpu_floor(gpu, self->step) + launches;
+    if (self->is_open) self->list = (gpu_list){.breadth = GPU_USUAL, .wants_rivals = true};
+}
+
+// A kernel of ours that has beaten its rivals' usual ones is not beaten by their others.
 static void ask_for_all(const gpu_device *gpu, search *self) {
     const double not_worth_finding = 15e-6, far = self->list.has_held_back ? 1.3 : 2.5;
     self->is_open = !self->best.family;
-    if (self->is_timed)
-        self->is_open = self->seconds > far * gpu_floor(gpu, self->step) + not_worth_finding;
     self->list = (gpu_list){.breadth = GPU_ALL};
+    if (!self->is_timed || (self->best.family->has_rivals && self->seconds < INFINITY)) return;
+    self->is_open = self->seconds > far * gpu_floor(gpu, self->step) + not_worth_finding;
+    self->list.needs_tensor_cores = self->seconds < gpu_floor_of_plain_cores(gpu, self->step);
 }
 
 static void keep_on_disk(const search *self) {
@@ -236,6 +309,8 @@ static dnn_status search_all(gpu_device *gpu, search *searches, int count) {
     DNN_TRY(run_round(gpu, searches, count, false));
     for (int i = 0; i < count; i++) ask_for_usual(&searches[i]);
     DNN_TRY(run_round(gpu, searches, count, searches->step->op.wishes.deterministic));
+    for (int i = 0; i < count; i++) ask_for_rivals(gpu, &searches[i]);
+    DNN_TRY(run_round(gpu, searches, count, false));
     for (int i = 0; i < count; i++) ask_for_all(gpu, &searches[i]);
     DNN_TRY(run_round(gpu, searches, count, true));
     for (int i = 0; i < count; i++) DNN_TRY(conclude(&searches[i]));

@@ -15,6 +15,12 @@
     X(attached, "cuda/kernels/attached.cuh") \
     X(shares, "cuda/kernels/shares.cuh") \
     X(mma, "cuda/kernels/mma.cuh") \
+    X(wgmma, "cuda/kernels/wgmma.cuh") \
+    X(hopper_tiles, "cuda/kernels/hopper_tiles.cuh") \
+    X(hopper_prologue, "cuda/kernels/hopper_prologue.cuh") \
+    X(hopper_epilogue, "cuda/kernels/hopper_epilogue.cuh") \
+    X(hopper_filter, "cuda/kernels/hopper_filter.cu") \
+    X(hopper, "cuda/kernels/hopper.cu") \
     X(attention, "cuda/kernels/attention.cu") \
     X(direct, "cuda/kernels/direct.cu") \
     X(depthwise, "cuda/kernels/depthwise.cu") \

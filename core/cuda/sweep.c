@@ -19,13 +19,19 @@ typedef struct {
     int64_t most_splits;
 } sweep_plan;
 
+// A kernel of its own for few elements is quicker, which a step that runs once does not repay.
+static bool is_small(const dnn_op *op) {
+    bool runs_often = op->wishes.tune || op->wishes.deterministic;
+    return runs_often && dnn_tensor_count(op->operands) <= SMALL;
+}
+
 static int choose_width(const dnn_op *op, const dnn_walk *walk) {
     bool has_bits = false, has_narrow = false;
     for (int i = 0; i < op->count; i++) {
         has_bits |= op->operands[i].dtype == DNN_BIT;
         has_narrow |= dnn_dtype_bytes(op->operands[i].dtype, 1) < 4;
     }
-    if (!has_bits && walk->rows == 1 && dnn_tensor_count(op->operands) <= SMALL) return 1;
+    if (!has_bits && walk->rows == 1 && is_small(op)) return 1;
     int width = has_narrow ? 8 : 4;
     while (walk->lanes % width != 0) width /= 2;
     return width;
@@ -72,9 +78,8 @@ static void shape_blocks(const gpu_device *gpu, const dnn_op *op, sweep_plan *pl
     // A second launch to join partial sums costs about as much as a thread's next dozen rows.
     int64_t rows_each = dnn_ceil_div(walk->rows, down);
     bool is_short_fold = op->sweep->fold_count > 0 && rows_each <= 16;
-    bool is_small = dnn_tensor_count(op->operands) <= SMALL;
-    plan->most_splits = is_short_fold ? 1 : dnn_ceil_div(rows_each, is_small ? 1 : 4);
-    plan->shape.loops = !is_small;
+    plan->most_splits = is_short_fold ? 1 : dnn_ceil_div(rows_each, is_small(op) ? 1 : 4);
+    plan->shape.loops = !is_small(op);
 }
 
 // With lane folds, a power of two of threads holds a row in registers. Fewer threads join their
@@ -144,6 +149,7 @@ static dnn_status prepare(dnn_device *device, dnn_step *step) {
         shape_blocks(gpu, op, plan);
     }
     DNN_TRY(check_limits(op, plan));
+    step->can_reverse = true;
 
     int64_t most_blocks = (int64_t)gpu->processors * MOST_BLOCKS_EACH;
     plan->most_splits =
@@ -170,10 +176,10 @@ enum {
     MOST_WORDS = 9 + DNN_MAX_RANK + DNN_MAX_OPERANDS * (4 + DNN_MAX_RANK) + DNN_MAX_INSTRUCTIONS
 };
 
-static word *write_operand(const dnn_op *op, const dnn_walk *walk, int index, word *out) {
+static word *write_operand(const dnn_step *step, const dnn_walk *walk, int index, word *out) {
     const struct dnn_strides *stride = &walk->stride[index];
-    bool reverse = op->sweep->reverse;
-    out++->pointer = dnn_tensor_data(&op->operands[index]);
+    bool reverse = step->is_reversed;
+    out++->pointer = dnn_tensor_data(&step->op.operands[index]);
     out++->integer = reverse ? (walk->rows - 1) * stride->row : 0;
     out++->integer = reverse ? -stride->row : stride->row;
     out++->integer = stride->lane;
@@ -181,8 +187,9 @@ static word *write_operand(const dnn_op *op, const dnn_walk *walk, int index, wo
     return out;
 }
 
-static void write_arguments(const dnn_op *op, const sweep_plan *plan, int64_t splits,
+static void write_arguments(const dnn_step *step, const sweep_plan *plan, int64_t splits,
                             void *partials, word *out) {
+    const dnn_op *op = &step->op;
     const dnn_walk *walk = &plan->shape.walk;
     const int64_t sizes[] = {walk->rows,
                              plan->vectors,
@@ -194,7 +201,7 @@ static void write_arguments(const dnn_op *op, const sweep_plan *plan, int64_t sp
     for (int i = 0; i < DNN_COUNT(sizes); i++) out++->integer = sizes[i];
     out++->pointer = partials;
     for (int dim = 0; dim < gpu_sweep_outer(walk); dim++) out++->integer = walk->outer_shape[dim];
-    for (int i = 0; i < op->count; i++) out = write_operand(op, walk, i, out);
+    for (int i = 0; i < op->count; i++) out = write_operand(step, walk, i, out);
     for (int i = 0; i < op->sweep->instruction_count; i++) {
         const dnn_instruction *instruction = &op->sweep->instructions[i];
         if (instruction->opcode != DNN_CONSTANT) continue;
@@ -220,7 +227,7 @@ static dnn_status run(dnn_device *device, const dnn_step *step, void *workspace)
     int64_t splits = count_splits(plan, resident), parts = count_parts(plan, splits);
     grid.blocks = plan->tiles * splits * plan->group_blocks;
     word arguments[MOST_WORDS] = {0};
-    write_arguments(&step->op, plan, splits, workspace, arguments);
+    write_arguments(step, plan, splits, workspace, arguments);
     DNN_TRY(gpu_launch(gpu, plan->module, "sweep", grid, arguments));
     if (step->op.sweep->fold_count == 0 || parts == 1) return DNN_OK;
     return gpu_launch(gpu, plan->module, "finish", finishing_grid(&plan->shape.walk, parts),

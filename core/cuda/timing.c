@@ -2,7 +2,7 @@
 // inside a graph, as it will later, so that the host's launch time does not hide the small ones.
 #include "cuda/family.h"
 
-enum { REPEATS = 3 };
+enum { REPEATS = 3, PLAIN_CORES = 128, KILOHERTZ = 1000 };
 
 // From so many seconds on, one run tells enough. Some kernels take a hundred times their floor.
 static const double LONG = 1.5e-3;
@@ -101,7 +101,8 @@ static double bytes_moved(const dnn_step *step) {
         bytes += distinct_bytes(&step->op.operands[i]);
     for (int i = 0; i < DNN_MOST_ATTACHED; i++) {
         const dnn_step *sweep = step->attached[i];
-        if (!sweep || i == DNN_EPILOGUE) bytes += distinct_bytes(&step->op.operands[i]);
+        if (!sweep || sweep->is_kept || i == DNN_EPILOGUE)
+            bytes += distinct_bytes(&step->op.operands[i]);
         for (int k = 0; sweep && k < sweep->op.count; k++)
             if (k != sweep->link) bytes += distinct_bytes(&sweep->op.operands[k]);
     }
@@ -113,8 +114,11 @@ static double multiplications(const dnn_op *op) {
         dnn_attention_roles t = dnn_attention_operands(op);
         return (t.dy ? 5 : 2) * (double)dnn_tensor_count(t.y) * (double)t.tokens;
     }
-    if (op->kind == DNN_MATMUL)
-        return (double)dnn_tensor_count(&op->operands[2]) * (double)op->operands[0].shape[2];
+    if (!dnn_is_conv(op)) {
+        int64_t second_depth = op->kind == DNN_MATMUL_SUM ? op->operands[3].shape[2] : 0;
+        return (double)dnn_tensor_count(&op->operands[2]) *
+               (double)(op->operands[0].shape[2] + second_depth);
+    }
     dnn_conv_roles t = dnn_conv_operands(op);
     return (double)dnn_tensor_count(t.y) * (double)dnn_tensor_count(t.w) / (double)t.w->shape[0];
 }
@@ -124,19 +128,26 @@ static double multiplications_each_clock(const gpu_device *gpu, const dnn_op *op
     int capability = gpu->base.capability;
     bool is_f32 = op->operands[0].dtype == DNN_F32;
     bool is_narrow = dnn_is_conv(op) && dnn_conv_operands(op).w->shape[1] < 4;
-    if (is_narrow || (is_f32 && !op->tf32) || capability < 70) return 128;
+    if (is_narrow || (is_f32 && !op->tf32) || capability < 70) return PLAIN_CORES;
     double in_16_bits = capability == 90 || capability == 100 ? 2048
                         : capability == 80                    ? 1024
                                                               : 256;
     return is_f32 ? in_16_bits / 2 : in_16_bits;
 }
 
+static double clocks_each_second(const gpu_device *gpu) {
+    return KILOHERTZ * attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE) * gpu->processors;
+}
+
+double gpu_floor_of_plain_cores(const gpu_device *gpu, const dnn_step *step) {
+    return multiplications(&step->op) / (PLAIN_CORES * clocks_each_second(gpu));
+}
+
 double gpu_floor(const gpu_device *gpu, const dnn_step *step) {
-    const double reachable_bandwidth = 0.85, reachable_rate = 0.7, kilohertz = 1e3;
-    double bandwidth = 2 * kilohertz * attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) *
+    const double reachable_bandwidth = 0.85, reachable_rate = 0.7;
+    double bandwidth = 2 * KILOHERTZ * attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) *
                        attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
-    double rate = kilohertz * attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE) * gpu->processors *
-                  multiplications_each_clock(gpu, &step->op);
+    double rate = clocks_each_second(gpu) * multiplications_each_clock(gpu, &step->op);
     return fmax(bytes_moved(step) / (reachable_bandwidth * bandwidth),
                 multiplications(&step->op) / (reachable_rate * rate));
 }

@@ -70,6 +70,9 @@ static bool matmul_fits(const dnn_op *op) {
            a->shape[2] == b->shape[1] && b->shape[2] == c->shape[2];
 }
 
+// No backend on the host has this op, and the others check its operands as they choose a kernel.
+static bool matmul_sum_fits(const dnn_op *op) { return false; }
+
 static bool is_length(int number) { return number > 0 && number <= LONGEST; }
 
 static bool window_fits(const dnn_window *window) {
@@ -176,15 +179,25 @@ static const struct {
     int operands; // 0 for one or more
     bool (*fits)(const dnn_op *op);
 } RULES[DNN_OP_KINDS] = {
-    [DNN_SWEEP] = {0, sweep_fits},        [DNN_MATMUL] = {3, matmul_fits},
-    [DNN_CONV] = {3, conv_fits},          [DNN_CONV_DATA] = {3, conv_fits},
-    [DNN_CONV_FILTER] = {3, conv_fits},   [DNN_MAX_POOL] = {4, pool_fits},
-    [DNN_MAX_POOL_GRAD] = {6, pool_fits}, [DNN_AVG_POOL] = {2, pool_fits},
-    [DNN_AVG_POOL_GRAD] = {2, pool_fits}, [DNN_LRN] = {2, lrn_fits},
-    [DNN_LRN_GRAD] = {3, lrn_fits},       [DNN_GATHER] = {3, indexing_fits},
-    [DNN_SCATTER] = {3, indexing_fits},   [DNN_RESAMPLE] = {3, resample_fits},
-    [DNN_BLEND] = {4, blend_fits},        [DNN_SORT] = {2, sort_fits},
-    [DNN_SCAN] = {2, scan_fits},          [DNN_UPDATE] = {0, update_fits},
+    [DNN_SWEEP] = {0, sweep_fits},
+    [DNN_MATMUL] = {3, matmul_fits},
+    [DNN_MATMUL_SUM] = {6, matmul_sum_fits},
+    [DNN_CONV] = {3, conv_fits},
+    [DNN_CONV_DATA] = {3, conv_fits},
+    [DNN_CONV_FILTER] = {3, conv_fits},
+    [DNN_MAX_POOL] = {4, pool_fits},
+    [DNN_MAX_POOL_GRAD] = {6, pool_fits},
+    [DNN_AVG_POOL] = {2, pool_fits},
+    [DNN_AVG_POOL_GRAD] = {2, pool_fits},
+    [DNN_LRN] = {2, lrn_fits},
+    [DNN_LRN_GRAD] = {3, lrn_fits},
+    [DNN_GATHER] = {3, indexing_fits},
+    [DNN_SCATTER] = {3, indexing_fits},
+    [DNN_RESAMPLE] = {3, resample_fits},
+    [DNN_BLEND] = {4, blend_fits},
+    [DNN_SORT] = {2, sort_fits},
+    [DNN_SCAN] = {2, scan_fits},
+    [DNN_UPDATE] = {0, update_fits},
 };
 
 dnn_status dnn_op_check(const dnn_op *op, bool is_on_host) {

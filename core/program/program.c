@@ -24,14 +24,32 @@ static dnn_status reserve_workspace(const dnn_program *program) {
     return dnn_reserve_workspace(program->device, program->workspace + program->aside_workspace);
 }
 
+// Each large step that can starts where the one before it ended, since that part is still in cache.
+static void choose_direction(dnn_step *step, bool *ended_at_end) {
+    enum { LARGE = 1 << 20 }; // Fewer elements neither gain from the cache nor empty it.
+    dnn_step *const *apart = step->absorbs ? (dnn_step *[DNN_MOST_ATTACHED]){0} : step->attached;
+    for (int i = 0; i < DNN_PRODUCT_INPUTS; i++)
+        if (apart[i]) choose_direction(apart[i], ended_at_end);
+    int64_t largest = 0;
+    for (int i = 0; i < step->op.count; i++)
+        largest = dnn_max(largest, dnn_tensor_count(&step->op.operands[i]));
+    if (largest >= LARGE) {
+        step->is_reversed = step->can_reverse && *ended_at_end;
+        *ended_at_end = !step->is_reversed;
+    }
+    if (apart[DNN_EPILOGUE]) choose_direction(apart[DNN_EPILOGUE], ended_at_end);
+}
+
 dnn_status dnn_program_prepare(dnn_program *program) {
     dnn_device *device = program->device;
     for (int i = 0; i < program->count; i++) DNN_TRY(prepare_step(device, &program->steps[i]));
     if (device->backend->select)
         DNN_TRY(device->backend->select(device, program->steps, program->count));
+    bool ended_at_end = true;
     for (int i = 0; i < program->count; i++) {
         dnn_step *step = &program->steps[i];
         if (!step->absorbs) DNN_TRY(dnn_step_prepare_attached(device, step));
+        choose_direction(step, &ended_at_end);
         program->needs_host |= step->primitive->needs_host;
         size_t *most = step->aside_until ? &program->aside_workspace : &program->workspace;
         *most = (size_t)dnn_max((int64_t)*most, (int64_t)dnn_step_workspace(step));

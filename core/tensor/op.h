@@ -8,6 +8,7 @@
 typedef enum {
     DNN_SWEEP,          // any number; see sweep.h
     DNN_MATMUL,         // a [B, M, K], b [B, K, N] -> c [B, M, N]; a and b may be transposed
+    DNN_MATMUL_SUM,     // a, b -> c, and then a2, b2, factor?: c = a b * factor + a2 b2
     DNN_CONV,           // x, w -> y
     DNN_CONV_DATA,      // dy, w -> dx
     DNN_CONV_FILTER,    // x, dy -> dw
@@ -86,7 +87,7 @@ static inline bool dnn_is_conv(const dnn_op *op) {
 }
 
 static inline bool dnn_is_product(const dnn_op *op) {
-    return op->kind == DNN_MATMUL || dnn_is_conv(op);
+    return op->kind == DNN_MATMUL || op->kind == DNN_MATMUL_SUM || dnn_is_conv(op);
 }
 
 static inline bool dnn_is_attention(const dnn_op *op) {

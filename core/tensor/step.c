@@ -20,6 +20,12 @@ void dnn_step_link_prologue(dnn_step *step, int input, dnn_device *device) {
     }
 }
 
+void dnn_step_wish(dnn_step *step, const dnn_wishes *wishes) {
+    step->op.wishes = *wishes;
+    for (int i = 0; i < DNN_MOST_ATTACHED; i++)
+        if (step->attached[i]) dnn_step_wish(step->attached[i], wishes);
+}
+
 bool dnn_step_has_attached(const dnn_step *step) {
     for (int i = 0; i < DNN_MOST_ATTACHED; i++)
         if (step->attached[i]) return true;

@@ -1,6 +1,6 @@
 // A step is an op made ready to run, with the sweeps that the compiler has attached to it.
 //
-// A prologue computes one of a product's inputs, which then has no memory of its own. An epilogue
+// A prologue computes one of a product's inputs, which then needs no memory of its own. An epilogue
 // is the first sweep to read a product's result. A kernel that absorbs them does their work as it
 // reads and writes. Any other kernel has them run apart, with the prologues' results in the
 // workspace, so attaching a sweep never changes what is computed.
@@ -28,6 +28,8 @@ struct dnn_step {
     const char *kernel; // the name of the kernel that a backend has chosen, if it had a choice
     int aside_until;    // if not 0, it may run beside the steps before that one, counted from 1
     size_t workspace;   // the scratch bytes that the primitive needs
+    bool can_reverse;   // the primitive can start from the end of its operands
+    bool is_reversed;   // and it is to, since that part is likelier to be in cache
 
     dnn_step *attached[DNN_MOST_ATTACHED]; // a sweep or NULL for each of a product's operands
     bool absorbs;                          // the primitive does the work of them all
@@ -35,12 +37,14 @@ struct dnn_step {
     // An attached sweep's own operand `link` is the product's. An epilogue that stores to it
     // replaces the product's result, which nothing else reads.
     int link;
+    bool is_kept;        // a prologue's result has memory, since later steps read it too
     dnn_storage scratch; // stands for a prologue's part of the workspace
 };
 
 // Gives a prologue's result and the input that it computes a common place in the workspace.
 void dnn_step_link_prologue(dnn_step *step, int input, dnn_device *device);
 
+void dnn_step_wish(dnn_step *step, const dnn_wishes *wishes);
 bool dnn_step_has_attached(const dnn_step *step);
 
 // Prepares the attached sweeps to run apart.

@@ -50,8 +50,7 @@ typedef struct {
 } dnn_result;
 
 typedef struct dnn_sweep {
-    bool wide;    // arithmetic in f64, not f32
-    bool reverse; // a hint: the end of the inputs was touched last, and may still be in cache
+    bool wide; // arithmetic in f64, not f32
     int instruction_count, store_count, fold_count;
     dnn_instruction instructions[DNN_MAX_INSTRUCTIONS];
     dnn_result stores[DNN_MAX_OPERANDS], folds[DNN_MAX_FOLDS];

@@ -288,7 +288,7 @@ describe("a GPU's workspace", function()
   end
 
   it("does not grow with the number of groups, nor does the arena", function()
-    local device = core.open_device "dry:90"
+    local device = core.open_device "dry:80" -- On Hopper, one group has a fused kernel.
     if not device then return pending "no CUDA Toolkit" end
     for _, precision in ipairs { "fp16", "fp32" } do
       local before = math.huge

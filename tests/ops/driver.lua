@@ -150,6 +150,19 @@ function driver.plan(case, mode, device)
   return step.latest.build.kernels, step.latest.build.steps
 end
 
+-- The calls among them, with the sweeps that are attached.
+function driver.titles(kernels)
+  local found = {}
+  for _, kernel in ipairs(kernels) do
+    if kernel.call then
+      local before, after =
+        kernel.prologues and "prologue " or "", kernel.epilogue and " epilogue" or ""
+      table.insert(found, before .. kernel.call.step.kind .. after)
+    end
+  end
+  return found
+end
+
 -- A reading's largest norm in any round, since a single sum may come out near 0 by chance.
 local function largest_norm(rounds, index)
   local most = 0

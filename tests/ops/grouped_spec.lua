@@ -107,18 +107,6 @@ describe("a few wide groups", function()
   end
 end)
 
-local function titles(kernels)
-  local found = {}
-  for _, kernel in ipairs(kernels) do
-    if kernel.call then
-      local before, after =
-        kernel.prologues and "prologue " or "", kernel.epilogue and " epilogue" or ""
-      table.insert(found, before .. kernel.call.step.kind .. after)
-    end
-  end
-  return found
-end
-
 describe("a grouped convolution between batch norms", function()
   for _, each in ipairs(cases) do
     it("is right with its sweeps attached: " .. each.name, function()
@@ -148,7 +136,7 @@ describe("a grouped convolution between batch norms", function()
     for _, each in ipairs { cases[1], cases[4], cases[#cases] } do
       assert.same(
         { "prologue conv epilogue", "prologue conv_filter", "conv_data epilogue" },
-        titles(driver.plan(each, driver.MODES.bf16, device))
+        driver.titles(driver.plan(each, driver.MODES.bf16, device))
       )
     end
   end)
@@ -161,7 +149,7 @@ describe("a grouped convolution between batch norms", function()
       local y = ops.batch_norm(x):relu()
       return ops.conv2d(y, w, nil, { pad = 1, groups = 32 }) * y
     end
-    for _, title in ipairs(titles(driver.plan(shared, driver.MODES.bf16, device))) do
+    for _, title in ipairs(driver.titles(driver.plan(shared, driver.MODES.bf16, device))) do
       assert.is_nil(title:find "prologue")
     end
   end)

@@ -70,6 +70,53 @@ typedef struct {
     gpu_attached_arguments prologue, epilogue;
 } gpu_conv_arguments;
 
+enum {
+    GPU_HOPPER_THREADS = 512,    // hopper.cu adds a warpgroup for a prologue
+    GPU_HOPPER_ROWS = 128,       // of the result, in a tile
+    GPU_HOPPER_PATCH_ROWS = 104, // that 10 x 10 pixels take, so that the next start aligned
+    GPU_HOPPER_STAGES = 18,      // in a ring, at most
+    GPU_HOPPER_BATCH = 4,        // the rows that a thread of the epilogue takes together
+    GPU_HOPPER_BARRIER_BYTES = 1024,
+    GPU_HOPPER_SUM_BYTES = 4096,
+    GPU_FILTER_SHARE_ROWS = 8,
+};
+
+// What the driver has encoded of a tensor, for the copy engine.
+typedef struct __attribute__((aligned(64))) {
+    unsigned long long opaque[16];
+} gpu_tensor_map;
+
+// The result's rows, and for images their size and the window. Each pair is height, then width.
+typedef struct {
+    int rows, height, width, taps_across, stride[2], dilation[2], corner[2];
+} gpu_tile_arguments;
+
+// Each sum of the result has taps * depth terms.
+typedef struct {
+    gpu_tensor_map maps[2][2]; // of the input and the filters, and then of an added product's
+    const float *factor;       // NULL, or what multiplies the first product before that is added
+    void *result;
+    float *partials;
+    gpu_tile_arguments tile;
+    int columns, depth, slabs, added_slabs, taps;
+    int tiles, across, parts, is_reversed; // `across` blocks share a tile, and `parts` a column
+    int channels, images, image_rows;      // as the epilogue sees the result
+    int input_stages, filter_stages, keeps_filters;
+    int input_at, filters_at, coefficients_at; // in shared memory
+    gpu_attached_arguments prologue, epilogue;
+} gpu_hopper_arguments;
+
+typedef struct {
+    gpu_tensor_map x, dy;
+    void *result;
+    float *partials;
+    gpu_tile_arguments tile;
+    int inputs, outputs, stages;
+    int tiles, across, parts,
+        is_reversed; // `across` blocks share the inputs, and `parts` the tiles
+    gpu_attached_arguments prologue;
+} gpu_filter_arguments;
+
 // A launch's arguments must fit in 4 kB, so parameters go in batches. A block takes one chunk.
 enum { GPU_UPDATE_BATCH = 43, GPU_UPDATE_CHUNK = 1024 };
 enum { GPU_F32, GPU_F16, GPU_BF16 };

@@ -31,6 +31,26 @@ struct Sweep {
 #undef LOAD
     }
 
+    // These two keep what the rows need of those values in a table, with a row for each.
+    void save(float *table, int pitch) const {
+#define VALUE(n, expression)
+#define COEFFICIENT(n, row) Pack<float, V>::of(t##n).store(table + row * pitch);
+        COEFFICIENTS
+#undef VALUE
+#undef COEFFICIENT
+    }
+
+    Sweep(const gpu_attached_arguments &given, const float *table, int pitch) : arguments(given) {
+#define VALUE(n, expression) \
+    EACH_LANE (i) t##n[i] = expression;
+#define COEFFICIENT(n, row) \
+    const Pack<float, V> saved##n = Pack<float, V>::load(table + row * pitch); \
+    VALUE(n, saved##n[i])
+        COEFFICIENTS
+#undef VALUE
+#undef COEFFICIENT
+    }
+
     // What the sweep reads of a pixel. A kernel can fetch it well before it has the source.
     struct Pixel {
 #define X(k) Pack<T##k, V> in##k;
@@ -42,10 +62,18 @@ struct Sweep {
         Pixel pixel = {};
 #define X(k) \
     if (k != SOURCE && exists) \
-        pixel.in##k = Pack<T##k, V>::load_constant((const T##k *)arguments.data[k] + offset);
+        pixel.in##k = Pack<T##k, V>::load_constant(element_at<T##k>(arguments.data[k], offset));
         ROW_LOADS(X)
 #undef X
         return pixel;
+    }
+
+    // For a kernel that has its own way to fetch a pixel.
+    template <class Visit> void each_read(Pixel &pixel, Visit visit) const {
+#define X(k) \
+    if constexpr (k != SOURCE) visit(pixel.in##k, (const T##k *)arguments.data[k]);
+        ROW_LOADS(X)
+#undef X
     }
 
     __forceinline__ void apply(float *values, const Pixel &pixel = {}, i64 offset = 0,
@@ -55,6 +83,11 @@ struct Sweep {
             const Pack<T, V> rounded = Pack<T, V>::of(values);
             EACH_LANE (i) values[i] = rounded[i];
         }
+        apply_to_rounded(values, pixel, offset, exists);
+    }
+
+    __forceinline__ void apply_to_rounded(float *values, const Pixel &pixel, i64 offset,
+                                          bool exists) {
 #define LOAD(k) (k == SOURCE ? values[i] : pixel.in##k[i])
 #define VALUE(n, expression) \
     float t##n[V]; \
@@ -63,7 +96,7 @@ struct Sweep {
     if (k == LINK) { \
         EACH_LANE (i) values[i] = t##n[i]; \
     } else if (exists) { \
-        Pack<T##k, V>::of(t##n).store((T##k *)arguments.data[k] + offset); \
+        Pack<T##k, V>::of(t##n).store(element_at<T##k>(arguments.data[k], offset)); \
     }
 #define FOLD(fold, n, IS_MAX) \
     if (exists) \
@@ -87,6 +120,7 @@ struct Sweep {
 #undef FOLD
 #undef CONSTANT
 
+#undef COEFFICIENTS
 #undef FOLDS
 #undef EACH_OPERAND
 #undef FIXED_LOADS

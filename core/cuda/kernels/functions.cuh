@@ -4,7 +4,6 @@
 #include "cuda/kernels/pack.cuh"
 #include "tensor/scalar.h"
 
-struct bit;
 enum Access { DENSE, BROADCAST, STRIDED };
 
 #define EACH_LANE(i) UNROLLED (int i = 0; i < V; i++)
@@ -50,6 +49,10 @@ template <> inline float do_normal_cdf(float a, float, float) {
 template <> inline float do_round_f16(float a, float, float) { return from_f16(to_f16(a)); }
 
 #if __CUDA_ARCH__ >= 800
+template <> inline float do_round_bf16(float a, float, float) {
+    return __uint_as_float(to_pair<bf16>(0, a));
+}
+
 template <> inline float do_max(float a, float b, float) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;

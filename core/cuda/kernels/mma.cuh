@@ -15,6 +15,19 @@ inline void start_copy_16(unsigned to, const void *from, bool exists) {
                  : "memory");
 }
 
+inline void start_copy_4(unsigned to, const void *from, bool exists) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+                 "r"(exists ? 4 : 0)
+                 : "memory");
+}
+
+inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until only so many of the latest groups of committed copies are under way.
+template <int PENDING> void wait_for_older_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
 inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Four 8 x 8 matrices from shared memory. Each thread names one of their rows.

@@ -83,9 +83,7 @@ template <Access ACCESS> struct Cursor<bit, ACCESS> : Place {
 
     void put(int row, const real *values, int skip = 0) const {
         static_assert(ACCESS == DENSE && V == 8);
-        unsigned bits = 0;
-        EACH_LANE (i) bits |= values[i] != 0 ? 1 << i : 0;
-        *at(row, skip) = bits;
+        Pack<bit, 8>::of(values).store((bit *)at(row, skip));
     }
 };
 

@@ -14,6 +14,9 @@ struct f16 {
 struct bf16 {
     unsigned short bits;
 };
+struct bit {
+    u8 eight;
+};
 
 #define UNROLLED _Pragma("unroll") for
 #define KERNEL extern "C" __global__ void
@@ -133,6 +136,26 @@ template <class T, int N> struct Pack {
         return pack;
     }
 };
+
+// A mask has a byte for eight elements.
+template <> struct Pack<bit, 8> {
+    unsigned word;
+
+    static Pack load(const bit *from) { return {from->eight}; }
+    static Pack load_constant(const bit *from) { return {__ldg(&from->eight)}; }
+    void store(bit *to) const { to->eight = word; }
+    float operator[](int i) const { return word & 1 << i ? 1 : 0; }
+
+    template <class Number> static Pack of(const Number *numbers) {
+        unsigned word = 0;
+        UNROLLED (int i = 0; i < 8; i++) word |= numbers[i] != 0 ? 1 << i : 0;
+        return {word};
+    }
+};
+
+template <class T> T *element_at(void *data, i64 offset) {
+    return (T *)data + (same<T, bit> ? offset >> 3 : offset);
+}
 
 template <class T> auto read_one(const T *from) { return Pack<T, 1>::load(from)[0]; }
 

@@ -49,7 +49,11 @@ void deliver(const Arguments &arguments, const Thread &self, int fold, int opera
     EACH_LANE (i) t##n[i] = expression;
 #define STORE(k, n) o##k.put(row, t##n);
 #define FOLD(fold, n, IS_MAX) \
-    EACH_LANE (i) totals[fold][i] = Fold<IS_MAX>::join(totals[fold][i], t##n[i]);
+    EACH_LANE (i) latest[fold][i] = Fold<IS_MAX>::join(latest[fold][i], t##n[i]);
+#define START(fold, operand, T, IS_MAX) \
+    EACH_LANE (i) latest[fold][i] = Fold<IS_MAX>::start();
+#define JOIN(fold, operand, T, IS_MAX) \
+    EACH_LANE (i) totals[fold][i] = Fold<IS_MAX>::join(totals[fold][i], latest[fold][i]);
 
 KERNEL __launch_bounds__(THREADS, 2) sweep(IN_PLACE Arguments arguments) {
     const unsigned tiles = arguments.tiles, splits = arguments.splits;
@@ -78,12 +82,21 @@ KERNEL __launch_bounds__(THREADS, 2) sweep(IN_PLACE Arguments arguments) {
                     ROW_LOADS(FETCH)
                 }
             }
+            // Many rows are summed first, so that a long sum of like squares rounds without a bias.
+            constexpr bool IS_BATCHED = UNROLL >= 8 && FOLDS <= 2;
+            real batch[FOLDS + 1][V], (&latest)[FOLDS + 1][V] = IS_BATCHED ? batch : totals;
+            if constexpr (IS_BATCHED) {
+                EACH_FOLD(START)
+            }
             UNROLLED (int u = 0; u < UNROLL; u++) {
                 const int row = first + u * step;
                 if (row < rows) {
                     ROW_VALUES
                     ROW_RESULTS
                 }
+            }
+            if constexpr (IS_BATCHED) {
+                EACH_FOLD(JOIN)
             }
         }
     }

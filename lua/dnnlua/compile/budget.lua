@@ -1,17 +1,19 @@
 -- Makes a program fit in memory before any of it is allocated: first with a smaller workspace for
 -- the libraries, then by recomputing.
 local Recomputer = require "dnnlua.compile.recompute"
+local attach = require "dnnlua.compile.attach"
 local devices = require "dnnlua.device"
 local exchange = require "dnnlua.compile.exchange"
 local overlap = require "dnnlua.compile.overlap"
 local plan = require "dnnlua.compile.plan"
+local prologues = require "dnnlua.compile.prologues"
 
 local budget = {}
 
 local MIB = 1 << 20
 
 ---Values from this size on are recomputed even when memory is ample, if that costs only a write.
-budget.LARGE = 64 * MIB
+budget.LARGE = 48 * MIB
 
 ---Up to this size, a program's kernels are too small to fill a GPU one at a time.
 budget.SMALL_ARENA = 256 * MIB
@@ -98,10 +100,14 @@ function budget.fit(device, kernels, outputs, stored, wishes, shared)
     Recomputer.new(kernels, outputs, stored), take_stock(device, wishes, shared)
   local blocks
   local function fits()
-    if devices.is_gpu(device) then
-      overlap(recomputer.kernels, memory.streams == 1 and exchange.is_sum or nil)
+    kernels = recomputer.kernels
+    if attach.is_possible(device) then
+      kernels = prologues.attach(device, kernels, outputs, stored)
     end
-    blocks = plan.blocks(recomputer.kernels, outputs, stored)
+    if devices.is_gpu(device) then
+      overlap(kernels, memory.streams == 1 and exchange.is_sum or nil)
+    end
+    blocks = plan.blocks(kernels, outputs, stored)
     memory.arena = plan.pack(blocks)
     local ample = math.max(32 * MIB, memory.arena // (2048 * MIB) * 16 * MIB)
     memory.workspace = memory.small_workspace and SMALL_WORKSPACE or ample
@@ -136,7 +142,7 @@ function budget.fit(device, kernels, outputs, stored, wishes, shared)
     end
   end
   memory.extra_work = recomputer.work - usual
-  return recomputer.kernels, blocks, memory
+  return kernels, blocks, memory
 end
 
 return budget

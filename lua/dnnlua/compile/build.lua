@@ -5,10 +5,12 @@ local budget = require "dnnlua.compile.budget"
 local core = require "dnnlua.core"
 local eager = require "dnnlua.compile.eager"
 local emit = require "dnnlua.compile.emit"
+local epilogues = require "dnnlua.compile.epilogues"
 local exchange = require "dnnlua.compile.exchange"
 local fuse = require "dnnlua.compile.fuse"
 local materialise = require "dnnlua.compile.materialise"
 local plan = require "dnnlua.compile.plan"
+local prologues = require "dnnlua.compile.prologues"
 local prune = require "dnnlua.compile.prune"
 local shapes = require "dnnlua.graph.shape"
 local switches = require "dnnlua.compile.switches"
@@ -220,7 +222,10 @@ function build.reusable(device, outputs, effects, wishes)
   if attaches and affine(device, graph) then graph = prune(roots) end
   local stored = materialise(graph, outputs, device)
   local fused = fuse(graph, stored)
-  if attaches then fused = attach.epilogues(device, fused, outputs, stored) end
+  if attaches then
+    fused = epilogues.attach(device, fused, outputs, stored)
+    prologues.spare(device, fused, outputs, stored)
+  end
   local arena = arenas[device] or core.empty(device, "u8", { 1 })
   local kernels, blocks, memory =
     budget.fit(device, exchange.hasten(fused), outputs, stored, wishes, core.reserve(arena, 0))

@@ -4,6 +4,8 @@ local shapes = require "dnnlua.graph.shape"
 
 local emit = {}
 
+local RESULT = 3 -- among a product's operands
+
 ---@alias dnn.Locate fun(value: dnn.Value): dnn.core.View gives a new table each time
 
 ---@class dnn.SweepWriter
@@ -120,11 +122,12 @@ local function attached_steps(kernel, stored, locate)
   local steps = {}
   for i, prologue in pairs(kernel.prologues or {}) do
     steps[i] = sweep_step(prologue, stored, locate, prologue.results[1])
+    steps[i].is_kept = kernel.keeps_input
   end
   if kernel.epilogue then
     local result = call.results[1]
     local linked = kernel.replacement or result
-    steps[#call.operands] = sweep_step(kernel.epilogue, stored, locate, linked, result)
+    steps[RESULT] = sweep_step(kernel.epilogue, stored, locate, linked, result)
   end
   return next(steps) and steps or nil
 end
@@ -166,26 +169,14 @@ function emit.unplaced(kernel, stored)
   end)
 end
 
--- A sweep over fewer elements neither gains from the cache nor empties it.
-local LARGE = 1 << 20
-
 ---@param kernels dnn.Kernel[]
 ---@param stored dnn.InMemory
 ---@param locator fun(position: integer): dnn.Locate
 ---@return table[] steps
 function emit.steps(kernels, stored, locator)
-  local steps, ended_at_end = {}, true
+  local steps = {}
   for i, kernel in ipairs(kernels) do
-    local locate = locator(i)
-    if kernel.call then
-      steps[i], ended_at_end = call_step(kernel, stored, locate), true
-    else
-      steps[i] = sweep_step(kernel, stored, locate)
-      -- Each large sweep starts where the last kernel ended, since that part is still in cache.
-      if shapes.count(kernel.shape) >= LARGE then
-        steps[i].reverse, ended_at_end = ended_at_end, not ended_at_end
-      end
-    end
+    steps[i] = (kernel.call and call_step or sweep_step)(kernel, stored, locator(i))
     steps[i].aside_until = kernel.aside_until
   end
   return steps

@@ -14,6 +14,7 @@ local switches = require "dnnlua.compile.switches"
 ---@field work? number an estimate, once it has been asked for
 ---@field call? dnn.Value nil for a sweep
 ---@field prologues? table<integer, dnn.Kernel> the sweeps that compute a call's inputs
+---@field keeps_input? boolean later kernels read its prologue's result too
 ---@field epilogue? dnn.Kernel the sweep that reads its result as it is made
 ---@field replacement? dnn.Value the epilogue's result in whose memory the call's own is made
 ---@field shape dnn.Shape a sweep's, like all the fields below

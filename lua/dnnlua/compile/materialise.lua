@@ -5,7 +5,9 @@
 -- which backward reads anyway; and that after a residual add it is cheaper to keep as one bit.
 local attach = require "dnnlua.compile.attach"
 local devices = require "dnnlua.device"
+local epilogues = require "dnnlua.compile.epilogues"
 local expressions = require "dnnlua.graph.expression"
+local prologues = require "dnnlua.compile.prologues"
 local shapes = require "dnnlua.graph.shape"
 
 local COMPUTED = expressions.COMPUTED
@@ -82,14 +84,14 @@ local function find_sweeps(graph, stored, value)
   return sweeps, by_key
 end
 
----Whether writing `bytes` once and reading them back moves less than recomputing does.
+---How many fewer bytes move if `bytes` are written once and read back, than by recomputing.
 ---@param graph dnn.Graph
 ---@param stored dnn.InMemory
 ---@param value dnn.Value
 ---@param bytes number
 ---@param is_free table<dnn.Value, true> what prologues read, which no sweep passes over on the way
----@return boolean
-local function pays(graph, stored, value, bytes, is_free)
+---@return number
+local function saving(graph, stored, value, bytes, is_free)
   local sweeps, by_key = find_sweeps(graph, stored, value)
   -- One sweep evaluates it either way. A mask can be written by the forward sweep of its stage.
   local writer = by_key[sweep_key(value)] or not value.is_mask and sweeps[1]
@@ -104,7 +106,23 @@ local function pays(graph, stored, value, bytes, is_free)
       end
     end
   end
-  return saved > 0
+  return saved
+end
+
+---@param graph dnn.Graph
+---@param stored dnn.InMemory
+---@param value dnn.Value
+---@param bytes number
+---@param device? dnn.Device
+---@param is_free table<dnn.Value, true>
+---@return boolean
+local function pays(graph, stored, value, bytes, device, is_free)
+  local saved = saving(graph, stored, value, bytes, is_free)
+  if saved > 0 then return true end
+  local may_attach = device ~= nil and attach.is_possible(device) and not value.is_mask
+  return may_attach
+    and saved + bytes / 2 > 0
+    and epilogues.could_replace_product(device --[[@as dnn.Device]], graph, stored, value)
 end
 
 ---@param mask dnn.Value
@@ -118,9 +136,10 @@ end
 ---Masks go first: they are so small that keeping one often makes a larger value unnecessary.
 ---@param graph dnn.Graph
 ---@param stored dnn.InMemory
----@param packs_bits boolean
+---@param device? dnn.Device
 ---@param is_free table<dnn.Value, true>
-local function store_what_pays(graph, stored, packs_bits, is_free)
+local function store_what_pays(graph, stored, device, is_free)
+  local packs_bits = device ~= nil and devices.is_gpu(device)
   for _, masks in ipairs { true, false } do
     for _, value in ipairs(graph.values) do
       local is_candidate = masks and value.is_mask or not masks and #graph.users[value] > 1
@@ -128,7 +147,7 @@ local function store_what_pays(graph, stored, packs_bits, is_free)
       if is_candidate and value.kind == "map" and not (stored[value] or is_prologue) then
         local dtype = value.is_mask and mask_dtype(value, packs_bits) or value.dtype
         local bytes = value:count() * shapes.BYTES[dtype]
-        if value.is_free_to_store or pays(graph, stored, value, bytes, is_free) then
+        if value.is_free_to_store or pays(graph, stored, value, bytes, device, is_free) then
           stored[value] = dtype
         end
       end
@@ -192,9 +211,9 @@ end
 return function(graph, outputs, device)
   local stored, sources = required(graph, outputs), {}
   if device and attach.is_possible(device) then
-    sources = attach.choose_prologues(device, graph, stored)
+    sources = prologues.choose(device, graph, stored)
   end
-  store_what_pays(graph, stored, device ~= nil and devices.is_gpu(device), sources)
+  store_what_pays(graph, stored, device, sources)
   store_before_overwrites(graph, stored)
   split_large_expressions(graph, stored)
   return stored

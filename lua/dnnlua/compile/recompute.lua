@@ -67,24 +67,6 @@ local function call_alone(writer, stored)
   return kernel
 end
 
----@param value dnn.Value
----@param stored dnn.InMemory
----@return dnn.Kernel
-local function sweep_alone(value, stored)
-  local expression, reads = expressions.of(value, stored), {}
-  for i, load in ipairs(expression.loads) do
-    reads[i] = load:root()
-  end
-  return {
-    shape = value.shape,
-    wide = expression.wide,
-    results = { value },
-    reads = reads,
-    operands = expression.operands + 1,
-    instructions = #expression.nodes + #expression.loads,
-  }
-end
-
 ---A kernel that computes `value` again, if there can be one. Where a call's own result has no
 ---memory, that takes the call with its whole epilogue.
 ---@param value dnn.Value
@@ -99,7 +81,7 @@ local function repeat_of(value, writer, stored)
   elseif value.kind == "result" and not value.base and #writer.call.results == 1 then
     kernel = call_alone(writer, stored)
   elseif value.kind == "map" and not writer.replacement then
-    kernel = sweep_alone(value, stored)
+    kernel = attach.sweep_alone(value, stored)
   else
     return nil
   end
@@ -200,11 +182,13 @@ end
 ---@return dnn.Value[]
 local function joined(a, b) return table.move(b, 1, #b, #a + 1, table.move(a, 1, #a, 1, {})) end
 
----Whether a sweep reads all that `again` does anyway, and has room to write its result too.
----@param sweep dnn.Kernel
+---Whether a sweep or an epilogue reads all that `again` does anyway, and has room to write its
+---result too.
+---@param kernel dnn.Kernel
 ---@param again dnn.Kernel
 ---@return boolean
-local function can_carry(sweep, again)
+local function can_carry(kernel, again)
+  local sweep = kernel.epilogue or kernel
   if
     sweep.call
     or again.call
@@ -214,11 +198,22 @@ local function can_carry(sweep, again)
     return false
   end
   for _, read in ipairs(again.reads) do
-    if not holds(sweep.reads, read) then return false end
+    if not holds(sweep.reads, read) or holds(kernel.results, read) then return false end
   end
-  return not holds(sweep.reads, again.results[1])
+  return not holds(kernel.reads, again.results[1])
     and sweep.operands + again.operands <= expressions.MOST_OPERANDS
     and sweep.instructions + again.instructions <= expressions.MOST_INSTRUCTIONS
+end
+
+---@param kernel dnn.Kernel
+---@param again dnn.Kernel
+---@return dnn.Kernel
+local function carrying(kernel, again)
+  local results = joined(kernel.results, again.results)
+  local both = options.merge(kernel, { results = results, repeats = again.repeats })
+  both.work = nil
+  if kernel.epilogue then both.epilogue = carrying(kernel.epilogue, again) end
+  return both
 end
 
 ---A filter's gradient is not needed until the update, and batch norm's backward soon reads what
@@ -254,8 +249,8 @@ function Recomputer:schedule()
   end
   local function add(kernel)
     for _, read in ipairs(kernel.reads) do
-      local drop = not holds(kernel.results, read) and missing(read)
-      if drop then
+      local drop = missing(read)
+      if drop and not holds(kernel.results, read) then
         restored[read] = true
         add(drop.kernel)
       end
@@ -273,16 +268,7 @@ function Recomputer:schedule()
       for between = position + 1, carrier - 1 do
         add(original[between])
       end
-      local sweep = original[carrier]
-      local results = joined(sweep.results, drop.kernel.results)
-      add {
-        shape = sweep.shape,
-        wide = sweep.wide,
-        reads = sweep.reads,
-        results = results,
-        holds = sweep.holds,
-        repeats = drop.kernel.repeats,
-      }
+      add(carrying(original[carrier], drop.kernel))
     end
     add(kernel)
     position = (carrier or position) + 1

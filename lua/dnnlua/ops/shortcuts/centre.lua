@@ -1,6 +1,7 @@
 -- Rough means of each channel, which cost no pass over a tensor. Sums of distances from such a
 -- centre keep a variance's digits when the mean is far from 0.
 local Value = require "dnnlua.graph.value"
+local devices = require "dnnlua.device"
 local expressions = require "dnnlua.graph.expression"
 local shapes = require "dnnlua.graph.shape"
 
@@ -51,6 +52,18 @@ end
 ---@return dnn.Value
 function centre.of_images(images) return sampled(images, middle_rows):mean { 1, 3, 4 } end
 
+---A GPU sums in a tree, and so loses about 2^-22 of a mean square. Rounding to 16 bits has by then
+---added about as much to the variance, so a centre would gain nothing. At a mean of 100 deviations,
+---that is 0.3% of the variance.
+---@param images dnn.Value
+---@return boolean
+function centre.can_be_zero(images)
+  return shapes.BYTES[images.dtype] == 2 and devices.is_gpu(images.device)
+end
+
+---@return dnn.Value
+function centre.zero() return Value.of(0.0) end
+
 ---What a convolution would give if all pixels were like a sample's mean. It is known before the
 ---convolution runs, so sums of distances from it can be an epilogue.
 ---@param x dnn.Value
@@ -63,11 +76,11 @@ function centre.of_convolution(x, w, groups)
   if filters == groups and width == 1 then
     return (w:view({ 1, filters, taps, 1 }, { 0, taps, 1, 0 }, 0) * pixels):mean { 3, 4 } * taps
   end
-  local inputs = pixels:mean({ 4 }):expand(shapes.per_channel(x.shape)):dense()
+  local inputs = pixels:sum({ 4 }):expand(shapes.per_channel(x.shape)):dense()
   local by_tap = { groups, filters // groups, 1, taps, width }
   local products = w:view(by_tap, shapes.row_major(by_tap), 0)
     * inputs:view({ groups, 1, 1, 1, width }, { width, 0, 0, 0, 1 }, 0)
-  return products:sum({ 4, 5 }):reshape { 1, filters, 1, 1 }
+  return products:sum({ 4, 5 }):reshape { 1, filters, 1, 1 } / (pixels.shape[4] or 1)
 end
 
 return centre

@@ -1,6 +1,7 @@
 -- States a convolution as calls of the primitives. Tensor cores want many channels, in multiples of
 -- 16 bytes, so some convolutions are restated as others that give the same numbers faster.
 local Value = require "dnnlua.graph.value"
+local attach = require "dnnlua.compile.attach"
 local centre = require "dnnlua.ops.shortcuts.centre"
 local padding = require "dnnlua.ops.shortcuts.padding"
 local primitive = require "dnnlua.ops.primitive"
@@ -84,6 +85,13 @@ function convolve.matrix(x)
   return x:dense():view({ x:count() // channels, channels }, { channels, 1 }, 0)
 end
 
+---@param matrix dnn.Value
+---@return dnn.Value
+local function as_batch(matrix)
+  local _, strides, offset = matrix:layout()
+  return matrix:view({ 1, matrix.shape[1], matrix.shape[2] }, { 0, strides[1], strides[2] }, offset)
+end
+
 ---The product of two matrices, as a new value of any shape that has the same memory.
 ---@param a dnn.Value
 ---@param b dnn.Value
@@ -94,14 +102,6 @@ function convolve.product(a, b, shape, dtype)
   local seen_as = { 1, a.shape[1], b.shape[2] }
   local result =
     { shape = shape or { a.shape[1], b.shape[2] }, dtype = dtype or a.dtype, seen_as = seen_as }
-  local function as_batch(matrix)
-    local _, strides, offset = matrix:layout()
-    return matrix:view(
-      { 1, matrix.shape[1], matrix.shape[2] },
-      { 0, strides[1], strides[2] },
-      offset
-    )
-  end
   return (
     primitive.call(
       { kind = "matmul", tf32 = primitive.allows_tf32() },
@@ -110,6 +110,24 @@ function convolve.product(a, b, shape, dtype)
       as_batch
     )
   )
+end
+
+---a b * factor + c d, in one kernel if the backend has one.
+---@param matrices dnn.Value[] a, b, c and d
+---@param factor dnn.Value|1 one f32
+---@param shape dnn.Shape of the result
+---@return dnn.Value
+function convolve.sum_of_products(matrices, factor, shape)
+  local a, b, c, d = table.unpack(matrices)
+  local inputs = { as_batch(a), as_batch(b), as_batch(c), as_batch(d) }
+  inputs[5] = factor ~= 1 and factor:dense():view({ 1 }, { 1 }, 0)
+  local result = { shape = shape, dtype = a.dtype, seen_as = { 1, a.shape[1], b.shape[2] } }
+  local sum = Value.call({ kind = "matmul_sum" }, inputs, { result })[1]
+  local both = sum.inputs[1]
+  table.insert(both.operands, 3, table.remove(both.operands)) -- where every product has its result
+  if attach.has_kernel(a.device, { call = both }, {}) then return sum end
+  local first = convolve.product(a, b, shape)
+  return (factor == 1 and first or first * factor) + convolve.product(c, d, shape)
 end
 
 ---@param window dnn.Window
@@ -212,14 +230,18 @@ local function is_first_layer(w, window)
   return is_dense and w.shape[2] <= 4 and w.shape[4] > 1 and padding.is_for_tensor_cores(w.dtype)
 end
 
----Grouped convolutions have kernels that can take batch norm's sums, given a centre. One that
----ignores the padding is only near the mean if the filter fits within the image.
+---Kernels can take batch norm's sums as they go, given a centre. One that ignores the padding is
+---only near the mean if the filter fits within the image.
 ---@param y dnn.Value
 ---@param x dnn.Value
 ---@param w dnn.Value
 ---@param window dnn.Window
 local function offer_centre(y, x, w, window)
-  if not (trace.active and window.groups > 1 and y:count() >= switches.large) then return end
+  if not (trace.active and math.max(x:count(), y:count()) >= switches.large) then return end
+  if window.groups == 1 then
+    if centre.can_be_zero(y) then y:note { find_centre = centre.zero } end
+    return
+  end
   for axis = 1, 2 do
     if x.shape[axis + 2] < windows.span(window, axis) + window.stride[axis] - 1 then return end
   end

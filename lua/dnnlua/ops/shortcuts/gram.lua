@@ -112,16 +112,14 @@ function Gram:gradient(dz, terms)
   local a, weight = self.a, self.weight
   local dw = self.correlation * scale - self.weighted_gram * slope - offset * self.input_sums
   local unit = a.dtype == "bf16" and 1 or mixing_unit(weight, slope)
-  local sloped, rounded = (weight * (slope / unit)):cast(a.dtype), weight:copy(nil, a.dtype)
+  local sloped, rounded = (weight * (-slope / unit)):cast(a.dtype), weight:copy(nil, a.dtype)
   local inputs = a.shape[2]
   local mixing = product(turned(matrix(rounded)), matrix(sloped), { inputs, inputs, 1, 1 })
   -- The mean comes from the rounded matrices, or their errors would add up over all pixels.
   local total = (self.scaled:widened() * turned(self.gradient_sums)):sum { 1 }
-    - (mixing:widened() * turned(self.input_sums)):sum { 1 } * unit
-  local through_statistics = product(matrix(a), matrix(mixing), a.shape)
-  local da = product(matrix(dz), matrix(self.scaled), a.shape)
-    - through_statistics * unit
-    - total * (inputs / a:count())
+    + (mixing:widened() * turned(self.input_sums)):sum { 1 } * unit
+  local matrices = { matrix(a), matrix(mixing), matrix(dz), matrix(self.scaled) }
+  local da = convolve.sum_of_products(matrices, unit, a.shape) - total * (inputs / a:count())
   dy:note { gram_gradients = { of = self.y, da = da, dw = dw } }
   return dy
 end

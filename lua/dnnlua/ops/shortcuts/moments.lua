@@ -40,6 +40,17 @@ local function first_elements(x, dims)
   return x
 end
 
+---@param x dnn.Value
+---@return dnn.Value?
+local function known_centre(x)
+  local notes = x:noted()
+  if notes.find_centre then return notes.find_centre() end
+  local biased = notes.affine
+  if not biased or biased.scale or biased.shift:root().superseded then return nil end
+  local centre = known_centre(biased.x)
+  return centre and centre + biased.shift
+end
+
 ---Both moments in one pass. The sums are of distances from a centre, which is each channel's first
 ---element unless the op that made `x` knows one. So the variance keeps its digits even when the
 ---mean is far from 0.
@@ -47,8 +58,7 @@ end
 ---@return dnn.Moments
 local function of_batch(x)
   local self, share = given(x, x, x), x.shape[2] / x:count()
-  local find_centre = x:noted().find_centre
-  local centre = find_centre and find_centre() or first_elements(x, self.dims)
+  local centre = known_centre(x) or first_elements(x, self.dims)
   local distance = x:widened() - centre
   local terms = { distance, distance * distance }
   local has_images = trace.active and #x.shape == 4 and x.shape[3] * x.shape[4] > 1

@@ -1,0 +1,52 @@
+// What Hopper's two families share: which steps they take, and how they cut an input into the tiles
+// of kernels/hopper_tiles.cuh.
+#pragma once
+
+#include "cuda/attached.h"
+#include "cuda/tensor_map.h"
+
+typedef enum { GPU_ROWS, GPU_WINDOWS, GPU_LINE, GPU_PATCHES } gpu_tiling;
+
+enum { GPU_PANEL_ROW_BYTES = 128 };
+
+typedef struct {
+    gpu_tiling tiling;
+    gpu_extent input;
+    gpu_places places;
+    int count;
+    int slab_rows; // that one slab of a tile takes in shared memory
+    gpu_tile_arguments arguments;
+} gpu_tiles;
+
+// Whether the card, the dtype and the alignment suit, and a step over so many elements has tiles
+// for most processors. A test that asks for these kernels by name gets them at any size.
+bool gpu_suits_hopper(const gpu_device *gpu, const dnn_op *op, int64_t elements);
+bool gpu_wishes_hopper(const dnn_op *op);
+
+// Whether a few warps can keep up with a prologue on an input of so many channels.
+bool gpu_is_light_prologue(const dnn_step *prologue, int64_t channels);
+
+// `count` blocks of `rows` rows of `length` elements, with `pitch` from each row to the next.
+gpu_extent gpu_stack_of(int64_t length, int64_t rows, int64_t count, int64_t pitch);
+
+// These fail if the copy engine cannot read the input so. A transposed matrix is taken as it lies.
+bool gpu_tile_matrix(const dnn_tensor *matrix, gpu_tiles *out);
+
+// With `is_turned`, the window is turned round, as for the data gradient of a stride of 1.
+bool gpu_tile_images(const dnn_tensor *input, const dnn_tensor *result, const dnn_window *window,
+                     bool is_turned, gpu_tiles *out);
+
+static inline bool gpu_shares_slabs(const gpu_tiles *tiles) {
+    return tiles->tiling == GPU_LINE || tiles->tiling == GPU_PATCHES;
+}
+
+const char *gpu_tiling_name(const gpu_tiles *tiles);
+
+// Starts a kernel's source with the types T and Tile.
+void gpu_tiles_source(const gpu_tiles *tiles, dnn_dtype dtype, dnn_text *out);
+
+// For Tile::copy.
+dnn_status gpu_map_slabs(const gpu_tiles *tiles, const dnn_tensor *input, gpu_tensor_map *out);
+
+// For Tile::copy_middle, of a tensor that has been tiled alike.
+dnn_status gpu_map_middles(const gpu_tiles *tiles, const dnn_tensor *input, gpu_tensor_map *out);
