@@ -57,36 +57,38 @@ types.Interp = {
   end,
 }
 
----The side of windows that tile their image, if those of a Pooling layer do.
----@param pooling? dnn.proto.Message
----@return integer[]?
-local function tile_of(pooling)
-  if not pooling or pooling.global_pooling or geometry.pair(pooling, "pad", "pad", 0) ~= 0 then
-    return nil
-  end
-  local size = options.pair(geometry.pair(pooling, "kernel_size", "kernel"))
-  return shapes.equal(size, options.pair(geometry.pair(pooling, "stride", "stride", 1))) and size
-    or nil
-end
-
----Each place looks at its own window, which is much faster than to scatter. But that is right only
----if the places are counted in rows as wide as the result's.
+---Lets each place of the result look at the windows that covered it, which is much faster than to
+---scatter. That is right only if the mask counts places in rows as wide as the result's.
 ---@param x dnn.Tensor
 ---@param mask dnn.Tensor
 ---@param size integer[]
----@param tile integer[]
+---@param pooling dnn.proto.Message the block of the layer that made the mask
 ---@return dnn.Tensor
-local function unpool_tiles(x, mask, size, tile)
-  local function spread(small)
-    local large = ops.upsample(small, { scale = tile })
+local function unpool_windows(x, mask, size, pooling)
+  local function pair(...) return options.pair(geometry.pair(pooling, ...)) end
+  local window, stride, pad =
+    pair("kernel_size", "kernel"), pair("stride", "stride", 1), pair("pad", "pad", 0)
+  local function spread(small, shifts, fill)
+    local large = ops.upsample(small, { scale = stride })
     for axis, side in ipairs(size) do
-      large =
-        large:pad(axis + 2, 0, math.max(side - large:size(axis + 2), 0)):slice(axis + 2, 1, side)
+      local dim, before = axis + 2, shifts[axis] * stride[axis]
+      local after = math.max(side + pad[axis] - before - large:size(dim), 0)
+      large = large:pad(dim, before, after, fill):slice(dim, pad[axis] + 1, pad[axis] + side)
     end
     return large
   end
-  local places = create.range(0, size[1] * size[2] - 1, 1, { device = x.device })
-  return spread(mask):eq(places:reshape(1, 1, size[1], size[2])):where(spread(x), 0)
+  local places =
+    create.range(0, size[1] * size[2] - 1, 1, { device = x.device }):reshape(1, 1, size[1], size[2])
+  local y
+  for up = (window[1] - 1) // stride[1], 0, -1 do
+    for back = (window[2] - 1) // stride[2], 0, -1 do
+      local is_here = spread(mask, { up, back }, -1):eq(places)
+      local earlier = y and y - y:detach() -- a window that is overruled keeps its gradient
+      local values = spread(x, { up, back }, 0)
+      y = is_here:where(earlier and values + earlier or values, y or 0)
+    end
+  end
+  return y
 end
 
 ---Where windows overlap, the last to name a place wins it, and all of them get its gradient.
@@ -96,10 +98,8 @@ end
 ---@return dnn.Tensor
 local function unpool(x, mask, size)
   local values, places = x:flatten(3), (mask:flatten(3) + 1):to "i32"
-  local zeros = create.zeros(
-    { #x, x:size(2), size[1] * size[2] },
-    { dtype = x.dtype, device = x.device }
-  )
+  local shape = { #x, x:size(2), size[1] * size[2] }
+  local zeros = create.zeros(shape, { dtype = x.dtype, device = x.device })
   local slope = zeros:scatter_add(3, places, values - values:detach())
   return (zeros:scatter(3, places, values:detach()) + slope):reshape(
     #x,
@@ -125,7 +125,7 @@ types.Upsample = {
   },
   bottoms = { 1, 2 },
   build = function(layer, shape, mask_shape)
-    local param, tile = layer.upsample_param, tile_of(layer.pooling)
+    local param, pooling = layer.upsample_param, layer.pooling
     local scale = { param.scale_h or param.scale, param.scale_w or param.scale }
     if not mask_shape then
       return function(x) return ops.upsample(x, { scale = scale }) end
@@ -137,10 +137,10 @@ types.Upsample = {
         param.upsample_h or x:size(3) * scale[1] - (param.pad_out_h and 1 or 0),
         param.upsample_w or x:size(4) * scale[2] - (param.pad_out_w and 1 or 0),
       }
-      local plane = layer.pooling and layer.pooling.plane
+      local plane = pooling and not pooling.global_pooling and pooling.plane
       local is_as_built = x:size(3) == shape[3] and x:size(4) == shape[4]
-      if tile and is_as_built and plane[1] <= size[1] and plane[2] == size[2] then
-        return unpool_tiles(x, mask:detach(), size, tile)
+      if plane and is_as_built and plane[1] <= size[1] and plane[2] == size[2] then
+        return unpool_windows(x, mask:detach(), size, pooling)
       end
       return unpool(x, mask:detach(), size)
     end
