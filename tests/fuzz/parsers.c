@@ -30,7 +30,7 @@ static void decode_in_every_way(const dnn_records *records, int64_t index) {
 
 // A database in memory is enough to make the records parse a Datum.
 static void parse_datum(const uint8_t *data, size_t bytes) {
-    dnn_entry entry = {"", data, 0, (uint32_t)bytes};
+    dnn_entry entry = {"", data, 0, (uint32_t)bytes, DNN_SOUND};
     decode_in_every_way(&(dnn_records){.count = 1, .entries = &entry, .env = (void *)&entry}, 0);
     dnn_datum datum;
     dnn_object objects[2];
