@@ -53,8 +53,8 @@ end
 ---@return integer[] size of each, which is the image's if there is only one
 function tiles.of(size, trained, given)
   local is_large = trained and math.max(size[1] / trained[1], size[2] / trained[2]) >= LEAST_TILED
-  local tile, list = size, {}
-  if given or is_large then tile = options.pair(given or trained) end
+  local tile, list = is_large and trained or size, {}
+  if given then tile = options.pair(given) end
   if tile[1] >= size[1] and tile[2] >= size[2] then tile = size end
   for _, row in ipairs(spans(size[1], tile[1])) do
     for _, column in ipairs(spans(size[2], tile[2])) do
