@@ -1,6 +1,7 @@
 // Memory, copies and CUDA graphs.
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "cuda/gpu.h"
 
 gpu_device *gpu_enter(dnn_device *device) {
@@ -42,10 +43,18 @@ static size_t free_bytes(dnn_device *device) {
     return available;
 }
 
-static dnn_status download(dnn_device *device, void *to, const void *from, size_t bytes) {
-    DNN_TRY(synchronize(device)); // the copy would wait too, but by spinning
-    CU(cuMemcpyDtoHAsync(to, (CUdeviceptr)from, bytes, gpu_enter(device)->stream));
+// Waking from a sleep takes longer than an eager op does, so a short wait is spent awake.
+static dnn_status wait_briefly_awake(dnn_device *device) {
+    const double until = dnn_clock() + 50e-6;
+    while (dnn_clock() < until)
+        if (cuStreamQuery(gpu_enter(device)->stream) == CUDA_SUCCESS) return DNN_OK;
     return synchronize(device);
+}
+
+static dnn_status download(dnn_device *device, void *to, const void *from, size_t bytes) {
+    DNN_TRY(wait_briefly_awake(device)); // The copy would wait too, but by spinning.
+    CU(cuMemcpyDtoHAsync(to, (CUdeviceptr)from, bytes, gpu_enter(device)->stream));
+    return wait_briefly_awake(device);
 }
 
 static dnn_status copy(dnn_device *device, void *to, const void *from, size_t bytes) {

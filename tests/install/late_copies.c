@@ -35,6 +35,7 @@ int cuEventRecord(uintptr_t event) {
 
 int cuEventSynchronize(uintptr_t event) { return copy_until(events[event]); }
 int cuStreamSynchronize(void) { return copy_until(queued); }
+int cuStreamQuery(void) { return 600; } // not ready
 int cuMemAlloc_v2(void **out, size_t bytes) { return (*out = malloc(bytes)) == NULL; }
 int cuMemFree_v2(void) { return 0; }
 
