@@ -30,6 +30,7 @@ end
 ---@param describe fun(index: integer): string
 ---@return dnn.BadExample[] examples the worst first
 function examples.worst(badness, context, describe)
+  if context.mistakes == 0 then return {} end
   local values, list = host.numbers(badness:eq(badness):where(badness, math.huge)), {}
   for rank, index in ipairs(numbers.ranking(values)) do
     if rank > (context.mistakes or examples.MOST_LISTED) or values[index] <= 0 then break end

@@ -2,6 +2,7 @@
 local curves = require "dnnlua.task.curves"
 local errors = require "dnnlua.util.errors"
 local examples = require "dnnlua.task.examples"
+local host = require "dnnlua.tensor.host"
 local json = require "dnnlua.util.json"
 local nn = require "dnnlua.nn"
 local numbers = require "dnnlua.util.numbers"
@@ -32,38 +33,32 @@ local function logits_for(output, target)
 end
 
 ---Goes down the ranking. Examples with the same logit are taken together, as in scikit-learn.
----@param logits number[]
----@param truths number[]
----@param label dnn.LabelScore
-local function add_precision(logits, truths, label)
-  local order, right, counted = numbers.ranking(logits), 0, 0
+---@param name string
+---@param logits dnn.Tensor [N] without NaN
+---@param has_label dnn.Tensor [N]
+---@return dnn.LabelScore
+local function score_label(name, logits, has_label)
+  local sorted, order = logits:sort(1, { descending = true })
+  local levels, truths = host.numbers(sorted), host.numbers(has_label:index_select(1, order))
+  local count = math.floor(has_label:sum():item())
+  local label = { name = name, count = count }
+  if count == 0 then return label end
+  local right, area, right_before, wrong_before = 0, 0, 0, 0
   label.ap, label.f1 = 0, -1
-  for rank, example in ipairs(order) do
-    if truths[example] > 0.5 then right = right + 1 end
-    local logit, following = logits[example], logits[order[rank + 1]]
-    if logit ~= following then
-      label.ap, counted = label.ap + (right - counted) / label.count * right / rank, right
-      local f1 = 2 * right / (rank + label.count)
+  for rank, level in ipairs(levels) do
+    right = right + truths[rank]
+    if level ~= levels[rank + 1] then
+      local wrong, f1 = rank - right, 2 * right / (rank + count)
+      label.ap = label.ap + (right - right_before) / count * right / rank
+      area = area + (wrong - wrong_before) * (right + right_before) / 2
       if f1 > label.f1 then
-        label.f1, label.threshold = f1, roc.probability((logit + (following or logit - 1)) / 2)
+        label.f1, label.threshold =
+          f1, roc.probability((level + (levels[rank + 1] or level - 1)) / 2)
       end
+      right_before, wrong_before = right, wrong
     end
   end
-end
-
----@param name string
----@param logits number[]
----@param truths number[]
----@return dnn.LabelScore
-local function score_label(name, logits, truths)
-  local negatives, positives = {}, {}
-  for i, logit in ipairs(logits) do
-    if logit ~= logit then logits[i] = -math.huge end -- a NaN cannot be sorted
-    table.insert(truths[i] > 0.5 and positives or negatives, logits[i])
-  end
-  local label = { name = name, count = #positives }
-  if #positives > 0 then add_precision(logits, truths, label) end
-  label.auc = roc.measure(negatives, positives)
+  if count < #levels then label.auc = area / (count * (#levels - count)) end
   return label
 end
 
@@ -112,12 +107,12 @@ end
 ---@return table
 local function score(rows, context)
   local count, names, labels = rows:size(2) // 2, {}, {}
+  local logits, has_label = rows:slice(2, 1, count), rows:slice(2, count + 1):gt(0.5)
+  local sortable = logits:eq(logits):where(logits, -math.huge)
   for i = 1, count do
     names[i] = name_of(i, context)
-    labels[i] =
-      score_label(names[i], rows:select(2, i):totable(), rows:select(2, count + i):totable())
+    labels[i] = score_label(names[i], sortable:select(2, i), has_label:select(2, i))
   end
-  local logits, has_label = rows:slice(2, 1, count), rows:slice(2, count + 1):gt(0.5)
   local wrongness = has_label:where(-logits, logits)
   local function describe(index)
     local _, _, text = tabulate(rows:select(1, index), context)
