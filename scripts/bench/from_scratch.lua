@@ -11,18 +11,17 @@ local function run(flags)
   train:augment { aug.resize { size = flags.size }, aug.flip() }:normalize(levels)
   test:augment { aug.resize { size = flags.size } }:normalize(levels)
   local net = dnn.models.load(flags.model, { classes = #train.classes })
-  local result = dnn
-    .Solver({
-      net = net,
-      train = train,
-      test = test,
-      optimizer = dnn.optim.AdamW(net, { lr = rate }),
-      batch_size = 256,
-      epochs = flags.epochs,
-      quiet = true,
-    })
-    :run()
-  print(("%s: accuracy %.4f"):format(flags.model, result.accuracy))
+  local rate = dnn.schedule.warmup(dnn.schedule.cosine(1e-3), { steps = 100 })
+  local solver = dnn.Solver {
+    net = net,
+    train = train,
+    test = test,
+    optimizer = dnn.optim.AdamW(net, { lr = rate }),
+    batch_size = 256,
+    epochs = flags.epochs,
+    quiet = true,
+  }
+  print(("%s: accuracy %.4f"):format(flags.model, solver:run().accuracy))
 end
 
 return arguments.main({
