@@ -51,6 +51,7 @@ TIMM: list[tuple[str, dict[str, Any], tuple[int, int]]] = [
     ("convnext_atto_ols", {}, (64, 64)),
     ("convnext_tiny_hnf", {"depths": [1, 1, 1, 1]}, (64, 64)),
     ("convnext_large_mlp", {"depths": [1, 1, 1, 1]}, (64, 64)),
+    ("convnext_zepto_rms_ols*", {}, (64, 64)),
     ("convnextv2_atto*", {}, (64, 64)),
     ("convnextv2_tiny", {"depths": [1, 1, 1, 1]}, (64, 64)),
     ("efficientnet_b0", {}, (64, 64)),
@@ -103,6 +104,10 @@ TRANSFORMERS: list[tuple[str, dict[str, Any], int]] = [
     ("Dinov2ForImageClassification", TINY, 84),
     ("Dinov2WithRegistersForImageClassification", TINY, 48),
     ("CLIPVisionModelWithProjection", TINY, 64),
+    ("SiglipVisionModel", TINY, 64),
+    ("SiglipForImageClassification", {"vision_config": TINY}, 64),
+    ("RegNetForImageClassification", STAGES | {"groups_width": 8}, 64),
+    ("RegNetForImageClassification", STAGES | {"groups_width": 32, "layer_type": "x"}, 64),
     ("ResNetForImageClassification", STAGES | {"embedding_size": 8}, 64),
     ("ResNetForImageClassification", STAGES | {"layer_type": "basic"}, 64),
     ("ConvNextForImageClassification", STAGES, 64),
@@ -228,18 +233,18 @@ def check_timm(folder: Path, name: str, arguments: dict[str, Any], size: tuple[i
     return compare(folder, model, x, folder) | compare_more(folder, model, x)
 
 
-def result_of(output: Any) -> Any:
+def result_of(output: Any, is_pooled: bool = False) -> Any:
     for name in ("logits", "image_embeds"):
         if name in output:
             return output[name]
-    return output.last_hidden_state[:, 0]
+    return output.pooler_output if is_pooled else output.last_hidden_state[:, 0]
 
 
 def check_transformers(folder: Path, name: str, config: dict[str, Any], side: int) -> Errors:
     kind, x = getattr(transformers, name), torch.randn(2, 3, side, side)
     model = scrambled(kind(kind.config_class(**config)), x)
     model.save_pretrained(folder, max_shard_size="300KB")
-    return compare(folder, lambda x: result_of(model(x)), x, folder)
+    return compare(folder, lambda x: result_of(model(x), "Siglip" in name), x, folder)
 
 
 def check_torchvision(folder: Path, name: str, side: int, zoo_name: str | None) -> Errors:

@@ -16,6 +16,7 @@ local drawn = parts.drawn
 ---@field ls_init_value number|false where a block's layer scale starts, if it has one
 ---@field head_norm_first? boolean the last norm comes before the pool
 ---@field head_norm_eps? number of that norm, if it is not the others'
+---@field simple_norm? boolean the norms subtract no mean
 ---@field head_hidden_size? integer
 
 local OPTIONS = {
@@ -23,7 +24,7 @@ local OPTIONS = {
   dims = { "table" },
   kernel_sizes = { "count", 7 },
   patch_size = { "count", 4 },
-  stem_type = { { "patch", "overlap", "overlap_tiered" }, "patch" },
+  stem_type = { { "patch", "overlap", "overlap_tiered", "overlap_act" }, "patch" },
   conv_mlp = { "boolean" },
   use_grn = { "boolean" },
   ls_init_value = { "number", 1e-6 },
@@ -36,10 +37,29 @@ local OPTIONS = {
 
 local EXPANSION, KEEP = 4, { keep_dims = true }
 
+-- Divides each pixel by the sample deviation of its channels, and subtracts no mean.
+local SimpleNorm = nn.define("SimpleNorm", {
+  init = function(self, channels, eps)
+    self.weight, self.eps = blank.parameter(create.ones(channels)), eps
+  end,
+  forward = function(self, x)
+    local wide = x:to "f32"
+    local squares = ((wide - wide:mean(2, KEEP)) ^ 2):sum(2, KEEP)
+    local y = wide
+      / (squares / (#self.weight - 1) + self.eps):sqrt()
+      * self.weight:reshape(-1, 1, 1)
+    return y:to(x.dtype)
+  end,
+})
+
 ---@param channels integer
 ---@param plan dnn.ConvNeXtPlan
+---@param eps? number in place of the plan's
 ---@return dnn.Module
-local function norm(channels, plan) return nn.LayerNorm(channels, { dims = 2, eps = plan.norm_eps }) end
+local function norm(channels, plan, eps)
+  if plan.simple_norm then return SimpleNorm(channels, plan.norm_eps) end
+  return nn.LayerNorm(channels, { dims = 2, eps = eps or plan.norm_eps })
+end
 
 -- A Linear at every pixel. Its weight keeps the shape that timm's files have.
 local PixelLinear = nn.define("PixelLinear", {
@@ -100,11 +120,15 @@ local function stem(plan)
     return parts.numbered { conv, norm(width, plan) }
   end
   local first = plan.stem_type == "overlap_tiered" and parts.multiple_of_8(width // 2) or width
-  return parts.numbered {
+  local layers = {
     drawn(nn.Conv2d(plan.in_chans, first, 3, halving)),
     drawn(nn.Conv2d(first, width, 3, halving)),
     norm(width, plan),
   }
+  if plan.stem_type == "overlap_act" then
+    table.insert(layers, 2, parts.activation(plan.act_layer))
+  end
+  return parts.numbered(layers)
 end
 
 ---@param plan dnn.ConvNeXtPlan
@@ -112,12 +136,7 @@ end
 local function head(plan)
   local layers, features, hidden = nn.Sequential(), plan.dims[#plan.depths], plan.head_hidden_size
   layers:add(parts.global_pool(plan), "global_pool")
-  if not plan.head_norm_first then
-    layers:add(
-      nn.LayerNorm(features, { dims = 2, eps = plan.head_norm_eps or plan.norm_eps }),
-      "norm"
-    )
-  end
+  if not plan.head_norm_first then layers:add(norm(features, plan, plan.head_norm_eps), "norm") end
   layers:add(nn.Flatten(), "flatten")
   if hidden then
     local fc = drawn(nn.Linear(features, hidden))
@@ -158,6 +177,7 @@ local function sized(width, depths)
 end
 
 local SIZES = {
+  zepto = sized(32, { 2, 2, 4, 2 }),
   atto = sized(40, { 2, 2, 6, 2 }),
   femto = sized(48, { 2, 2, 6, 2 }),
   pico = sized(64, { 2, 2, 6, 2 }),
@@ -184,6 +204,9 @@ end
 local V2 = { use_grn = true, ls_init_value = false }
 
 add("convnext_{atto,femto,pico,nano,tiny,small,base,large,xlarge}", {})
+local ZEPTO = { simple_norm = true, colours = "symmetric" }
+add("convnext_zepto_rms", ZEPTO)
+add("convnext_zepto_rms_ols", options.merge(ZEPTO, { stem_type = "overlap_act" }))
 add("convnext_xxlarge", { norm_eps = 1e-5, img_size = 256, colours = "clip" })
 add("convnext_large_mlp", { head_hidden_size = 1536, img_size = 320, colours = "clip" })
 add("convnext_{atto,femto,pico}_ols", { stem_type = "overlap_tiered" })

@@ -11,6 +11,8 @@ local parts = require "dnnlua.zoo.parts"
 ---@field first integer
 ---@field slope number
 ---@field ratio number
+---@field widths? integer[] of the stages, in place of that rule
+---@field depths? integer[] likewise
 ---@field group integer the channels of each group of the 3x3 convolutions
 ---@field expand? integer their channels, in units of the stage's
 ---@field excites? boolean blocks have squeeze-and-excitation
@@ -83,6 +85,7 @@ local Block = nn.define("RegNetBlock", {
 ---@return integer[] widths of the stages, before they are fitted to their groups
 ---@return integer[] depths
 local function stages_of(plan)
+  if plan.widths then return plan.widths, plan.depths end
   local widths, depths = {}, {}
   for j = 0, plan.depth - 1 do
     local power = parts.round(math.log(1 + plan.slope * j / plan.first, plan.ratio))

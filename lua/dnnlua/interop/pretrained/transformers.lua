@@ -157,6 +157,27 @@ TYPES.dinov2_with_registers = options.merge(TYPES.dinov2, {
   end,
 })
 
+local TOWER_RULES = {
+  { "^text_", false },
+  { "^logit_%a+$", false },
+  { "^vision_model%.", "" },
+  { "^embeddings%.class_embedding", "cls_token" },
+  { "^embeddings%.patch_embedding", "patch_embed.proj" },
+  { "^embeddings%.position_embedding%.weight", "pos_embed" },
+  { "^pre_layrnorm", "norm_pre" },
+  { "^post_layernorm", "norm" },
+  { "^encoder%.layers%.", "blocks." },
+  { "layer_norm", "norm" },
+  {
+    "self_attn%.(%a+)_proj",
+    { q = "attn.query", k = "attn.key", v = "attn.value", out = "attn.proj" },
+  },
+  { "^head%.", "attn_pool." },
+  { "^attn_pool%.(%a+)", { probe = "attn_pool.latent", layernorm = "attn_pool.norm" } },
+  { "^attn_pool%.attention%.out_proj", "attn_pool.proj" },
+  { "^visual_projection", "head" },
+}
+
 TYPES.clip_vision_model = {
   architecture = "vit_base_patch32_clip_224",
   fields = options.merge(VIT_FIELDS, {
@@ -166,23 +187,7 @@ TYPES.clip_vision_model = {
     attention_dropout = ZERO,
   }),
   changes = TYPES.vit.changes,
-  rules = {
-    { "^text_", false },
-    { "^logit_scale$", false },
-    { "^vision_model%.", "" },
-    { "^embeddings%.class_embedding", "cls_token" },
-    { "^embeddings%.patch_embedding", "patch_embed.proj" },
-    { "^embeddings%.position_embedding%.weight", "pos_embed" },
-    { "^pre_layrnorm", "norm_pre" },
-    { "^post_layernorm", "norm" },
-    { "^encoder%.layers%.", "blocks." },
-    { "layer_norm", "norm" },
-    {
-      "self_attn%.(%a+)_proj",
-      { q = "attn.query", k = "attn.key", v = "attn.value", out = "attn.proj" },
-    },
-    { "^visual_projection", "head" },
-  },
+  rules = TOWER_RULES,
   finish = function(tensors)
     tensors.cls_token, tensors.pos_embed =
       tensors.cls_token:reshape(1, 1, -1), tensors.pos_embed:unsqueeze(1)
@@ -193,6 +198,42 @@ TYPES.clip_vision_model = {
     image_mean = { 0.48145466, 0.4578275, 0.40821073 },
     image_std = { 0.26862954, 0.26130258, 0.27577711 },
   }),
+}
+
+---A SigLIP with a classifier pools by the mean, and never runs its attention pool.
+---@param tensors table<string, dnn.Tensor>
+local function finish_siglip(tensors)
+  tensors.pos_embed = tensors.pos_embed:unsqueeze(1)
+  local classifies = tensors["classifier.weight"] ~= nil
+  for _, field in ipairs { "weight", "bias" } do
+    local name = "attn_pool.attention.in_proj_" .. field
+    local packed = tensors[name]
+    tensors["head." .. field] = tensors["classifier." .. field]
+    tensors["classifier." .. field], tensors[name] = nil, nil
+    if not classifies then
+      tensors["attn_pool.q." .. field] = packed:slice(1, 1, #packed // 3):clone()
+      tensors["attn_pool.kv." .. field] = packed:slice(1, #packed // 3 + 1):clone()
+    end
+  end
+  for name in pairs(tensors) do
+    if classifies and name:find "^attn_pool%." then tensors[name] = nil end
+  end
+end
+
+TYPES.siglip_vision_model = {
+  architecture = "vit_base_patch16_siglip_224",
+  fields = options.merge(VIT_FIELDS, {
+    hidden_act = activation "gelu_pytorch_tanh",
+    layer_norm_eps = { "amount", 1e-6 },
+    attention_dropout = ZERO,
+  }),
+  changes = function(config, tensors)
+    local pool = tensors["head.weight"] and "avg" or "map"
+    return options.merge(vit_changes(config), { global_pool = pool, fc_norm = false })
+  end,
+  rules = TOWER_RULES,
+  finish = finish_siglip,
+  processor = options.merge(HALF, { size = 224, resample = 3 }),
 }
 
 local CONVNEXT_PROCESSOR = options.merge(HALF, { size = 384, crop_pct = 0.875, resample = 3 })
@@ -232,6 +273,41 @@ TYPES.resnet = {
     { "layer%.(%d)%.normalization", function(index) return "bn" .. from_one(index) end },
     { "shortcut%.(%a+)", { convolution = "downsample.0", normalization = "downsample.1" } },
     { "^classifier%.1", "fc" },
+  },
+  processor = CONVNEXT_PROCESSOR,
+}
+
+TYPES.regnet = {
+  architecture = "regnety_040",
+  fields = {
+    embedding_size = { { 32 }, 32 },
+    hidden_sizes = { "table", { 128, 192, 512, 1088 } },
+    depths = { "table", { 2, 6, 12, 2 } },
+    groups_width = { "count", 64 },
+    layer_type = { { "x", "y" }, "y" },
+    hidden_act = { { "relu" }, "relu" },
+    downsample_in_first_stage = { { true }, true },
+  },
+  changes = function(config)
+    return {
+      widths = config.hidden_sizes,
+      depths = config.depths,
+      group = config.groups_width,
+      excites = config.layer_type == "y",
+    }
+  end,
+  rules = {
+    { "^embedder%.embedder", "stem" },
+    {
+      "^encoder%.stages%.(%d+)%.layers%.(%d+)",
+      function(stage, block) return ("s%d.b%d"):format(from_one(stage), from_one(block)) end,
+    },
+    { "layer%.2%.attention%.(%d)", { ["0"] = "se.fc1", ["2"] = "se.fc2" } },
+    { "layer%.(%d)", { ["0"] = "conv1", ["1"] = "conv2", ["2"] = "conv3", ["3"] = "conv3" } },
+    { "shortcut", "downsample" },
+    { "convolution", "conv" },
+    { "normalization", "bn" },
+    { "^classifier%.1", "head.fc" },
   },
   processor = CONVNEXT_PROCESSOR,
 }
@@ -369,8 +445,9 @@ end
 ---@return dnn.TransformersType
 ---@return table config
 local function read_config(path, json)
-  if json.model_type == "clip" and type(json.vision_config) == "table" then
-    json = options.merge(json.vision_config, { model_type = "clip_vision_model" })
+  local has_towers = json.model_type == "clip" or json.model_type == "siglip"
+  if has_towers and type(json.vision_config) == "table" then
+    json = options.merge(json.vision_config, { model_type = json.model_type .. "_vision_model" })
   end
   local own = TYPES[json.model_type]
   if not own or json.auto_map then
