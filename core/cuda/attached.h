@@ -19,7 +19,7 @@ typedef struct {
     int work;         // about the instructions for each element
 } gpu_attached_needs;
 
-gpu_attached_needs gpu_needs_of(const dnn_step *sweep);
+gpu_attached_needs gpu_needs_of(const dnn_step *attached);
 
 // Whether the step's sweeps suit the kernels that work straight from memory. They take a prologue
 // of a convolution's x whose result is not kept, and an epilogue of its y or dx, without masks or

@@ -273,7 +273,8 @@ static void ask_for_all(const gpu_device *gpu, search *self) {
     const double not_worth_finding = 15e-6, far = self->list.has_held_back ? 1.3 : 2.5;
     self->is_open = !self->best.family;
     self->list = (gpu_list){.breadth = GPU_ALL};
-    if (!self->is_timed || (self->best.family->has_rivals && self->seconds < INFINITY)) return;
+    if (self->is_open || !self->is_timed) return;
+    if (self->best.family->has_rivals && self->seconds < INFINITY) return;
     self->is_open = self->seconds > far * gpu_floor(gpu, self->step) + not_worth_finding;
     self->list.needs_tensor_cores = self->seconds < gpu_floor_of_plain_cores(gpu, self->step);
 }
