@@ -187,12 +187,10 @@ static void write_source(const dnn_step *step, const hopper_plan *plan, dnn_text
     gpu_attached_source(step->attached[DNN_EPILOGUE], "epilogue", 8, out);
 }
 
-// A step without sweeps is usually better off with a library.
-static dnn_status list(gpu_device *gpu, const dnn_step *step, gpu_list *out) {
+static dnn_status add(gpu_device *gpu, const dnn_step *step, gpu_list *out) {
     hopper_plan plan;
+    if (!make_plan(gpu, step, &plan)) return DNN_OK;
     bool is_fused = dnn_step_has_attached(step);
-    bool is_usual = is_fused || step->op.kind == DNN_MATMUL_SUM;
-    if (!(is_usual || out->breadth == GPU_ALL) || !make_plan(gpu, step, &plan)) return DNN_OK;
     gpu_candidate *candidate =
         gpu_propose(out, &gpu_hopper, is_fused, "%s", gpu_tiling_name(&plan.main.tiles));
     if (!candidate) return DNN_OK;
@@ -206,6 +204,13 @@ static dnn_status list(gpu_device *gpu, const dnn_step *step, gpu_list *out) {
     return gpu_add(out, &plan, sizeof plan);
 }
 
+// A step without sweeps is usually better off with a library, but none has a sum of products.
+static dnn_status list(gpu_device *gpu, const dnn_step *step, gpu_list *out) {
+    if (dnn_step_has_attached(step) && absorbs(gpu, step)) return add(gpu, step, out);
+    bool is_wanted = step->op.kind == DNN_MATMUL_SUM || out->breadth == GPU_ALL;
+    return is_wanted ? add(gpu, &(dnn_step){.op = step->op}, out) : DNN_OK;
+}
+
 static dnn_status map_factors(const hopper_plan *plan, const factors *self, const dnn_tensor *input,
                               const dnn_tensor *filters, gpu_tensor_map maps[2]) {
     const int box[] = {1, self->is_transposed ? 64 : plan->columns_each, 1};
@@ -217,7 +222,8 @@ static dnn_status run(gpu_device *gpu, const dnn_step *step, const gpu_candidate
                       void *workspace) {
     const hopper_plan *plan = candidate->plan;
     const dnn_tensor *t = step->op.operands;
-    const dnn_step *prologue = step->attached[0], *epilogue = step->attached[DNN_EPILOGUE];
+    const dnn_step *prologue = candidate->absorbs ? step->attached[0] : NULL;
+    const dnn_step *epilogue = candidate->absorbs ? step->attached[DNN_EPILOGUE] : NULL;
     gpu_hopper_arguments arguments = plan->arguments;
     arguments.result = dnn_tensor_data(&t[2]);
     arguments.partials = workspace;

@@ -77,6 +77,14 @@ static int choose_unroll(const dnn_op *op, const gpu_sweep_shape *shape, const b
     return shape->loops ? (int)dnn_clamp(fits, 1, MOST_UNROLL) : 1;
 }
 
+static bool sums_squares(const dnn_sweep *sweep) {
+    for (int i = 0; i < sweep->fold_count; i++) {
+        const dnn_instruction *term = &sweep->instructions[sweep->folds[i].instruction];
+        if (term->opcode == DNN_FUNCTION_mul && term->argument[0] == term->argument[1]) return true;
+    }
+    return false;
+}
+
 static void write_sizes(const dnn_op *op, const gpu_sweep_shape *shape, const bool *invariant,
                         dnn_text *out) {
     const dnn_sweep *sweep = op->sweep;
@@ -88,6 +96,7 @@ static void write_sizes(const dnn_op *op, const gpu_sweep_shape *shape, const bo
                  shape->width, choose_unroll(op, shape, invariant), gpu_sweep_outer(&shape->walk));
     dnn_text_add(out, "constexpr int OPERANDS = %d, CONSTANTS = %d, FOLDS_LANES = %d;\n", op->count,
                  constants + 1, shape->walk.folds_lanes);
+    dnn_text_add(out, "constexpr bool SUMS_SQUARES = %d;\n", sums_squares(sweep));
     if (shape->chunks)
         dnn_text_add(out, "constexpr int ACROSS = %d, CHUNKS = %d, IS_RAGGED = %d;\n",
                      shape->across, shape->chunks,

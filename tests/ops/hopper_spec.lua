@@ -116,27 +116,40 @@ describe("Hopper's kernel", function()
     local dtype = MODES[precision].dtype
 
     -- Each channel of the result is a copy of the input's first.
-    local function normalised(x)
-      local w = dnn.zeros(64, 64, 3, 3)
+    local function normalised(x, form)
+      local w, bias = dnn.zeros(64, 64, 3, 3), form.has_bias and dnn.ones(64) or nil
       w:select(4, 2):select(3, 2):select(2, 1):fill_(1)
-      return dnn.compile(function()
-        local y = ops.conv2d(x:relu(), w, nil, { pad = 1 })
-        return ops.batch_norm(y):relu():to "f32"
-      end, { precision = precision })()
+      return (
+        dnn.compile(function()
+          local y = ops.batch_norm(ops.conv2d(x:relu(), w, bias, { pad = 1 }))
+          return y:relu():to "f32", form.is_averaged and y:mean { 3, 4 } or nil
+        end, { precision = precision })()
+      )
     end
 
+    local WITH_BIAS = { has_bias = true, name = "with a bias" }
+    local BY_IMAGE = { is_averaged = true, name = "with sums by image" }
     for _, kernel in ipairs { "hopper", "cudnn" } do
-      it(
-        ("keeps a variance at a mean of 100 deviations, like %s in %s #gpu"):format(kernel, dtype),
-        on_hopper(function()
-          local _ <close> = scope.set(switches, "kernel", kernel)
-          local x = (dnn.randn(256, 64, 56, 56) + 100):to(dtype)
-          local first = x:select(2, 1):to "f64"
-          local centred = first - first:mean()
-          local wanted = (centred / (centred * centred):mean():sqrt()):relu():mean():item()
-          assert.near(wanted, normalised(x):mean():item(), 0.005 * wanted)
-        end)
-      )
+      for _, form in ipairs { { name = "alone" }, WITH_BIAS, BY_IMAGE } do
+        it(
+          ("keeps a variance at a mean of 100 deviations: %s, %s, %s #gpu"):format(
+            kernel,
+            dtype,
+            form.name
+          ),
+          gpu.test(function(device)
+            if dtype == "bf16" and device:capability() < 80 then
+              return pending "no GPU with bf16"
+            end
+            local _ <close> = scope.set(switches, "kernel", kernel)
+            local x = (dnn.randn(256, 64, 56, 56) + 100):to(dtype)
+            local first = x:select(2, 1):to "f64"
+            local centred = first - first:mean()
+            local wanted = (centred / (centred * centred):mean():sqrt()):relu():mean():item()
+            assert.near(wanted, normalised(x, form):mean():item(), 0.005 * wanted)
+          end)
+        )
+      end
     end
 
     for _, number in ipairs { math.huge, 0 / 0 } do
@@ -145,7 +158,7 @@ describe("Hopper's kernel", function()
         on_hopper(function()
           local x = dnn.randn(2, 64, 16, 16)
           x[2][1][16]:slice(1, 16):fill_(number)
-          assert.equal(0, normalised(x:to(dtype)):isfinite():sum():item())
+          assert.equal(0, normalised(x:to(dtype), {}):isfinite():sum():item())
         end)
       )
     end

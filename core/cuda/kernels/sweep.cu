@@ -83,7 +83,7 @@ KERNEL __launch_bounds__(THREADS, 2) sweep(IN_PLACE Arguments arguments) {
                 }
             }
             // Many rows are summed first, so that a long sum of like squares rounds without a bias.
-            constexpr bool IS_BATCHED = UNROLL >= 8 && FOLDS <= 2;
+            constexpr bool IS_BATCHED = SUMS_SQUARES && UNROLL > 1;
             real batch[FOLDS + 1][V], (&latest)[FOLDS + 1][V] = IS_BATCHED ? batch : totals;
             if constexpr (IS_BATCHED) {
                 EACH_FOLD(START)
