@@ -5,6 +5,9 @@ local output = require "dnnlua.cli.output"
 
 local PICTURE, ANCHORS = "predictions.jpg", "anchors.txt"
 
+-- Up to this, the width that calc_anchors gets is that of YOLOv2's grid, in cells.
+local WIDEST_GRID = 32
+
 local OPTIONS = {
   {
     "action",
@@ -180,12 +183,16 @@ end
 function actions.calc_anchors(flags, usage)
   if not (flags.width and flags.height) then usage:error "calc_anchors needs -width and -height" end
   local set, texts = dnn.darknet.boxes(flags.data), {}
+  -- Anchors come as whole numbers, so those in cells are fitted to a grid that is this much finer.
+  local is_in_cells = flags.width <= WIDEST_GRID
+  local fineness = is_in_cells and 10000 or 1
   local anchors, iou = dnn.detection.anchors(
     set,
-    { count = flags.num_of_clusters, size = { flags.height, flags.width } }
+    { count = flags.num_of_clusters, size = { fineness * flags.height, fineness * flags.width } }
   )
   for i, anchor in ipairs(anchors) do
-    texts[i] = ("%3d,%3d"):format(anchor[1], anchor[2])
+    local format = is_in_cells and "%2.4f,%2.4f" or "%3.0f,%3.0f"
+    texts[i] = format:format(anchor[1] / fineness, anchor[2] / fineness)
   end
   output.write(ANCHORS, table.concat(texts, ", "), true)
   say(" avg IoU = %2.2f %% \n\nSaving anchors to the file: %s ", 100 * iou, ANCHORS)

@@ -307,19 +307,15 @@ describe("Darknet's commands", function()
     end)
   end)
 
-  it("fit anchors", function()
-    local out = box.output {
-      "detector",
-      "calc_anchors",
-      "obj.data",
-      "-num_of_clusters",
-      "1",
-      "-width",
-      "320",
-      "-height",
-      "32",
-    }
-    assert.matches("anchors = 1[23]%d, 1[34]\n", out)
+  it("fit anchors, in pixels or in YOLOv2's cells", function()
+    local function fit(width, height)
+      local words = { "detector", "calc_anchors", "obj.data", "-num_of_clusters", "1" }
+      return (
+        box.output(table.move({ "-width", width, "-height", height }, 1, 4, #words + 1, words))
+      )
+    end
+    assert.matches("anchors = 1[23]%d, 1[34]\n", fit("320", "32"))
+    assert.matches("anchors = 5%.%d%d%d%d,0%.4%d%d%d\n", fit("13", "1"))
   end)
 
   it("train, score and run a classifier", function()
