@@ -31,13 +31,10 @@ local NONE = {}
 local METATABLE = Variables.METATABLE
 
 ---The fields of a metatable that Lua reads without an instruction of its own.
-local METAMETHODS = {}
-for name in
-  ([[index newindex call len eq lt le concat unm add sub mul div mod pow idiv band bor bxor
-  shl shr bnot close pairs tostring metatable]]):gmatch "%S+"
-do
-  table.insert(METAMETHODS, "__" .. name)
-end
+local METAMETHODS = [[
+  __index __newindex __call __len __eq __lt __le __concat __unm __add __sub __mul __div __mod __pow
+  __idiv __band __bor __bxor __shl __shr __bnot __close __pairs __tostring __metatable
+]]
 
 ---These functions do not look inside the tables that they are given.
 local BLIND = { [state.is_tensor] = true }
@@ -91,7 +88,7 @@ function Observer:watch_class(metatable)
     return
   end
   self.classes[metatable] = true
-  for _, key in ipairs(METAMETHODS) do
+  for key in METAMETHODS:gmatch "%S+" do
     Variables.read(self:find(metatable, key, "metatable"))
   end
 end
@@ -249,7 +246,7 @@ function Observer:enter_c(f)
   if f == require then
     self:load_module(first)
   elseif f == type and instructions.stands_for_number(first) then
-    debug.setlocal(CALLEE, 1, 0)
+    debug.setlocal(CALLEE, 1, 0) -- so that the answer is the same as eagerly
   elseif f == setmetatable and type(first) == "table" then
     if self.era:is_older(first) then write(self:find(first, METATABLE)) end
     self:watch_class(arguments[2])
