@@ -42,7 +42,8 @@ end
 for _, functions in ipairs { _G, coroutine, core, math, package.searchers, string, table, utf8 } do
   allow(functions)
 end
-allow { debug.getinfo, debug.traceback, io.flush, io.open, io.type, io.write, os.exit, os.getenv }
+allow { debug.getinfo, debug.getlocal, debug.getmetatable, debug.traceback } -- for error handlers
+allow { io.flush, io.open, io.type, io.write, os.exit, os.getenv }
 allow { (ipairs {}), (utf8.codes ""), (utf8.codes("", true)) }
 allow(getmetatable "")
 allow(getmetatable(io.stdout))

@@ -37,7 +37,7 @@ local METAMETHODS = [[
 ]]
 
 ---These functions do not look inside the tables that they are given.
-local BLIND = { [state.is_tensor] = true }
+local BLIND = { [state.is_tensor] = true, [debug.getmetatable] = true }
 for _, f in ipairs { assert, getmetatable, pcall, rawequal, select, setmetatable, type, xpcall } do
   BLIND[f] = true
 end
