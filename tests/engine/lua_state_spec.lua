@@ -339,6 +339,7 @@ describe("a compiled function refuses", function()
     local batch = dnn.data.tensors(dnn.ones(2, 2), dnn.ones(2)):batches { size = 1 }
     fails('the C function "word"', dnn.compile(function() return #word() end))
     fails("reading a file", dnn.compile(function() return io.open "README.md" ~= nil end))
+    fails('the C function "seek"', dnn.compile(function() return io.stdin:seek() end))
     fails("the next batch cannot", dnn.compile(function() return batch() end))
     local w = dnn.parameter(dnn.ones(1))
     fails("an optimizer cannot", dnn.compile(function() dnn.optim.SGD({ w }, { lr = 1 }) end))

@@ -133,6 +133,11 @@ describe("a rule in Lua", function()
     end
   end)
 
+  on_cpu("must change its weight", function()
+    local idle = with_update(function(w, g, _, o) w = w - o.lr * g end) -- luacheck: no unused
+    fails("Own never changes w", train, idle, COMPILED)
+  end)
+
   everywhere("may find eigenvectors when it runs eagerly", function()
     local w = dnn.parameter(dnn.zeros(2, 2))
     local optimizer = with_update(function(weight, g, _, o)

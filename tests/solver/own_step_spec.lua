@@ -59,17 +59,47 @@ describe("a Solver", function()
     return weights_of(maker) .. weights_of(critic), state
   end
 
-  it("refuses to save a run whose step uses an optimizer that is not in its state", function()
-    local twin = support.new_net()
-    local hidden = dnn.optim.Adam(twin, { lr = 0.01 })
-    local function step(x, labels)
-      local loss = nn.cross_entropy(twin(x), labels)
-      hidden:backward(loss)
-      hidden:step()
-      return loss
+  it("resumes with what its step and callbacks have changed outside its state", function()
+    local function run(out, last)
+      local net, teacher = support.new_net(), support.new_net():eval()
+      local optimizer = dnn.optim.SGD(net, { lr = 0.1 })
+      local hidden = dnn.optim.Adam(teacher, { lr = 0.01 })
+      local calls, config, gain, previous = 0, { weight = 0 }, dnn.zeros {}, nil
+      local function step(x, labels)
+        local y = net(x)
+        local loss = nn.cross_entropy(y, labels) + gain * nn.mse(y, dnn.no_grad(teacher, x))
+        calls = calls + 1
+        optimizer:backward(loss * config.weight + (y * (previous or 0)):mean() / calls)
+        optimizer:step()
+        previous = y:detach():mean()
+        hidden:backward(nn.cross_entropy(teacher(x), labels))
+        hidden:step()
+        return loss
+      end
+      local function after_step(solver)
+        config.weight = 1 / solver.step
+        gain:fill_(solver.step / 10)
+        assert(solver.step ~= last, "crash")
+      end
+      local settings = { net = net, optimizer = optimizer, step = step, out = out, steps = 6 }
+      settings.callbacks, settings.checkpoint_every = { step = after_step }, 2
+      support.new_solver(settings):run()
+      return weights_of(net) .. weights_of(teacher)
     end
-    local solver = support.new_solver { step = step, out = box.folder .. "/run" }
-    expect.fails("uses an optimizer, Adam, that checkpoints would not hold", solver.run, solver)
+    expect.fails("crash", run, box.folder .. "/run", 5)
+    assert.is_true(run() == run(box.folder .. "/run"))
+  end)
+
+  it("trains alike with and without a folder, though its loss counts its calls", function()
+    local function run(out)
+      local calls = 0
+      local function loss(scores, labels)
+        calls = calls + 1
+        return nn.cross_entropy(scores, labels) / calls
+      end
+      return support.trained_weights { loss = loss, out = out }
+    end
+    assert.is_true(run() == run(box.folder .. "/run"))
   end)
 
   gpu.it_everywhere(

@@ -47,7 +47,7 @@ allow { io.flush, io.open, io.type, io.write, os.exit, os.getenv }
 allow { (ipairs {}), (utf8.codes ""), (utf8.codes("", true)) }
 allow(getmetatable "")
 allow(getmetatable(io.stdout))
-allow(getmetatable(io.stdout).__index)
+allow { io.stdout.close, io.stdout.flush, io.stdout.setvbuf, io.stdout.write }
 -- A C function that builds a long string closes a box of Lua's, whose class is made at first need.
 local _ = (" "):rep(1 << 14)
 for name, class in pairs(debug.getregistry()) do

@@ -111,7 +111,6 @@ function Optimizer.combine(members, given)
   local self = shared_fields(table.concat(names, " + "), given)
   self.members = table.move(members, 1, #members, 1, {})
   setmetatable(self, Optimizer):parameters()
-  strays.register(self)
   return self
 end
 
@@ -349,6 +348,13 @@ function Optimizer:update(ahead)
       state = self:state_of(parameter, member),
       stage = stages[member],
     }
+  end
+  for member, stage in pairs(stages) do
+    if not stage.rule.writes_weight then
+      local message =
+        "%s never changes w; `w = w - x` only renames, so write w:sub_(x) or w:copy_(y)"
+      errors.raise(message, member.name)
+    end
   end
   update:run(self.engine)
   for _, parameter in ipairs(all) do

@@ -25,6 +25,7 @@ local state = require "dnnlua.tensor.state"
 ---@field fed string[] the options that are tensors, since they may change on every step
 ---@field constants table<string, any> the others
 ---@field decays_itself? boolean it reads `o.weight_decay`
+---@field writes_weight? boolean it has done so for some shape
 ---@field traced table<string, { body: dnn.Body?, decays_itself: boolean? }> by shape
 local Rule = {}
 Rule.__index = Rule
@@ -120,7 +121,9 @@ function Rule:apply(inputs)
   local w, g = inputs.weight, inputs.gradient * inputs.factor
   if not self.decays_itself then g = Rule.decay(w, g, settings) end
   local before = state.value(w)
-  if autograd.no_grad(definition.update, w, g, named, o) ~= nil and state.value(w) == before then
+  local result = autograd.no_grad(definition.update, w, g, named, o)
+  self.writes_weight = self.writes_weight or state.value(w) ~= before
+  if result ~= nil and state.value(w) == before then
     errors.raise(
       "%s returns a result, but must change w in place, as in w:sub_(o.lr * g)",
       definition.name

@@ -1,6 +1,5 @@
 -- Finds parameters that a net uses but does not own, such as those of a layer that only a closure
--- holds. No optimizer would train them, and no checkpoint would save them. It also finds optimizers
--- that a step uses without its Solver's knowing.
+-- holds. No optimizer would train them, and no checkpoint would save them.
 local errors = require "dnnlua.util.errors"
 local state = require "dnnlua.tensor.state"
 
@@ -11,23 +10,6 @@ local optimizers = setmetatable({}, { __mode = "k" })
 
 ---@param optimizer dnn.Optimizer
 function strays.register(optimizer) optimizers[optimizer] = true end
-
----@param known dnn.Optimizer[]
----@return fun(): dnn.Optimizer? find gives any other optimizer that has made a step since now
-function strays.watch_others(known)
-  local calls = {}
-  for optimizer in pairs(optimizers) do
-    calls[optimizer] = optimizer:count_calls()
-  end
-  for _, optimizer in ipairs(known) do
-    calls[optimizer] = nil
-  end
-  return function()
-    for optimizer, before in pairs(calls) do
-      if optimizer:count_calls() ~= before then return optimizer end
-    end
-  end
-end
 
 ---@param owner dnn.Module|dnn.Optimizer
 ---@param set? table<dnn.TensorState, true>

@@ -57,6 +57,7 @@ local FORM = {
     status = forms.STATUS,
     ["iteration?"] = is_count,
     ["state?"] = {},
+    ["variables?"] = function(text) return type(text) == "string" end,
     delays = { ["*"] = is_count },
     changed = { ["*"] = is_tunable },
     epoch = { batches = is_count, loss = is_figure },

@@ -9,6 +9,7 @@ local snapshot = {}
 ---@field changed table<string, string|boolean> the settings that callbacks have changed
 ---@field epoch { batches: integer, loss: number } so far
 ---@field state? table the facts of the Solver's `state`
+---@field variables? string those of the script that have changed, as JSON
 
 local AVERAGE, STATE = "training/average/%s", "training/state/"
 
@@ -117,6 +118,7 @@ function snapshot.take(solver, first_tunables)
   if solver.settings.state then
     progress.state = bundle.take(solver.settings.state, STATE, tensors, (solver.net:tensors()))
   end
+  progress.variables = solver.variables:take(tensors)
   for path, average in pairs(solver.average.tensors) do
     tensors[AVERAGE:format(path)] = copy_out(average)
   end
@@ -150,6 +152,9 @@ function snapshot.restore(solver, saved)
       progress.state or {},
       (solver.net:tensors())
     )
+  end
+  if progress.variables then
+    solver.variables:restore(saved, progress.variables, solver.loop.device)
   end
   each_tunable(solver, function(name, holder, key)
     local value = progress.changed[name]

@@ -5,6 +5,7 @@ local Health = require "dnnlua.train.health"
 local KeptWeights = require "dnnlua.train.kept_weights"
 local Loop = require "dnnlua.train.loop"
 local Objective = require "dnnlua.train.objective"
+local ScriptVariables = require "dnnlua.run.variables"
 local Tester = require "dnnlua.train.tester"
 local WeightAverage = require "dnnlua.train.weight_average"
 local bundle = require "dnnlua.run.bundle"
@@ -19,7 +20,6 @@ local read_settings = require "dnnlua.train.settings"
 local resume = require "dnnlua.train.resume"
 local scope = require "dnnlua.util.scope"
 local signals = require "dnnlua.train.signals"
-local strays = require "dnnlua.optim.strays"
 
 ---With a test set, it has the figures of the kept weights' score.
 ---@class dnn.Result: { [string]: number }
@@ -39,6 +39,7 @@ local strays = require "dnnlua.optim.strays"
 ---@field display dnn.Display
 ---@field average dnn.WeightAverage from the first run on, as is `kept`
 ---@field kept dnn.KeptWeights
+---@field variables dnn.ScriptVariables likewise, if the run is saved
 ---@field archive? dnn.Archive on rank 0 alone
 ---@field package health dnn.Health
 ---@field package tester? dnn.Tester
@@ -252,21 +253,6 @@ function Solver:patience()
   return { test = test }
 end
 
----The listener that refuses a step of the user's which trains more than checkpoints would hold.
----@param loop dnn.Loop
----@return dnn.Listener
-local function completeness(loop)
-  local find_other = strays.watch_others(loop.optimizers)
-  local function fitted()
-    local other = find_other()
-    if not other then return end
-    local message = "Solver: step uses an optimizer, %s, that checkpoints would not hold; "
-      .. "name it and its net in state, as in state = { critic = net, critic_optimizer = optimizer }"
-    errors.raise(message, other.name)
-  end
-  return { fitted = fitted }
-end
-
 ---@param started number
 ---@param book? dnn.Journal
 ---@return dnn.Result
@@ -295,7 +281,12 @@ function Solver:run(callbacks)
   local _ <close> = loop:seed_random()
   local held <close> = signals.hold_interrupt()
   loop.listeners = { self.display, callbacks, self.health, self:patience() }
-  if settings.out and ranks.rank == 0 then self.archive = self.archive or Archive.new(self) end
+  if settings.out and not self.variables then
+    local variables = ScriptVariables.new(settings)
+    self.archive = ranks.rank == 0 and Archive.new(self) or nil
+    variables:reset() -- The archive has tried out the loss, which may count its calls.
+    self.variables = variables
+  end
   local archive <close> = self.archive
     and self.archive:open(settings.restart and not self.has_trained)
   loop.writer = archive
@@ -312,7 +303,6 @@ function Solver:run(callbacks)
     local _ <close> = loop:phase "compiling the test step"
     self.tester:fit()
   end
-  if settings.out and settings.step then table.insert(loop.listeners, completeness(loop)) end
   loop:train()
   return self:finish(started, book)
 end

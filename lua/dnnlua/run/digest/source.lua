@@ -136,7 +136,9 @@ end
 ---@param root function|function[]
 ---@return integer crc
 ---@return dnn.Tensor[] tensors that it uses, those of its nets too
-return function(root)
+local function digest(root)
   local chosen = walk(root, table.concat(walk(root).code))
   return chosen.crc, chosen.tensors
 end
+
+return { digest = digest, names = names, is_library = is_library }

@@ -5,7 +5,7 @@ local core = require "dnnlua.core"
 local devices = require "dnnlua.device"
 local random = require "dnnlua.ops.random"
 local scope = require "dnnlua.util.scope"
-local source_digest = require "dnnlua.run.digest.source"
+local source_digest = require("dnnlua.run.digest.source").digest
 local state = require "dnnlua.tensor.state"
 
 local summaries = {}
