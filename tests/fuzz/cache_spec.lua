@@ -22,7 +22,7 @@ local TUNE = shell.quote(
 )
 
 describe("the cache of the library's bytecode", function()
-  it("is used only while it is whole, and while the source is the same", function()
+  it("is used only while it is whole and private, and while the source is the same", function()
     local box = Sandbox.new()
     finally(function() box:remove() end)
     local prefix = shell.dnnlua:match "^(.*)/bin/"
@@ -36,6 +36,9 @@ describe("the cache of the library's bytecode", function()
     local entry = "cache/bytecode/" .. files.list(box.folder .. "/cache/bytecode")[1]
     local first = lfs.attributes(box.folder .. "/" .. entry, "ino")
     assert.same({ line, first }, { defined(), lfs.attributes(box.folder .. "/" .. entry, "ino") })
+    box:run { "chmod", "o+w", entry }
+    assert.equal(line, defined())
+    assert.not_equal(first, lfs.attributes(box.folder .. "/" .. entry, "ino"))
     box:write("lua/dnnlua/init.lua", "\n" .. box:read "lua/dnnlua/init.lua")
     assert.equal(line + 1, defined())
     box:write(entry, (box:read(entry):gsub("clock", "clack")))

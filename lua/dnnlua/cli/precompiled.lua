@@ -12,13 +12,22 @@ local CHECKSUM, ENTRY = "<I4", "<s2I4s4"
 
 ---@alias dnn.cli.Bytecode table<string, { checksum: integer, code: string }> by the modules' names
 
----Bytecode runs unchecked, so it is taken only whole, and only from a file of this user's.
+---Whether only this user can have written a file. A group with the user's number is theirs alone.
+---@param facts table its attributes
+---@return boolean
+local function is_private(facts)
+  local group, others = facts.permissions:match "^....(.)..(.)"
+  if facts.uid ~= lfs.attributes("/proc/self", "uid") or others == "w" then return false end
+  return group ~= "w" or facts.gid == facts.uid
+end
+
+---Bytecode runs unchecked, so it is taken only whole, and only from a private file.
 ---@param path string
 ---@return dnn.cli.Bytecode
 local function read(path)
   local facts, modules = lfs.symlinkattributes(path), {}
-  local is_own = facts and facts.mode == "file" and facts.uid == lfs.attributes("/proc/self", "uid")
-  local file <close> = is_own and io.open(path, "rb")
+  if not (facts and facts.mode == "file" and is_private(facts)) then return modules end
+  local file <close> = io.open(path, "rb")
   if not file then return modules end
   local checksum, entries = file:read(CHECKSUM:packsize(), facts.size)
   if not entries or checksum ~= CHECKSUM:pack(core.crc32(entries)) then return modules end
