@@ -359,7 +359,7 @@ describe("a run's folder", function()
   it("puts a checkpoint off rather than keep a GPU waiting for the disk", function()
     local real, is_busy, waits = core.write_later, true, 0
     local function step(solver) is_busy = solver.step < 12 end
-    local solver = new_solver { epochs = 3, callbacks = { step = step } }
+    local solver = new_solver { epochs = 3, checkpoint_every = 5, callbacks = { step = step } }
     local function slow(list)
       local writer = real(list)
       local function wait(_, seconds)
