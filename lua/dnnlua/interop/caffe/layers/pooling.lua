@@ -162,10 +162,10 @@ types.Pooling = {
     param.plane = { shape[3], shape[4] } -- for an Upsample that reads the mask
     if param.pool == "STOCHASTIC" then return StochasticPool(size, settings) end
     return function(x)
-      local window = size or { x:size(3), x:size(4) }
-      local y = pool(x, param.pool, window, settings)
+      -- A global pool reads no size, so that a stored net still takes any.
+      local y = size and pool(x, param.pool, size, settings) or global_pool(param.pool)(x)
       if not (layer.top[2] and param.pool == "MAX") then return y end
-      return y, mask_of(x, y, options.pair(window), settings)
+      return y, mask_of(x, y, options.pair(size or { x:size(3), x:size(4) }), settings)
     end
   end,
 }
