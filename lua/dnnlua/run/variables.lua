@@ -233,6 +233,7 @@ end
 ---@param device dnn.Device of the run
 function ScriptVariables:restore(saved, text, device)
   local record = options.check(saved.path, "its variables", json.decode_figures(text), "table")
+  ---@cast record table
   local readers, items = {}, {}
   readers["$object"] = function(path) return self.objects[path] end
   readers["$tensor"] = function(tag) return saved.tensors[tag[1]]:to(tag[2] and "cpu" or device) end
