@@ -64,7 +64,7 @@ end
 
 ---A convolution with several bottoms treats each alike.
 ---@param axes dnn.caffe.Axis[] along which its kernel may overhang
----@return fun(conv: dnn.Module, ...: dnn.Tensor): dnn.Tensor ...
+---@return function call of the module on its bottoms
 local function applier(axes)
   return function(conv, ...)
     local tops = {}
