@@ -3,7 +3,6 @@
 // The library cannot open a database for reading alone: it locks the folder, and rewrites files in
 // it. So it is given a temporary folder of links to the database's files, which it only reads or
 // unlinks. The database then stays as it is, and may be read-only, or read by several jobs.
-#include <ctype.h>
 #include <dirent.h>
 #include <fcntl.h>
 #include <leveldb/c.h>
@@ -35,12 +34,26 @@ static dnn_status check(const store *opened, char *error) {
     return DNN_FAILED;
 }
 
-// The lock and the library's own log are left out, since it would write to those.
-static bool is_data(const char *name) {
-    const char *dot = strrchr(name, '.');
-    if (!dot) return strcmp(name, "CURRENT") == 0 || strncmp(name, "MANIFEST-", 9) == 0;
-    if (!isdigit((unsigned char)name[0])) return false;
-    return strcmp(dot, ".ldb") == 0 || strcmp(dot, ".sst") == 0 || strcmp(dot, ".log") == 0;
+// Gives the name of a file's link, or false if it gets none. The library must never write to a name
+// that is a link, and it takes the numbers of files that a killed writer has left over. So tables
+// get the old ending, which it only reads, and no manifest but the current one is linked. Its new
+// logs are numbered after all that there are.
+static bool name_link(const char *name, const char *manifest, char link[NAME_MAX + 1]) {
+    size_t digits = strspn(name, "0123456789");
+    const char *ending = digits > 0 ? name + digits : "";
+    if (strcmp(ending, ".ldb") == 0 || strcmp(ending, ".sst") == 0)
+        return snprintf(link, NAME_MAX + 1, "%.*s.sst", (int)digits, name) > 0;
+    snprintf(link, NAME_MAX + 1, "%s", name);
+    if (strcmp(name, "CURRENT") == 0 || strcmp(ending, ".log") == 0) return true;
+    return strncmp(name, "MANIFEST-", strlen("MANIFEST-")) == 0 && strcmp(name, manifest) == 0;
+}
+
+// The name stays empty if CURRENT cannot be read, which the library then reports.
+static void read_current(int folder, char manifest[NAME_MAX + 1]) {
+    int file = openat(folder, "CURRENT", O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (file < 0) return;
+    if (read(file, manifest, NAME_MAX) > 0) manifest[strcspn(manifest, "\n")] = '\0';
+    close(file);
 }
 
 // The library's own programs hold this lock, and may write while they do.
@@ -53,10 +66,11 @@ static bool is_in_use(int folder) {
     return is_locked;
 }
 
-static dnn_status link_file(const store *opened, const char *source, const char *name) {
+static dnn_status link_file(const store *opened, const char *source, const char *name,
+                            const char *link) {
     char from[2 * PATH_MAX], to[2 * PATH_MAX];
     snprintf(from, sizeof from, "%s/%s", source, name);
-    snprintf(to, sizeof to, "%s/%s", opened->folder, name);
+    snprintf(to, sizeof to, "%s/%s", opened->folder, link);
     return symlink(from, to) == 0 ? DNN_OK : dnn_fail("cannot make %s: %m", to);
 }
 
@@ -68,10 +82,13 @@ static dnn_status link_files(store *opened, const char *path) {
     if (!realpath(folder, opened->folder) || !realpath(path, source)) return dnn_fail("%m");
     DIR *listing = opendir(source);
     if (!listing) return dnn_fail("%m");
+    char manifest[NAME_MAX + 1] = "", link[NAME_MAX + 1];
+    read_current(dirfd(listing), manifest);
     dnn_status status = DNN_OK;
     if (is_in_use(dirfd(listing))) status = dnn_fail("another program has it open; end that first");
     for (const struct dirent *file; status == DNN_OK && (file = readdir(listing));)
-        if (is_data(file->d_name)) status = link_file(opened, source, file->d_name);
+        if (name_link(file->d_name, manifest, link))
+            status = link_file(opened, source, file->d_name, link);
     closedir(listing);
     return status;
 }

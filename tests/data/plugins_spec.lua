@@ -93,6 +93,22 @@ describe("a LevelDB", function()
     )
   end)
 
+  it("keeps the files that a killed writer has left over", function()
+    if is_missing() then return pending "no LevelDB" end
+    local path, orphans = copy(), {}
+    for number = 7, 10 do
+      table.insert(orphans, ("db/%06d.ldb"):format(number))
+      table.insert(orphans, ("db/MANIFEST-%06d"):format(number))
+    end
+    for _, name in ipairs(orphans) do
+      box:write(name, "left over")
+    end
+    assert.equal(4, #dnn.data.open(path))
+    for _, name in ipairs(orphans) do
+      assert.equal("left over", box:read(name))
+    end
+  end)
+
   it("is refused if a record has changed, in a table or in the log", function()
     if is_missing() then return pending "no LevelDB" end
     for _, name in ipairs { "db/000005.ldb", "db/000006.log" } do
