@@ -149,9 +149,11 @@ local function find_sweep(schedule, value, expression)
   local from, best = earliest(schedule, value, expression.loads), nil
   local count = expressions.top(value):count()
   for _, load in ipairs(expression.loads) do
-    for _, kernel in ipairs(load:count() == count and schedule.visitors[load:root()] or {}) do
-      local is_better = kernel.position >= from and (not best or kernel.position < best.position)
-      if is_better and has_room(kernel, value, expression) then best = kernel end
+    if load:count() == count then
+      for _, kernel in ipairs(schedule.visitors[load:root()] or {}) do
+        local is_better = kernel.position >= from and (not best or kernel.position < best.position)
+        if is_better and has_room(kernel, value, expression) then best = kernel end
+      end
     end
   end
   -- A small sweep costs little but its launch, so it need not share memory to gain.
