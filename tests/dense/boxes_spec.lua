@@ -48,6 +48,7 @@ describe("a set with boxes", function()
       check_both(box:write("data.yaml", yaml), scenes.CLASSES)
       check_both(root, scenes.CLASSES)
     end
+    check(dnn.data.open(root, { split = "val" }), 3, 3)
     box:write("valid/labels/3.txt", "1 0.25 0.5 0.75 0.5 0.5 1")
     expect.holds({ { { 2, 0.5, 0.75, 0.5, 0.5 } } }, select(2, dnn.data.open(root)):labels())
     check(dnn.data.open(root, { classes = { "green", "red" } }), 1, 2)
@@ -83,6 +84,8 @@ describe("a set with boxes", function()
     box:write("ImageSets/Main/train.txt", "1\r\n2\r\n")
     box:write("ImageSets/Main/val.txt", "3")
     check_both(root, { "green", "red" })
+    check(dnn.data.open(root, { split = "val" }), 3, 3)
+    check(dnn.data.open(root .. "/ImageSets/Main/val.txt"), 3, 3)
     local declared = '<?xml version="1.0" encoding="windows-1251"?>'
     box:write(
       "Annotations/3.xml",
@@ -101,8 +104,10 @@ describe("a set with boxes", function()
     scenes.images(root .. "/val2017", 3, 3)
     scenes.write_json(root .. "/annotations/instances_train2017.json", scenes.coco(1, 2))
     local path, content = root .. "/annotations/instances_val2017.json", scenes.coco(3, 3)
+    content.categories[1].supercategory, content.categories[3] = "all", { id = 0, name = "all" }
     scenes.write_json(path, content)
     check_both(root, scenes.CLASSES)
+    check(dnn.data.open(root, { split = "val" }), 3, 3)
     content.annotations[1].iscrowd = 1
     scenes.write_json(path, content)
     expect.holds({ { -1, 2 } }, dnn.data.open(path):labels():select(3, 1))

@@ -170,6 +170,8 @@ describe("a set with masks", function()
       local train, val = dnn.data.open(write(contents))
       check(train, BINARY, { { 1, 2, 1, 1 } })
       check(val, BINARY, { { 2, 2, 1, 1 } })
+      local split = layout[3]:find "^test" and "test" or "val"
+      check(dnn.data.open(write(contents), { split = split }), BINARY, { { 2, 2, 1, 1 } })
     end
   end)
 

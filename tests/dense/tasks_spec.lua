@@ -128,6 +128,10 @@ describe("a dense task", function()
   gpu.it_everywhere(it, "learns boxes", function()
     local score, model = fit("/boxed", "detect", 10)
     assert.is_true(score.map50 > 0.9, score.map50)
+    local set = dnn.data.open(root .. "/boxed", { classes = { "red", "blue", "green" } })
+    local _, again = dnn.models.adapt(model:clone(), set)
+    assert.equal("backbone.features.net.1.weight", select(2, again:parameters())[1])
+    assert.equal(4 + 3, again(dnn.zeros(2, 3, 24, 32)):size(2))
     local path = root .. "/boxed/images/1.png"
     for _, found in ipairs { table.unpack(dnn.task.predict(model, { path })[1].boxes, 1, 2) } do
       local wanted = scenes.boxes(1)[found.class == "red" and 1 or 2]

@@ -12,7 +12,7 @@ local reader_for = require "dnnlua.data.read"
 ---@field path_column? string|integer a list's, by heading or number
 ---@field label_column? string|integer|string[] likewise; several only with `targets`
 ---@field group_column? string|integer|true|string[] likewise; `split` keeps each group on one side
----@field split? dnn.Split the only lines to read, if the list has a column of splits
+---@field split? dnn.Split the only part to read, if a list or a set of masks or boxes has several
 ---@field targets? dnn.Targets what each image gets; by default a list gives one label
 ---@field void? integer|string|false the value or "#rrggbb" in masks of the pixels that do not count
 ---@field mask_values? (integer|string)[] the one that each of `classes` has in masks

@@ -130,6 +130,7 @@ local Scorer = define("Scorer", {
 ---@return string
 local function describe_loss(settings)
   if settings.step then return "the script's own step" end
+  if not settings.loss and settings.net.task == "detect" then return "detect's" end
   if not settings.loss then return TASK_LOSSES[settings.task.name] or settings.task.name .. "'s" end
   local classes, scorer, words = settings.train.classes, Scorer(), {}
   scorer.loss = settings.loss

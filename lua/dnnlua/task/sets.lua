@@ -169,7 +169,7 @@ end
 ---@param path string
 ---@param reading table the training set's
 ---@param train dnn.Dataset
----@param split dnn.Split the lines to take, if it is a list with a column of splits
+---@param split dnn.Split the part to take, if the data has several
 ---@return dnn.Dataset
 local function open_held_out(how, path, reading, train, split)
   reading = options.merge(reading, { classes = train.classes or train.target_names })
@@ -180,7 +180,9 @@ local function open_held_out(how, path, reading, train, split)
     if type(reading.group_column) == "string" then
       reading.group_column = { reading.group_column }
     end
-  elseif not reader.targets then
+  elseif reader.targets then
+    reading.split = split
+  else
     for name in pairs(FOR_LISTS) do
       reading[name] = nil
     end

@@ -29,8 +29,9 @@ local function holds_boxes(path)
 end
 
 ---@param path string
+---@param wanted? dnn.Split
 ---@return { path: string, split: dnn.Split? }[]?
-function coco.find(path)
+function coco.find(path, wanted)
   if files.kind(path) ~= "directory" then return is_json(path) and { { path = path } } or nil end
   local found = {}
   local folders = layouts.entries(
@@ -43,7 +44,7 @@ function coco.find(path)
       if holds_boxes(file) then table.insert(found, { path = file, split = split }) end
     end
   end
-  return found[1] and layouts.choose(found)
+  return found[1] and layouts.choose(found, wanted)
 end
 
 ---@param path string
@@ -122,13 +123,34 @@ local function read_images(path, content, settings, findings)
   return images, annotations, by_id
 end
 
+---Roboflow adds a category that is only the others' parent.
+---@param content table
+---@return table[] categories without such ones
+local function real_categories(content)
+  local is_parent, is_used, real = {}, {}, {}
+  for _, category in ipairs(content.categories) do
+    if category.supercategory ~= category.name then
+      is_parent[tostring(category.supercategory)] = true
+    end
+  end
+  for _, entry in ipairs(content.annotations) do
+    is_used[key_of(entry.category_id)] = true
+  end
+  for _, category in ipairs(content.categories) do
+    local is_root = is_parent[category.name]
+      or category.id == 0 and category.supercategory == "none"
+    if is_used[key_of(category.id)] or not is_root then table.insert(real, category) end
+  end
+  return real
+end
+
 ---Adds the file's categories to the classes, in the order of their ids.
 ---@param content table
 ---@param classes string[]
 ---@return table<string, integer> labels by id
 local function read_categories(content, classes)
   local categories, by_name, by_id = {}, {}, {}
-  for i, category in ipairs(content.categories) do
+  for i, category in ipairs(real_categories(content)) do
     local name = delimited.trim(tostring(category.name or ""))
     categories[i] = {
       id = category.id,

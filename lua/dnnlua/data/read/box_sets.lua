@@ -18,6 +18,7 @@ local NAME = "dnn.data.boxes"
 ---@class dnn.BoxSetOptions: dnn.RecordOptions
 ---@field classes? string|string[]|integer a file of names, the names, or their number
 ---@field max_boxes? integer the boxes that are kept of one image; all by default
+---@field split? dnn.Split the only part to read, if the set has it
 ---@field root? string the folder of the images that a COCO file names
 
 local OPTIONS = options.merge(record_sets.OPTIONS, {
@@ -25,6 +26,7 @@ local OPTIONS = options.merge(record_sets.OPTIONS, {
   max_boxes = { "count" },
   root = { "string" },
   resize_mode = { { "squash" } }, -- boxes would not follow the others
+  split = { { "train", "val", "test" } },
   targets = { { "boxes" } },
 })
 
@@ -34,7 +36,7 @@ local OPTIONS = options.merge(record_sets.OPTIONS, {
 ---@field boxes table<integer, number[][]> rows of dnn.Boxes, for each image that has a file of them
 
 ---@class dnn.BoxFormat
----@field find fun(path: string): any what `read` takes, if the path is such a set
+---@field find fun(path: string, split?: dnn.Split): any what `read` takes, if it is such a set
 ---@field read fun(plan: any, settings: table, findings: dnn.BoxFindings): dnn.BoxPart[], string[]
 
 ---@type dnn.BoxFormat[]
@@ -118,11 +120,12 @@ local function relabel(part, own, wanted)
 end
 
 ---@param path string
+---@param split? dnn.Split
 ---@return dnn.BoxFormat?
 ---@return any plan
-local function find_format(path)
+local function find_format(path, split)
   for _, format in ipairs(FORMATS) do
-    local plan = format.find(path)
+    local plan = format.find(path, split)
     if plan then return format, plan end
   end
   return nil
@@ -169,7 +172,7 @@ function box_sets.recognises(path) return find_format(path) ~= nil end
 ---@return dnn.Dataset? held_out
 function box_sets.open(path, given, quirks)
   local settings = options.merge(read_options(given), { quirks = quirks })
-  local format, plan = find_format(path)
+  local format, plan = find_format(path, settings.split)
   return open(format or yolo, plan or yolo.plain(path), settings)
 end
 
@@ -182,7 +185,7 @@ end
 function box_sets.boxes(source, given)
   source = files.trim(options.check(NAME, "the path", source, "string"))
   local settings = read_options(given)
-  if settings.classes and yolo.has_labels(source) then
+  if settings.classes and not settings.split and yolo.has_labels(source) then
     return open(yolo, yolo.plain(source), settings)
   end
   return box_sets.open(source, settings)

@@ -94,9 +94,10 @@ local function read_file(path, encoding)
 end
 
 ---@param path string
+---@param split? dnn.Split
 ---@return dnn.LayoutPart[]?
-function voc.find(path)
-  local parts = layouts.find(path, LAYOUT)
+function voc.find(path, split)
+  local parts = layouts.find(path, LAYOUT, split)
   return layouts.have_pairs(parts, LAYOUT) and parts or nil
 end
 

@@ -121,12 +121,16 @@ local function names_of(path, fields, encoding)
 end
 
 ---@param path string
----@param encoding? string
+---@param settings dnn.BoxSetOptions
 ---@return string[][] parts
 ---@return string[]? names
 ---@return boolean may_have_outlines
-local function described(path, encoding)
-  local fields, parts = read_descriptor(path, encoding), {}
+local function described(path, settings)
+  local fields, parts = read_descriptor(path, settings.encoding), {}
+  local wanted = fields[settings.split]
+  if wanted and wanted ~= "" then
+    fields.train, fields.val, fields.valid, fields.test = wanted, nil, nil, nil
+  end
   local function add(entries)
     local sources = {}
     for i, entry in ipairs(type(entries) == "table" and entries or { entries }) do
@@ -139,7 +143,7 @@ local function described(path, encoding)
     if not parts[2] and fields[key] and fields[key] ~= "" then add(fields[key]) end
     if not parts[1] then errors.raise('%s does not name the images to "train" on', path) end
   end
-  return parts, names_of(path, fields, encoding), is_yaml(path) and not fields.kpt_shape
+  return parts, names_of(path, fields, settings.encoding), is_yaml(path) and not fields.kpt_shape
 end
 
 ---@param folder string
@@ -200,17 +204,19 @@ local function has_boxes(layout)
 end
 
 ---@param path string
+---@param split? dnn.Split
 ---@return dnn.YoloPlan?
-function yolo.find(path)
+function yolo.find(path, split)
   if not is_folder(path) then
     return (is_yaml(path) or is_descriptor(path)) and { descriptor = path } or nil
   end
   local descriptor = find_descriptor(path)
   if descriptor then return { descriptor = descriptor } end
-  local found, lists, parts = layouts.find(path, LAYOUT), layouts.lists(path), {}
+  local found, lists, parts = layouts.find(path, LAYOUT, split), layouts.lists(path, split), {}
   if not (found[1] and has_boxes(found[1])) then return nil end
-  for i, part in ipairs(#lists > #found and lists or found) do
-    parts[i] = { #lists > #found and part.list or part.images }
+  local has_lists = #lists > #found or split and lists[1] and lists[1].split == split
+  for i, part in ipairs(has_lists and lists or found) do
+    parts[i] = { has_lists and part.list or part.images }
   end
   local annotations = found[1].annotations
   return { parts = parts, names_file = find_names { path, annotations, files.parent(annotations) } }
@@ -239,7 +245,7 @@ function yolo.read(plan, settings, findings)
     plan.parts, plan.names_file and delimited.names(plan.names_file, settings.encoding)
   local may_have_outlines = false
   if plan.descriptor then
-    listed, names, may_have_outlines = described(plan.descriptor, settings.encoding)
+    listed, names, may_have_outlines = described(plan.descriptor, settings)
   end
   if given and (not names or renames(given, names)) then names = given end
   for i, sources in ipairs(assert(listed)) do

@@ -150,12 +150,14 @@ local function add_parts(found, folder, kind, split)
 end
 
 ---@param found table[] each with its `split`, if it has one
+---@param wanted? dnn.Split the only part to give, if it is there
 ---@return table[] parts the one for training, and then any held-out one
-function layouts.choose(found)
+function layouts.choose(found, wanted)
   local by_split = {}
   for _, part in ipairs(found) do
     by_split[part.split or "whole"] = by_split[part.split or "whole"] or part
   end
+  if by_split[wanted] then return { by_split[wanted] } end
   local training = by_split.train or by_split.whole
   if not training then return { found[1] } end
   return { training, by_split.val or by_split.test }
@@ -163,8 +165,9 @@ end
 
 ---The lists train.txt, val.txt and the like in a folder. trainval.txt stands in for the first.
 ---@param folder string
+---@param wanted? dnn.Split
 ---@return { list: string, split: dnn.Split }[] lists the one for training, and any held-out one
-function layouts.lists(folder)
+function layouts.lists(folder, wanted)
   local found = {}
   for _, path in ipairs(layouts.entries(folder, function(name) return name:find "%.txt$" end)) do
     local split = split_of(path:match "([^/]*)%.txt$")
@@ -172,21 +175,27 @@ function layouts.lists(folder)
       table.insert(found, { list = path, split = split })
     end
   end
-  local chosen = layouts.choose(found)
+  local chosen = layouts.choose(found, wanted)
+  if wanted and chosen[1] and chosen[1].split == wanted then return chosen end
   if not (chosen[1] and chosen[1].split == "train") then return {} end
   local repeats_val = chosen[2] and chosen[2].split == "val" and chosen[1].list:find "val%.txt$"
   return repeats_val and { chosen[1] } or chosen
 end
 
----@param root string
+---@param root string a folder, or one of the lists in its ImageSets
 ---@param kind dnn.LayoutKind
+---@param wanted? dnn.Split
 ---@return dnn.LayoutPart[] parts none, or the one for training and then any held-out one
-function layouts.find(root, kind)
-  local found, listed = {}, {}
+function layouts.find(root, kind, wanted)
+  local found, listed, lists = {}, {}, nil
+  local above = root:match("^(.-)/?ImageSets/" .. kind.lists .. "/[^/]+%.txt$")
+  if above then
+    root, lists = above == "" and "." or above, { { list = root } }
+  end
   if is_folder(root) then add_parts(found, root, kind) end
-  local parts = layouts.choose(found)
-  if #parts ~= 1 then return parts end
-  for i, entry in ipairs(layouts.lists(root .. "/ImageSets/" .. kind.lists)) do
+  local parts = layouts.choose(found, wanted)
+  if #parts ~= 1 or parts[1].split then return parts end
+  for i, entry in ipairs(lists or layouts.lists(root .. "/ImageSets/" .. kind.lists, wanted)) do
     listed[i] = { images = parts[1].images, annotations = parts[1].annotations, list = entry.list }
   end
   return listed[1] and listed or parts

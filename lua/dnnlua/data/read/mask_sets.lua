@@ -25,6 +25,7 @@ local NAME = "dnn.data.open"
 ---@class dnn.MaskSetOptions: dnn.RecordOptions
 ---@field classes? string[]|integer their names, each perhaps with its value, or their number
 ---@field mask_values? dnn.MaskValue[] the one that each of those has
+---@field split? dnn.Split the only part to read, if the set has it
 ---@field void? integer|string|false the value or "#rrggbb" of pixels that do not count
 
 local OPTIONS = options.merge(record_sets.OPTIONS, {
@@ -32,6 +33,7 @@ local OPTIONS = options.merge(record_sets.OPTIONS, {
   void = { "whole|string|boolean" },
   mask_values = { "table" },
   resize_mode = { { "squash" } }, -- masks would not follow the others
+  split = { { "train", "val", "test" } },
   targets = { { "mask" } },
 })
 
@@ -244,7 +246,8 @@ function mask_sets.values_of(classes) return coding_of[classes] and coding_of[cl
 ---@return dnn.Dataset set
 ---@return dnn.Dataset? held_out
 function mask_sets.open(root, given)
-  local settings, found = options.read(NAME, given, OPTIONS), layouts.find(root, LAYOUT)
+  local settings = options.read(NAME, given, OPTIONS)
+  local found = layouts.find(root, LAYOUT, settings.split)
   if not found[1] then
     errors.raise("%s has no folder images/ beside a folder masks/, itself or in train/", root)
   end

@@ -47,8 +47,10 @@ end
 
 local Head = nn.define("AnchorFreeHead", {
   init = function(self, width, classes)
-    self.box_tower, self.boxes = decoder.unit(width, width, 3), nn.Conv2d(width, 4, 1)
-    self.score_tower, self.scores = decoder.unit(width, width, 3), nn.Conv2d(width, classes, 1)
+    self.box_tower = decoder.unit(width, width, 3)
+    self.boxes = nn.Conv2d(width, 4, 1)
+    self.score_tower = decoder.unit(width, width, 3)
+    self.scores = nn.Conv2d(width, classes, 1)
     self.boxes.weight:mul_(0.1)
     self.boxes.bias:zero_()
   end,
@@ -68,7 +70,8 @@ anchor_free.Detector = nn.define("Detector", {
   init = function(self, net, shape, classes)
     local finest = shape[2] * shape[3] <= SMALL_SIDE ^ 2 and 2 or 3
     local backbone, taps = backbone_of(net, shape, finest)
-    self.backbone, self.decoder = backbone, decoder.new(taps, shape[1], finest, WIDTHS)
+    self.backbone = backbone
+    self.decoder = decoder.new(taps, shape[1], finest, WIDTHS)
     self.head = Head(self.decoder.width, classes)
     self.input_shape, self.class_count, self.task = shape, classes, "detect"
     expect_background(self)

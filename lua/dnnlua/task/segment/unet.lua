@@ -12,7 +12,8 @@ local WIDTHS = { 32, 64, 128, 128, 256 }
 return nn.define("UNet", {
   init = function(self, net, shape, classes)
     local backbone, taps = backbone_of(net, shape, FINEST)
-    self.backbone, self.decoder = backbone, decoder.new(taps, shape[1], FINEST, WIDTHS)
+    self.backbone = backbone
+    self.decoder = decoder.new(taps, shape[1], FINEST, WIDTHS)
     self.head = nn.Conv2d(self.decoder.width, classes, 1)
     self.input_shape, self.class_count, self.task = shape, classes, "segment"
   end,
