@@ -30,7 +30,7 @@ TELLS(ncclGroupEnd, ")")
 
 int cuMemHostAlloc(void **out, size_t bytes) { return (*out = malloc(bytes)) == NULL; }
 
-int cuStreamQuery(void) { return 600; } // not ready
+int cuStreamQuery(void) { return 600; }  // not ready
 int cuGetExportTable(void) { return 1; } // NVRTC asks a driver for its cache
 
 static int make_handle(uintptr_t *out) {

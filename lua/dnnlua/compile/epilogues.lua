@@ -22,16 +22,16 @@ end
 ---@param value dnn.Value
 ---@return boolean
 function epilogues.could_replace_product(device, graph, stored, value)
-  local expression, latest = expressions.of(value, stored), nil
-  for _, load in ipairs(expression.loads) do
+  local latest
+  for _, load in ipairs(expressions.of(value, stored).loads) do
     if load.kind == "result" and (not latest or load.id > latest.id) then latest = load end
   end
-  local call = latest and latest.inputs[1]
-  if not (latest and is_product(call) and #graph.users[latest] == 1) then return false end
+  if not (latest and is_product(latest.inputs[1]) and #graph.users[latest] == 1) then
+    return false
+  end
   if latest.dtype ~= value.dtype or not lie_alike(value, latest) then return false end
-  local kernel = attach.with_prologues(call, stored)
-  kernel.epilogue = { shape = value.shape, wide = expression.wide, results = { value } }
-  kernel.replacement = value
+  local kernel = attach.with_prologues(latest.inputs[1], stored)
+  kernel.epilogue, kernel.replacement = attach.sweep_alone(value, stored), value
   return attach.is_absorbed(device, kernel, stored)
 end
 

@@ -114,20 +114,21 @@ end
 
 ---a b * factor + c d, in one kernel if the backend has one.
 ---@param matrices dnn.Value[] a, b, c and d
----@param factor dnn.Value|1 one f32
+---@param factor? dnn.Value one f32
 ---@param shape dnn.Shape of the result
 ---@return dnn.Value
 function convolve.sum_of_products(matrices, factor, shape)
   local a, b, c, d = table.unpack(matrices)
   local inputs = { as_batch(a), as_batch(b), as_batch(c), as_batch(d) }
-  inputs[5] = factor ~= 1 and factor:dense():view({ 1 }, { 1 }, 0)
+  inputs[5] = factor ~= nil and factor:dense():view({ 1 }, { 1 }, 0)
   local result = { shape = shape, dtype = a.dtype, seen_as = { 1, a.shape[1], b.shape[2] } }
   local sum = Value.call({ kind = "matmul_sum" }, inputs, { result })[1]
   local both = sum.inputs[1]
   table.insert(both.operands, 3, table.remove(both.operands)) -- where every product has its result
-  if attach.has_kernel(a.device, { call = both }, {}) then return sum end
+  if attach.has_kernel(a.device, (attach.with_prologues(both, {})), {}) then return sum end
   local first = convolve.product(a, b, shape)
-  return (factor == 1 and first or first * factor) + convolve.product(c, d, shape)
+  if factor then first = first * factor end
+  return first + convolve.product(c, d, shape)
 end
 
 ---@param window dnn.Window

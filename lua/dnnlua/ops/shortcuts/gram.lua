@@ -111,7 +111,8 @@ function Gram:gradient(dz, terms)
     turned(terms.scale), turned(terms.slope), turned(terms.offset + self.base * terms.slope)
   local a, weight = self.a, self.weight
   local dw = self.correlation * scale - self.weighted_gram * slope - offset * self.input_sums
-  local unit = a.dtype == "bf16" and 1 or mixing_unit(weight, slope)
+  local factor = a.dtype ~= "bf16" and mixing_unit(weight, slope) or nil
+  local unit = factor or 1
   local sloped, rounded = (weight * (-slope / unit)):cast(a.dtype), weight:copy(nil, a.dtype)
   local inputs = a.shape[2]
   local mixing = product(turned(matrix(rounded)), matrix(sloped), { inputs, inputs, 1, 1 })
@@ -119,7 +120,7 @@ function Gram:gradient(dz, terms)
   local total = (self.scaled:widened() * turned(self.gradient_sums)):sum { 1 }
     + (mixing:widened() * turned(self.input_sums)):sum { 1 } * unit
   local matrices = { matrix(a), matrix(mixing), matrix(dz), matrix(self.scaled) }
-  local da = convolve.sum_of_products(matrices, unit, a.shape) - total * (inputs / a:count())
+  local da = convolve.sum_of_products(matrices, factor, a.shape) - total * (inputs / a:count())
   dy:note { gram_gradients = { of = self.y, da = da, dw = dw } }
   return dy
 end
