@@ -49,6 +49,12 @@ describe("a set with boxes", function()
       check_both(root, scenes.CLASSES)
     end
     check(dnn.data.open(root, { split = "val" }), 3, 3)
+    expect.fails(
+      'a box of "red", which is not',
+      dnn.data.open,
+      root,
+      { classes = { "green", "blue" } }
+    )
     box:write("valid/labels/3.txt", "1 0.25 0.5 0.75 0.5 0.5 1")
     expect.holds({ { { 2, 0.5, 0.75, 0.5, 0.5 } } }, select(2, dnn.data.open(root)):labels())
     check(dnn.data.open(root, { classes = { "green", "red" } }), 1, 2)
@@ -118,6 +124,24 @@ describe("a set with boxes", function()
     content.images[1].width, content.images[1].height = 24, 32
     scenes.write_json(path, content)
     expect.fails("it is for an image of 24x32, but the file is 32x24", dnn.data.open, path)
+  end)
+
+  it("joins COCO's files of one part, and leaves out an image whose boxes are at fault", function()
+    scenes.images(root .. "/images", 1, 3)
+    local content = scenes.coco(2, 3)
+    content.images[2].width, content.images[2].height = 24, 32
+    scenes.write_json(root .. "/annotations/batch1.json", scenes.coco(1, 1))
+    scenes.write_json(root .. "/annotations/batch2.json", content)
+    check(dnn.data.open(root, { skip_bad = true }), 1, 2)
+  end)
+
+  it("trains on what remains beside a folder of held-out images", function()
+    scenes.images(root .. "/images", 1, 2)
+    scenes.yolo(root .. "/labels", 1, 2)
+    scenes.images(root .. "/images/val", 3, 3)
+    scenes.yolo(root .. "/labels/val", 3, 3)
+    box:write("classes.txt", "red\ngreen")
+    check_both(root, scenes.CLASSES)
   end)
 
   it(

@@ -159,6 +159,7 @@ describe("a set with masks", function()
         "annotations/validation/b",
       },
       { "images/a", "masks/a_mask", "test/images/b", "test/masks/B" },
+      { "images/a", "masks/a", "images/test/b", "masks/test/b" },
       { "train/a", "train_labels/a_L", "val/b", "val_labels/b_L" },
       { "JPEGImages/a", "SegmentationClass/a", "JPEGImages/b", "SegmentationClass/b" },
     } do
@@ -170,9 +171,20 @@ describe("a set with masks", function()
       local train, val = dnn.data.open(write(contents))
       check(train, BINARY, { { 1, 2, 1, 1 } })
       check(val, BINARY, { { 2, 2, 1, 1 } })
-      local split = layout[3]:find "^test" and "test" or "val"
+      local split = layout[3]:find "test" and "test" or "val"
       check(dnn.data.open(write(contents), { split = split }), BINARY, { { 2, 2, 1, 1 } })
     end
+  end)
+
+  it("joins the folders of one part, and refuses an image with two masks", function()
+    local contents = {}
+    for _, site in ipairs { "east", "west" } do
+      contents[site .. "_images/1.png"], contents[site .. "_masks/1_mask.png"] =
+        IMAGE, row "\0\1\0\0"
+    end
+    assert.equal(2, #dnn.data.open(write(contents)))
+    contents["west_masks/1_mask_1.png"] = row "\1\0\0\0"
+    expect.fails("1_mask_1.png, but an image takes one", dnn.data.open, write(contents))
   end)
 
   it("moves masks of any size with their images, in memory or streamed", function()

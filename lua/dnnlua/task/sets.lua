@@ -16,6 +16,7 @@ local preprocessing = require "dnnlua.data.transform.preprocessing"
 local reader_for = require "dnnlua.data.read"
 local registry = require "dnnlua.task.registry"
 local shapes = require "dnnlua.graph.shape"
+local splits = require "dnnlua.data.read.splits"
 
 local sets = {}
 
@@ -205,6 +206,22 @@ local function are_same(a, b)
   return first_of(a) == first_of(b) or files.are_same(first_of(a), first_of(b))
 end
 
+---@param train dnn.Dataset
+---@param val dnn.Dataset
+---@param path string of both
+local function tell_if_test_chooses(train, val, path)
+  local trained, held = train.source.name or "", val.source.name or ""
+  local shared = 0
+  for place = 1, #held do
+    if held:byte(place) ~= trained:byte(place) then break end
+    if held:sub(place, place) == "/" then shared = place end
+  end
+  if trained == held or splits.of(held:sub(shared + 1)) ~= "test" then return end
+  local message = "%s has no val part, so its test part chooses the weights, and its score will be "
+    .. "a little high; name it with %s to keep it apart"
+  console.tell(message, path, errors.option "test")
+end
+
 ---Opens a data set as `dnn.data.open` does, with a model's preprocessing, or else with what is
 ---usual for its kind. IDX and CIFAR files keep their own channels.
 ---@param net dnn.Model
@@ -233,6 +250,7 @@ function sets.open(net, path, given)
   local train, val = open_one(how, path, reading)
   local test = settings.test and open_held_out(how, settings.test, reading, train, "test")
   if test and val and are_same(test, val) then val = nil end
+  if val and not settings.val then tell_if_test_chooses(train, val, path) end
   if not settings.val then return train, val, test end
   if val then
     local message = "%s has a val set of its own; leave out %s, or name its training set"

@@ -213,7 +213,7 @@ local function read_file(path, classes, settings, findings)
   return box_pixels(path, images, annotations, settings, findings)
 end
 
----@param plan { path: string }[]
+---@param plan { path: string, siblings: table[]? }[]
 ---@param settings dnn.BoxSetOptions
 ---@param findings dnn.BoxFindings
 ---@return dnn.BoxPart[]
@@ -221,7 +221,13 @@ end
 function coco.read(plan, settings, findings)
   local parts, classes = {}, {}
   for i, file in ipairs(plan) do
-    parts[i] = read_file(file.path, classes, settings, findings)
+    local part = read_file(file.path, classes, settings, findings)
+    for _, sibling in ipairs(file.siblings or {}) do
+      local more = read_file(sibling.path, classes, settings, findings)
+      table.move(more.boxes, 1, #more.images, #part.images + 1, part.boxes)
+      table.move(more.images, 1, #more.images, #part.images + 1, part.images)
+    end
+    parts[i] = part
   end
   return parts, classes
 end

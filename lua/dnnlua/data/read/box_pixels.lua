@@ -1,6 +1,7 @@
 -- Boxes that a file gives in pixels, as Pascal VOC and COCO do, become shares of their images.
 local core = require "dnnlua.core"
 local decoding = require "dnnlua.data.source.decoding"
+local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local survey = require "dnnlua.data.source.survey"
 
@@ -34,14 +35,14 @@ end
 ---@param width integer of the image file
 ---@param height integer
 ---@param findings dnn.BoxFindings
----@return number[][] rows
+---@return number[][]? rows nil if they cannot be told
 local function rows_of(annotation, width, height, findings)
   local rows, stated_width, stated_height = {}, annotation.width or 0, annotation.height or 0
   if width ~= height and stated_width == height and stated_height == width then
     local message = "%s: it is for an image of %dx%d, but the file is %dx%d; "
       .. "one of them has been turned, perhaps by its EXIF orientation"
     table.insert(findings.faults, message:format(annotation.place, height, width, width, height))
-    return rows
+    return nil
   elseif stated_width > 0 and stated_height > 0 then
     width, height = stated_width, stated_height
   end
@@ -60,13 +61,17 @@ end
 ---@param findings dnn.BoxFindings
 ---@return dnn.BoxPart
 return function(name, images, annotations, settings, findings)
-  local how, boxes = decoding.new({ exif = settings.exif }, 0), {}
+  local how, kept, boxes = decoding.new({ exif = settings.exif }, 0), {}, {}
   local facts = survey.facts(files.records(images), how, core.permutation(#images), { faults = {} })
   for i, row in ipairs(facts:totable()) do
     local height, width = row[survey.COLUMNS.height], row[survey.COLUMNS.width]
-    if annotations[i] then
-      boxes[i] = height > 0 and rows_of(annotations[i], width, height, findings) or {}
+    local rows = annotations[i] and {}
+    if rows and height > 0 then rows = rows_of(annotations[i], width, height, findings) end
+    if rows or not annotations[i] then -- One whose boxes are at fault would pass for background.
+      table.insert(kept, images[i])
+      boxes[#kept] = rows
     end
   end
-  return { name = name, images = images, boxes = boxes }
+  if not kept[1] then errors.raise("%s", findings.faults[1]) end
+  return { name = name, images = kept, boxes = boxes }
 end

@@ -129,6 +129,7 @@ function voc.read(plan, settings, findings)
   local read, boxes, parts = {}, {}, {}
   for i, layout in ipairs(plan) do
     local pairing, images, annotations = layouts.pair(layout, LAYOUT), {}, {}
+    layouts.tell_of_leftovers(layout, pairing.strays)
     table.move(pairing.faults, 1, #pairing.faults, #findings.faults + 1, findings.faults)
     for place, image in ipairs(pairing.images) do
       local path, is_read, result = pairing.annotations[place], true, nil

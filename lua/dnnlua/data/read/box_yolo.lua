@@ -15,7 +15,7 @@ local yolo = {}
 
 ---@class dnn.YoloPlan
 ---@field descriptor? string a file that tells the parts and the names
----@field parts? string[][] the folders or lists of the training part, and of any held-out one
+---@field parts? any[][] the folders or lists of the training part, and of any held-out one
 ---@field names_file? string
 
 local MOST_YAML_BYTES, MOST_CLASSES = 1 << 20, 1 << 16
@@ -216,21 +216,19 @@ function yolo.find(path, split)
   if not (found[1] and has_boxes(found[1])) then return nil end
   local has_lists = #lists > #found or split and lists[1] and lists[1].split == split
   for i, part in ipairs(has_lists and lists or found) do
-    parts[i] = { has_lists and part.list or part.images }
+    parts[i] = has_lists and { part.list } or { part, table.unpack(part.siblings or {}) }
   end
   local annotations = found[1].annotations
   return { parts = parts, names_file = find_names { path, annotations, files.parent(annotations) } }
 end
 
----@param given string[]
----@param own string[]
----@return boolean are_new there are as many, and they are not the same ones in another order
-local function renames(given, own)
-  local label_of = matching.index(given)
-  for _, name in ipairs(own) do
-    if not label_of(name) then return #given == #own end
-  end
-  return false
+---@param source string|dnn.LayoutPart a folder, a list, or what a layout has found
+---@param encoding? string
+---@return string[] paths
+local function images_of(source, encoding)
+  if type(source) == "string" then return list_images(source, encoding) end
+  layouts.tell_of_leftovers(source, {})
+  return layouts.images(source)
 end
 
 ---@param plan dnn.YoloPlan
@@ -247,11 +245,15 @@ function yolo.read(plan, settings, findings)
   if plan.descriptor then
     listed, names, may_have_outlines = described(plan.descriptor, settings)
   end
-  if given and (not names or renames(given, names)) then names = given end
+  if given and (not names or matching.are_numbers(names)) then names = given end
   for i, sources in ipairs(assert(listed)) do
-    local part = { name = sources[1], images = {}, boxes = {} }
+    local part = {
+      name = type(sources[1]) == "table" and sources[1].images or sources[1],
+      images = {},
+      boxes = {},
+    }
     for _, source in ipairs(sources) do
-      local paths = list_images(source, settings.encoding)
+      local paths = images_of(source, settings.encoding)
       table.move(paths, 1, #paths, #part.images + 1, part.images)
     end
     for place, image in ipairs(part.images) do
@@ -262,6 +264,7 @@ function yolo.read(plan, settings, findings)
         highest = math.max(highest, box[1])
       end
     end
+    if not part.images[1] then errors.raise("%s has no images", part.name) end
     if not next(part.boxes) then
       local message = "no image has a label file; that of %s would be %s.txt, or lie in a folder "
         .. '"labels" in place of "images"'

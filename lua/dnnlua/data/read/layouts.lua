@@ -1,5 +1,6 @@
 -- Finds the folders of a set whose images each have a file of annotations, and pairs those files.
 -- The part may come first or last, as in train/images, images/train and train_images.
+local console = require "dnnlua.util.console"
 local delimited = require "dnnlua.util.delimited"
 local files = require "dnnlua.util.files"
 local folders = require "dnnlua.data.read.folders"
@@ -12,6 +13,9 @@ local layouts = {}
 ---@field images string a folder
 ---@field annotations string a folder, which may be the same
 ---@field split? dnn.Split
+---@field is_rest? boolean its subfolders that are named as parts do not belong to it
+---@field siblings? dnn.LayoutPart[] further folders of the same part
+---@field passed_over? dnn.LayoutPart images that are in no part
 ---@field list? string a file of the stems that belong to it, as in Pascal VOC's ImageSets
 
 ---@class dnn.LayoutKind
@@ -102,7 +106,24 @@ end
 ---@return boolean is_part its name is just that of a part, such as "val"
 function layouts.is_part(path) return split_of(path:match "[^/]*$") ~= nil end
 
----Adds a pair of folders, or its parts if it has subfolders for them.
+---@param part dnn.LayoutPart
+---@param folder string its images' or its annotations'
+---@param is_wanted fun(name: string): boolean
+---@return string[] paths
+local function files_of(part, folder, is_wanted)
+  local paths = {}
+  for _, path in ipairs(folders.files(folder, is_wanted)) do
+    local subfolder = path:match("^([^/]+)/", #folder + 2)
+    if not (part.is_rest and subfolder and split_of(subfolder)) then table.insert(paths, path) end
+  end
+  return paths
+end
+
+---@param part dnn.LayoutPart
+---@return string[] paths without its siblings'
+function layouts.images(part) return files_of(part, part.images, files.is_image) end
+
+---Adds a pair of folders: the parts that it has subfolders for, and what remains.
 ---@param found dnn.LayoutPart[]
 ---@param whole dnn.LayoutPart
 local function add_divided(found, whole)
@@ -117,7 +138,8 @@ local function add_divided(found, whole)
       })
     end
   end
-  if #found == count then table.insert(found, whole) end
+  whole.is_rest = true
+  if #found == count or layouts.images(whole)[1] then table.insert(found, whole) end
 end
 
 ---@param found dnn.LayoutPart[]
@@ -125,7 +147,7 @@ end
 ---@param kind dnn.LayoutKind
 ---@param split? dnn.Split that the folder's own name tells
 local function add_parts(found, folder, kind, split)
-  local names = subfolders(folder)
+  local names, has_own_pair = subfolders(folder), false
   for _, name in ipairs(names) do
     local path, prefix = folder .. "/" .. name, without_word(name, IMAGE_WORDS)
     local is_part = not split and split_of(name)
@@ -135,6 +157,7 @@ local function add_parts(found, folder, kind, split)
       annotations = path
     end
     if annotations then
+      has_own_pair = has_own_pair or not is_part
       add_divided(
         found,
         { images = path, annotations = annotations, split = split or split_of(name) }
@@ -144,22 +167,32 @@ local function add_parts(found, folder, kind, split)
     end
   end
   local has_both = kind.may_lie_beside
+    and not has_own_pair
     and layouts.entries(folder, kind.is_annotation)[1]
     and layouts.entries(folder, files.is_image)[1]
-  if has_both then table.insert(found, { images = folder, annotations = folder, split = split }) end
+  if has_both then
+    table.insert(found, { images = folder, annotations = folder, split = split, is_rest = true })
+  end
 end
 
+---The first of a part's entries gets the others as its `siblings`.
 ---@param found table[] each with its `split`, if it has one
 ---@param wanted? dnn.Split the only part to give, if it is there
 ---@return table[] parts the one for training, and then any held-out one
 function layouts.choose(found, wanted)
   local by_split = {}
   for _, part in ipairs(found) do
-    by_split[part.split or "whole"] = by_split[part.split or "whole"] or part
+    local first = by_split[part.split or "whole"]
+    if first then
+      table.insert(first.siblings, part)
+    else
+      by_split[part.split or "whole"], part.siblings = part, {}
+    end
   end
   if by_split[wanted] then return { by_split[wanted] } end
   local training = by_split.train or by_split.whole
   if not training then return { found[1] } end
+  training.passed_over = by_split.train and by_split.whole
   return { training, by_split.val or by_split.test }
 end
 
@@ -246,27 +279,74 @@ end
 ---@field images string[]
 ---@field annotations table<integer, string> by the place of their image, where it has one
 ---@field faults string[]
+---@field strays string[] annotations that belong to no image
 
 ---@param part dnn.LayoutPart
 ---@param kind dnn.LayoutKind
----@return dnn.Pairing
-function layouts.pair(part, kind)
-  local pairing =
-    { images = folders.files(part.images, files.is_image), annotations = {}, faults = {} }
-  if part.list then
-    pairing.images, pairing.faults = listed_images(part, pairing.images)
-  end
-  local by_key, by_stem = {}, {}
-  for _, path in ipairs(folders.files(part.annotations, kind.is_annotation)) do
+---@return table<string, string> annotations by the path of their image
+---@return table<string, string> seconds the same for a further file, such as 1_mask_1.png
+---@return string[] strays
+local function match_names(part, kind)
+  local paths, by_key, by_stem = files_of(part, part.annotations, kind.is_annotation), {}, {}
+  for _, path in ipairs(paths) do
     local key = key_of(path, part.annotations)
     by_key[key], by_stem[without_suffix(key)] = path, path
   end
-  for i, path in ipairs(pairing.images) do
-    local key = key_of(path, part.images)
-    local with_extension = text.folded(path:sub(#part.images + 2))
-    pairing.annotations[i] = by_key[with_extension] or by_key[key] or by_stem[key]
+  local annotations, image_of, seconds, strays = {}, {}, {}, {}
+  for _, image in ipairs(layouts.images(part)) do
+    local key = key_of(image, part.images)
+    local path = by_key[text.folded(image:sub(#part.images + 2))] or by_key[key] or by_stem[key]
+    annotations[image], image_of[path or ""] = path, image
+  end
+  for _, path in ipairs(paths) do
+    local stem = key_of(path, part.annotations):match "^(.+)[._ -]%d+$"
+    local first_image = stem and without_suffix(stem) ~= stem and image_of[by_key[stem]]
+    if not image_of[path] and first_image then
+      seconds[first_image] = path
+    elseif not image_of[path] then
+      table.insert(strays, path)
+    end
+  end
+  return annotations, seconds, strays
+end
+
+---@param whole dnn.LayoutPart
+---@param kind dnn.LayoutKind
+---@return dnn.Pairing
+function layouts.pair(whole, kind)
+  local pairing = { images = {}, annotations = {}, faults = {}, strays = {} }
+  for _, part in ipairs { whole, table.unpack(whole.siblings or {}) } do
+    local images, annotations, seconds, strays = layouts.images(part), match_names(part, kind)
+    if part.list then
+      images, pairing.faults = listed_images(part, images)
+    end
+    for _, image in ipairs(images) do
+      if seconds[image] then
+        local message = "%s has both %s and %s, but an image takes one such file"
+        table.insert(pairing.faults, message:format(image, annotations[image], seconds[image]))
+      else
+        table.insert(pairing.images, image)
+        pairing.annotations[#pairing.images] = annotations[image]
+      end
+    end
+    -- A folder of annotations that is not divided as the images are has the other parts' too.
+    if part.is_rest or layouts.is_part(part.annotations) then
+      table.move(strays, 1, #strays, #pairing.strays + 1, pairing.strays)
+    end
   end
   return pairing
+end
+
+---Says what lies beside a part and is not read.
+---@param part dnn.LayoutPart
+---@param strays string[]
+function layouts.tell_of_leftovers(part, strays)
+  if part.passed_over then
+    console.tell("passed over the images in %s that are in no part", part.passed_over.images)
+  end
+  if strays[1] then
+    console.tell("passed over annotations without an image (%d); the first: %s", #strays, strays[1])
+  end
 end
 
 ---@param parts dnn.LayoutPart[]

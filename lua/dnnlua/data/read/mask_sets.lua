@@ -92,6 +92,7 @@ end
 local function read_part(layout, how)
   local pairing, images, paths = layouts.pair(layout, LAYOUT), {}, {}
   local part = { name = layout.list or layout.images, examples = {}, faults = pairing.faults }
+  layouts.tell_of_leftovers(layout, pairing.strays)
   for i, image in ipairs(pairing.images) do
     if pairing.annotations[i] then
       images[#images + 1], paths[#paths + 1] = image, pairing.annotations[i]

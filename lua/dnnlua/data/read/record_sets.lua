@@ -198,7 +198,7 @@ local function open_part(part, how, settings, room)
     if bytes <= room then source = preload.source(stream, facts, members) end
   end
   source.target_names, source.groups = part.target_names, part.groups
-  source.empty_class = part.empty_class
+  source.empty_class, source.name = part.empty_class, part.name
   function source.reopen(changes)
     local again = options.merge(part, { skipped = {} })
     return open_part(again, options.merge(how, changes), settings, room).source
