@@ -65,7 +65,7 @@ return function(name, images, annotations, settings, findings)
   local facts = survey.facts(files.records(images), how, core.permutation(#images), { faults = {} })
   for i, row in ipairs(facts:totable()) do
     local height, width = row[survey.COLUMNS.height], row[survey.COLUMNS.width]
-    local rows = annotations[i] and {}
+    local rows = annotations[i] and {} ---@type number[][]?
     if rows and height > 0 then rows = rows_of(annotations[i], width, height, findings) end
     if rows or not annotations[i] then -- One whose boxes are at fault would pass for background.
       table.insert(kept, images[i])
