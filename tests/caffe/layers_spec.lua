@@ -122,6 +122,20 @@ local CASES = {
   { "LSTM", "recurrent_param { num_output: 1 bias_filler { value: 50 } }",
     { { { { 0 } }, { { 0 } }, { { 0 } } }, { { 0 }, { 1 }, { 0 } } },
     { { { 0.761594 } }, { { 0.964028 } }, { { 0.761594 } } } },
+  { "ROIPooling", "roi_pooling_param { pooled_h: 1 pooled_w: 2 spatial_scale: 0.5 }",
+    { SQUARE, { { 0, 0, 0, 3, 2 }, { 0, 4, 0, 10, 0 } } }, { { { { 5, 6 } } }, { { { 3, 0 } } } } },
+  { "PSROIPooling", "psroi_pooling_param { output_dim: 1 group_size: 1 spatial_scale: 1 }",
+    { SQUARE, { { 0, 1, 0, 2, 1 } } }, { { { { 4 } } } } },
+  { "Reorg", "reorg_param { stride: 2 }",
+    { { { { { 1, 2 }, { 3, 4 } }, { { 5, 6 }, { 7, 8 } }, { { 9, 10 }, { 11, 12 } }, { { 13, 14 }, { 15, 16 } } } } },
+    dnn.tensor { 1, 3, 9, 11, 2, 4, 10, 12, 5, 7, 13, 15, 6, 8, 14, 16 }:reshape(1, 16, 1, 1):totable() },
+  { "L1Loss", "", { ROWS, { { 0, 5, 7 }, { 0, 0, 0 } } }, 4.5 },
+  { "WeightedEuclideanLoss", "", { { { 3, 5 } }, { { 1, 0 } }, { { 3, 0 } } }, 6 },
+  -- At 135 degrees, twice the angle is in the second half wave: -cos(270) - 2.
+  { "MarginInnerProduct", "margin_inner_product_param { num_output: 2 type: DOUBLE base: 3 weight_filler { value: 5 } }",
+    { { { -4, 0 } }, { 1 } }, { { -math.sqrt(8), (4 * -2 - 3 * math.sqrt(8)) / 4 } } },
+  { "InnerProduct", "inner_product_param { num_output: 1 normalize: true weight_filler { value: 5 } }",
+    { { { 1, 2, 3, 4 } } }, { { 5 } } },
 }
 
 describe("the Caffe layer", function()
@@ -145,6 +159,24 @@ describe("the Caffe layer", function()
       expect.close(2.5, net:eval()(x):mean(), 1e-5)
     end
   )
+
+  it("LabelSpecificAdd lowers each sample's own score if it is high enough, in training", function()
+    local x, labels = dnn.tensor(ROWS), dnn.tensor { 1, 2 }
+    local net =
+      one_layer("LabelSpecificAdd", "label_specific_add_param { bias: -2 }", { x, labels })
+    expect.holds({ { 1, 3, 5 }, ROWS[2] }, net:train()(x, labels))
+    expect.holds(ROWS, net:eval()(x, labels))
+  end)
+
+  it("ROIPooling gives a bin's gradient to one pixel, and refuses a region of no image", function()
+    local fields = "roi_pooling_param { pooled_h: 1 pooled_w: 1 }"
+    local slope = gradient("ROIPooling", fields, { { { { 1, 7, 7 } } } }, { { 0, 0, 0, 2, 0 } })
+    expect.holds({ { { { 0, 1, 0 } } } }, slope)
+    assert.error_matches(
+      function() run("ROIPooling", fields, SQUARE, { { 1, 0, 0, 2, 2 } }):totable() end,
+      'layer "l": a region is in image 1, but the batch has images 0 to 0'
+    )
+  end)
 
   it("Filter passes on some samples, and leaves a loss of 0 if it passes on none", function()
     local net = support.net(support.inputs({ "x", { 2, 3 } }, { "keep", { 2 } }) .. [[

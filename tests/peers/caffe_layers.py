@@ -5,6 +5,7 @@ log the same losses and end at the same weights. Caffe is run by the Python that
 or else by python3 if that can import it; without it, only the forks' layers are checked.
 """
 
+import itertools
 import os
 import re
 import subprocess
@@ -43,6 +44,13 @@ DATA = {
     "keep": np.array([1, 0, 1, 1, 0, 0, 1, 0, 0, 1, 0, 1.0]),
     "goes_on": (rng.random((ROWS, 2)) < 0.7).astype("i2"),
     "weight": rng.random((ROWS, 3)),
+    "regions": np.column_stack(
+        [
+            rng.integers(0, BATCH, ROWS),
+            rng.integers(-5, 9, (ROWS, 2)),
+            rng.integers(4, 24, (ROWS, 2)),
+        ]
+    ),
 }
 RANDOM = "{ type: 'gaussian' std: 0.3 }"
 FILLERS = f"weight_filler {RANDOM} bias_filler {RANDOM}"
@@ -194,7 +202,7 @@ def normalized(fields: str, eps: float) -> tuple[str, Formula]:
 
 
 def smooth_l1(data: Blobs, blobs: Blobs) -> Tensor:
-    gap = (scores(data, blobs) - scores(data, blobs, "t")) * data["weight"]
+    gap = gaps(data, blobs) * data["weight"]
     losses = functional.smooth_l1_loss(gap, 0 * gap, beta=1 / 0.8**2, reduction="none")
     return (losses * data["weight"]).sum() / BATCH
 
@@ -247,7 +255,127 @@ def pooled_volume(method: str, pool: Callable[..., Tensor]) -> tuple[str, Formul
     ), loss
 
 
+def half_away(x: Tensor) -> Tensor:
+    return x.sign() * (x.abs() + 0.5).floor()
+
+
+def largest_in_bins(image: Tensor, box: Tensor) -> Tensor:
+    left, top, right, bottom = half_away(box * 0.5)
+
+    def bins(start: Tensor, last: Tensor, count: int) -> list[slice]:
+        size = (last - start + 1).clamp(min=1) / count
+        ends = [((i * size).floor(), ((i + 1) * size).ceil()) for i in range(count)]
+        return [slice(max(int(a + start), 0), max(int(b + start), 0)) for a, b in ends]
+
+    cells = [image[:, y, x] for y in bins(top, bottom, 2) for x in bins(left, right, 7)]
+    pooled = [cell.amax((1, 2)) if cell.numel() else torch.zeros(8) for cell in cells]
+    return torch.stack(pooled, 1).view(8, 2, 7)
+
+
+def mean_in_bins(image: Tensor, box: Tensor) -> Tensor:
+    left, top, right, bottom = (half_away(box) + torch.tensor([0, 0, 1, 1])) * 0.5
+
+    def bin_of(start: Tensor, end: Tensor, i: int) -> slice:
+        size = (end - start).clamp(min=0.1) / 2
+        first, after = (i * size + start).floor(), ((i + 1) * size + start).ceil()
+        return slice(max(int(first), 0), max(int(after), 0))
+
+    cells = [
+        image[c, bin_of(top, bottom, c // 2 % 2), bin_of(left, right, c % 2)] for c in range(8)
+    ]
+    return torch.stack([cell.sum() / max(cell.numel(), 1) for cell in cells]).view(2, 2, 2)
+
+
+def by_region(kind: str, fields: str, pool: Callable[..., Tensor]) -> tuple[str, Formula]:
+    def loss(data: Blobs, blobs: Blobs) -> Tensor:
+        x = features(data, blobs)
+        y = torch.stack([pool(x[int(region[0])], region[1:]) for region in data["regions"]])
+        return (y * blobs["end/0"]).tanh().sum()
+
+    text = conv("x", "c", "num_output: 8 kernel_size: 3 pad: 1")
+    return text + layer(kind, "c regions", "y", fields) + ending("y"), loss
+
+
+def sphere(name: str, margin: int) -> tuple[str, Formula]:
+    """The value is the paper's, and the gradients are put together as the fork does it."""
+    passes = itertools.count(3)
+
+    def loss(data: Blobs, blobs: Blobs) -> Tensor:
+        x, labels, weight = scores(data, blobs), data["label"].long(), blobs["y/0"]
+        weight.data = functional.normalize(weight.data)
+        blend, own = max(4 / (1 + 0.5 * next(passes)) ** 2, 0.4), weight.detach()[labels]
+        dot = (x * own).sum(1).detach().double().requires_grad_()
+        length = x.norm(dim=1).detach().double().requires_grad_()
+        angle = (dot / length).acos()
+        k = (margin * angle.detach() / torch.pi).floor()
+        value = length * ((-1) ** k * (margin * angle).cos() - 2 * k)
+        by_dot, by_length = torch.autograd.grad(value.sum(), (dot, length))
+        pair = functional.normalize(torch.stack([by_dot, by_length / length.detach()], 1)).float()
+        slope = (x * (pair[:, :1] * own + pair[:, 1:] * x.detach() + blend * own)).sum(1)
+        slope = slope / (1 + blend) + (x.detach() * weight[labels]).sum(1)
+        value = ((value + blend * dot) / (1 + blend)).detach().float() + slope - slope.detach()
+        y = functional.linear(x, weight).scatter(1, labels[:, None], value[:, None])
+        return functional.cross_entropy(y, labels)
+
+    fields = f"num_output: 3 type: {name} weight_filler {RANDOM}"
+    fields += " base: 4 gamma: 0.5 power: 2 iteration: 2 lambda_min: 0.4"
+    block = f"margin_inner_product_param {{ {fields} }}"
+    text = SCORES + layer("MarginInnerProduct", "s label", "y lambda", block)
+    return text + layer("SoftmaxWithLoss", "y label", "loss"), loss
+
+
+def additive_margin(data: Blobs, blobs: Blobs) -> Tensor:
+    blobs["s/0"].data = functional.normalize(blobs["s/0"].data)
+    y, labels = scores(data, blobs), data["label"].long()
+    return functional.cross_entropy(y - 0.35 * functional.one_hot(labels, 3) * (y > 0.35), labels)
+
+
+def reorganized(data: Blobs, blobs: Blobs) -> Tensor:
+    x = functional.conv2d(data["x"], blobs["c/0"], blobs["c/1"])
+    c, y, z = np.indices((8, 6, 8))
+    places = (c % 2 * 12 + 2 * y + c // 4) * 16 + 2 * z + c // 2 % 2
+    return (x.flatten(1)[:, places.ravel()].view(-1, 32, 3, 4) * blobs["end/0"]).tanh().sum()
+
+
+def gaps(data: Blobs, blobs: Blobs) -> Tensor:
+    return scores(data, blobs) - scores(data, blobs, "t")
+
+
 FORKS: dict[str, tuple[str, Formula]] = {
+    "ROIPooling": by_region(
+        "ROIPooling",
+        "roi_pooling_param { pooled_h: 2 pooled_w: 7 spatial_scale: 0.5 }",
+        largest_in_bins,
+    ),
+    "PSROIPooling": by_region(
+        "PSROIPooling",
+        "psroi_pooling_param { output_dim: 2 group_size: 2 spatial_scale: 0.5 }",
+        mean_in_bins,
+    ),
+    **{
+        f"MarginInnerProduct, {name}": sphere(name, margin)
+        for margin, name in enumerate(["SINGLE", "DOUBLE", "TRIPLE", "QUADRUPLE"], 1)
+    },
+    "LabelSpecificAdd": (
+        SCORES.replace("num_output", "normalize: true num_output")
+        + layer("LabelSpecificAdd", "s label", "y", "label_specific_add_param { bias: -0.35 }")
+        + layer("SoftmaxWithLoss", "y label", "loss"),
+        additive_margin,
+    ),
+    "Reorg": (
+        conv("x", "c", "num_output: 8 kernel_size: 2")
+        + layer("Reorg", "c", "y", "reorg_param { stride: 2 }")
+        + ending("y"),
+        reorganized,
+    ),
+    "L1Loss": (
+        SCORES + product("x", "t") + layer("L1Loss", "s t", "loss"),
+        lambda data, blobs: gaps(data, blobs).abs().sum() / BATCH,
+    ),
+    "WeightedEuclideanLoss": (
+        SCORES + product("x", "t") + layer("WeightedEuclideanLoss", "s t weight", "loss"),
+        lambda data, blobs: (gaps(data, blobs).square() * data["weight"]).sum() / (2 * BATCH),
+    ),
     "PoolingND": pooled_volume("MAX", functional.max_pool3d),
     "PoolingND's mean": pooled_volume("AVE", functional.avg_pool3d),
     "Transpose": after_features(

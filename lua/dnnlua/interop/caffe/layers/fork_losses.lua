@@ -1,7 +1,9 @@
 -- The losses that many of Caffe's forks have added.
 local create = require "dnnlua.ops.create"
+local errors = require "dnnlua.util.errors"
 local fill = require "dnnlua.interop.caffe.fill"
 local geometry = require "dnnlua.interop.caffe.layers.geometry"
+local log = require "dnnlua.interop.caffe.log"
 local message = require "dnnlua.util.protobuf.message"
 local nn = require "dnnlua.nn"
 local schema = require "dnnlua.interop.caffe.schema"
@@ -28,6 +30,31 @@ types.SmoothL1Loss = {
         size:lt(1 / steepness):where(gap * gap * (steepness / 2), size - 0.5 / steepness)
       if outside then losses = losses * shaped(outside, x.shape):detach() end
       return losses:sum() / #x
+    end
+  end,
+}
+
+-- NVCaffe's.
+types.L1Loss = {
+  bottoms = 2,
+  is_loss = true,
+  build = function()
+    return function(x, target) return (x:to "f32" - shaped(target, x.shape)):abs():sum() / #x end
+  end,
+}
+
+-- A third bottom weighs each squared difference. Forks differ on weights of any other size.
+types.WeightedEuclideanLoss = {
+  bottoms = 3,
+  is_loss = true,
+  build = function(_, shape, _, weights_shape)
+    if shapes.count(weights_shape) ~= shapes.count(shape) then
+      local problem = "its third bottom needs a weight for each number of %s, and is %s"
+      errors.raise(problem, log.shape(shape), log.shape(weights_shape))
+    end
+    return function(x, target, weights)
+      local gap = x:to "f32" - shaped(target, x.shape)
+      return (gap * gap * shaped(weights, x.shape):detach()):sum() / (2 * #x)
     end
   end,
 }

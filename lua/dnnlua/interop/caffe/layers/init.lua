@@ -42,7 +42,7 @@ end
 -- stylua: ignore
 local GROUPS = {
   "inputs", "weighted", "norms", "pooling", "pointwise", "shaping", "resizing", "recurrent", "losses",
-  "fork_losses", "accuracy", "ssd",
+  "fork_losses", "margins", "regions", "accuracy", "ssd",
 }
 for _, group in ipairs(GROUPS) do
   for name, kind in pairs(require("dnnlua.interop.caffe.layers." .. group)) do

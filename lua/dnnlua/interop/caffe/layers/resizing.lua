@@ -1,4 +1,5 @@
 -- The forks' layers that make images larger or smaller.
+local Reorg = require("dnnlua.interop.darknet.modules").Reorg
 local create = require "dnnlua.ops.create"
 local errors = require "dnnlua.util.errors"
 local geometry = require "dnnlua.interop.caffe.layers.geometry"
@@ -144,6 +145,23 @@ types.Upsample = {
       end
       return unpool(x, mask:detach(), size)
     end
+  end,
+}
+
+-- YOLOv2's, which scrambles its pixels as Darknet's does. Forks differ on how to reverse it.
+types.Reorg = {
+  fields = { reorg_param = { stride = message.count(), reverse = false } },
+  build = function(layer, shape)
+    local param = layer.reorg_param
+    local stride = message.need(param, "stride")
+    if param.reverse then
+      message.reject(param, "reverse", "a Reorg in reverse is not supported")
+    end
+    if #shape ~= 4 or shape[2] / stride % stride + shape[3] % stride + shape[4] % stride ~= 0 then
+      local problem = "stride %d must divide the sides of %s, and its square the channels"
+      message.reject(param, "stride", problem, stride, log.shape(shape))
+    end
+    return Reorg(stride, false, true)
   end,
 }
 

@@ -7,9 +7,11 @@ local geometry = require "dnnlua.interop.caffe.layers.geometry"
 local log = require "dnnlua.interop.caffe.log"
 local message = require "dnnlua.util.protobuf.message"
 local nn = require "dnnlua.nn"
+local ops = require "dnnlua.ops"
 local options = require "dnnlua.util.options"
 local schema = require "dnnlua.interop.caffe.schema"
 local shapes = require "dnnlua.graph.shape"
+local unit_weight = require "dnnlua.interop.caffe.layers.unit_weight"
 
 local count, integer, list, whole = message.count, message.integer, message.list, message.whole
 
@@ -117,15 +119,25 @@ local TransposedLinear = nn.define("TransposedLinear", {
 
 types.InnerProduct = {
   fields = {
-    inner_product_param = options.merge(PRODUCT, { axis = integer(1), transpose = false }),
+    inner_product_param = options.merge(
+      PRODUCT,
+      { axis = integer(1), transpose = false, normalize = false }
+    ),
   },
   build = function(layer, shape)
     local param = layer.inner_product_param
     local dim, make = geometry.dim(param, shape), param.transpose and TransposedLinear or nn.Linear
     local linear =
       make(shapes.count(shape, dim), message.need(param, "num_output"), { bias = param.bias_term })
+    if param.normalize and param.transpose then
+      message.reject(param, "normalize", "normalize cannot go with transpose; delete one")
+    end
     return filled(linear, param),
-      function(module, x) return module(x:dim() > dim and x:flatten(dim) or x) end
+      function(module, x)
+        if x:dim() > dim then x = x:flatten(dim) end
+        if param.normalize then return ops.linear(x, unit_weight(module, 1e-6), module.bias) end
+        return module(x)
+      end
   end,
 }
 
