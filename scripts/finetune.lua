@@ -453,6 +453,7 @@ local function finetune(given)
     scores[name] = dnn.evaluate(model, sets[name], {
       batch_size = math.min(settings.batch_size, #sets.train),
       trained_on = name == "test" and sets.train or nil,
+      thresholds_from = scores.val,
       intervals = true,
       per_image = true,
     })

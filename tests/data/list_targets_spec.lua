@@ -95,6 +95,13 @@ describe("a list", function()
     assert.same({ "p", "q" }, dnn.data.open(path, { group_column = true }).classes)
   end)
 
+  it("may have a line for each image and label", function()
+    local path = box:write("long.csv", "image,label\n1,a\n2,a\n1,b\n3,b\n2,b")
+    assert.equal("multilabel", dnn.task.of_data(path).name)
+    local targets = dnn.data.open(path, { targets = "labels" }):labels():totable()
+    assert.same({ { 1, 1 }, { 1, 1 }, { 0, 1 } }, targets)
+  end)
+
   it("gives the lines of one split", function()
     local path = list("image,label,split", "%.png,", "a,train", "b,train", "a,val", "b,test")
     assert.same({ 3, 7, 11 }, levels_of(dnn.data.open(path, { split = "test" })))

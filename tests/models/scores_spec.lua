@@ -118,6 +118,16 @@ describe("a score", function()
     assert.near((2 * 0.8808 - 1 + 0.7311 + 1 - 0.9526) / 4, score.calibration_error, 1e-4)
   end)
 
+  it("takes another set's thresholds, if it is to choose none", function()
+    local logits = dnn.tensor { { 0, 1 }, { 0, 2 }, { 0, 3 } }
+    local two = dnn.data.tensors(logits, { 1, 2, 2 })
+    local score = dnn.evaluate(nn.Identity(), two, { thresholds_from = { threshold = 0.9 } })
+    assert.same({ 0.9, 0.75 }, { score.threshold, score.recall_at_threshold })
+    local tags = dnn.data.tensors(logits:slice(2, 2), dnn.tensor { { 0 }, { 1 }, { 1 } })
+    local given = { task = "multilabel", thresholds_from = { labels = { { threshold = 0.9 } } } }
+    assert.near(2 / 3, dnn.evaluate(nn.Identity(), tags, given).labels[1].f1, 1e-6)
+  end)
+
   it("is written as CSV in which text stays text", function()
     local rows = { header = { "a,b", "@x" }, { 'say "hi"', -0.25 }, { "-3", "-2+cmd" } }
     assert.equal('"a,b",\'@x\n"say ""hi""",-0.25\n-3,\'-2+cmd\n', output.csv(rows))

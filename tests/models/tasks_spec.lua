@@ -191,7 +191,7 @@ describe("a task", function()
       { val.target_names, train:labels():totable(), val:labels():totable() }
     )
     expect.fails(
-      'line 3: "" is neither 0 nor 1',
+      "line 3: it is empty; write 0",
       open,
       "image,cat,dog\n1.png,1,0\n2.png,,1",
       "labels"

@@ -167,8 +167,8 @@ end
 ---@param path string
 ---@return boolean
 function torch.has_extension(path)
-  path = path:lower()
-  return (path:find "%.pth?$" or path:find "%.pth%.tar$" or path:find "%.bin$") ~= nil
+  local extension = path:lower():gsub("%.pth%.tar$", ".pth"):match "%.(%a+)$"
+  return extension == "pth" or extension == "pt" or extension == "bin" or extension == "ckpt"
 end
 
 ---@param path string

@@ -68,7 +68,20 @@ function lora.add(net, rank, given)
       adapted[layer] = Adapted(layer, rank, (settings.alpha or rank) / rank)
     end
   end
-  if not next(adapted) then
+  local has_adapters = false
+  for _, layer in ipairs(layers) do
+    if layer.kind == KIND and not next(adapted) then
+      has_adapters = true
+      if #layer.lora_down ~= rank then
+        errors.raise(
+          "%s: the net has adapters of rank %d; train those, or export it first",
+          owner,
+          #layer.lora_down
+        )
+      end
+    end
+  end
+  if not (next(adapted) or has_adapters) then
     errors.raise("%s found no Linear layer before the head to adapt; it is for transformers", owner)
   end
   replace(net, adapted)

@@ -98,6 +98,7 @@ end
 ---@param found table<string, number[]>
 ---@return string
 function intervals.describe(found)
+  if not next(found) then return "there are too few images or groups for a confidence interval" end
   local words = {}
   for i, name in ipairs(options.sorted_keys(found)) do
     words[i] = ("%s %.3g to %.3g"):format(name, table.unpack(found[name]))

@@ -112,6 +112,13 @@ local function score(rows, context)
   for i = 1, count do
     names[i] = name_of(i, context)
     labels[i] = score_label(names[i], sortable:select(2, i), has_label:select(2, i))
+    if context.chosen and labels[i].ap then
+      local threshold = context.chosen.labels[i].threshold or 0.5
+      local is_chosen = sortable:select(2, i):to("f64"):sigmoid():ge(threshold):to "f32"
+      local right = (is_chosen * has_label:select(2, i)):sum():item()
+      labels[i].threshold, labels[i].f1 =
+        threshold, 2 * right / (is_chosen:sum():item() + labels[i].count)
+    end
   end
   local wrongness = has_label:where(-logits, logits)
   local function describe(index)

@@ -12,6 +12,7 @@ local registry = {}
 ---@field counted? dnn.Tensor in `measure`: 0 for each label that the loss has ignored
 ---@field mistakes? integer how many of the worst examples a score lists; 0 in a partial score
 ---@field top? integer the choices within which a classifier's `top_k` counts a label
+---@field chosen? dnn.Score another set's, whose thresholds a score must take in place of its own
 ---@field threshold? number in `read`, if the user has given one
 ---@field has_own_loss? boolean the user's loss stands in for the task's
 

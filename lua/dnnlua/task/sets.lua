@@ -15,6 +15,7 @@ local options = require "dnnlua.util.options"
 local preprocessing = require "dnnlua.data.transform.preprocessing"
 local reader_for = require "dnnlua.data.read"
 local registry = require "dnnlua.task.registry"
+local scope = require "dnnlua.util.scope"
 local shapes = require "dnnlua.graph.shape"
 local splits = require "dnnlua.data.read.splits"
 
@@ -247,6 +248,7 @@ function sets.open(net, path, given)
   if type(settings.classes) == "string" then
     reading.classes = delimited.names(tostring(settings.classes), settings.encoding)
   end
+  local _ <close> = scope.set(splits, "scored_apart", settings.test)
   local train, val = open_one(how, path, reading)
   local test = settings.test and open_held_out(how, settings.test, reading, train, "test")
   if test and val and are_same(test, val) then val = nil end

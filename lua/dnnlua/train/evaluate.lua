@@ -27,6 +27,7 @@ local NAME = "dnn.evaluate"
 ---@field mistakes? integer how many to list; 24 by default
 ---@field intervals? boolean the score gets `intervals`, at 95%, for the task's metrics
 ---@field per_image? boolean the score gets `per_image`, a table with a row for each example
+---@field thresholds_from? dnn.Score a held-out set's, so that a test set chooses no thresholds
 ---@field precision? dnn.Precision
 ---@field memory_limit? number bytes on the device
 
@@ -40,6 +41,7 @@ local OPTIONS = {
   mistakes = { "whole" },
   intervals = { "boolean" },
   per_image = { "boolean" },
+  thresholds_from = { "table" },
   precision = { precision.NAMES },
   memory_limit = { "positive" },
 }
@@ -107,7 +109,6 @@ local function add_intervals(score, task, rows, context)
   local summarise = getmetatable(score).__tostring
   score.intervals = intervals.of(task, score, rows, context)
   score.accuracy_interval = score.intervals.accuracy or score.accuracy_interval
-  if not next(score.intervals) then return end
   local function as_text() return summarise(score) .. "\n" .. intervals.describe(score.intervals) end
   setmetatable(score, { __tostring = as_text })
 end
@@ -149,7 +150,7 @@ return function(net, set, given)
     batch_size = settings.batch_size,
     device = tensor and tensor.device or devices.default(),
     compile = { precision = settings.precision, memory_limit = settings.memory_limit },
-    wishes = { mistakes = settings.mistakes, top = settings.top },
+    wishes = { mistakes = settings.mistakes, top = settings.top, chosen = settings.thresholds_from },
   }
   tester:fit()
   local score, rows = tester:run()

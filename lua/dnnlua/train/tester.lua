@@ -41,7 +41,7 @@ local state = require "dnnlua.tensor.state"
 ---@field batch_size integer
 ---@field device dnn.Device
 ---@field compile dnn.CompileOptions
----@field wishes? { mistakes: integer?, top: integer? } for the task's context
+---@field wishes? { mistakes: integer?, top: integer?, chosen: dnn.Score? } for the task's context
 
 ---@class dnn.Tester: dnn.TesterOptions
 ---@field package label_weights dnn.LabelWeights

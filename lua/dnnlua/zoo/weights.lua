@@ -55,7 +55,15 @@ function weights.of_model(stored)
   for name, tensor in pairs(stored) do
     if not options.matches_glob(name, IGNORED) then own[name] = tensor end
   end
-  return weights.plain_names(own)
+  own = weights.plain_names(own)
+  -- A Lightning module holds its net as `model`, maybe beside a loss that has tensors too.
+  local inner, majority = {}, 0
+  for name, tensor in pairs(own) do
+    local rest = name:match "^model%.(.+)"
+    if rest then inner[rest] = tensor end
+    majority = majority + (rest and 1 or -1)
+  end
+  return majority > 0 and weights.plain_names(inner) or own
 end
 
 ---@param net dnn.Module

@@ -117,7 +117,8 @@ local function splits_of(root)
   local beside = { images = {}, others = {} }
   for _, name in ipairs(names) do
     local path = root .. "/" .. name
-    if path ~= chosen[1] and path ~= chosen[2] then collect(beside, path) end
+    local is_read = path == chosen[1] or path == chosen[2] or splits.is_scored_apart(path)
+    if not is_read then collect(beside, path) end
   end
   local read = table.concat(chosen, " and ") .. (chosen[2] and " are" or " is")
   tell_passed_over(beside.images, ("in other folders, as only %s read"):format(read))

@@ -110,10 +110,12 @@ local LEAST_ODD_SHARE = 0.05
 ---@param heading string
 ---@return boolean
 local function are_measured(given, count, heading)
-  if names_measure(heading) and count > FEWEST_MEASURED then return true end
+  local has_unit = UNITS:find(" " .. (heading:lower():match "%A(%a%a+)%A*$" or "?") .. " ", 1, true)
+  if (has_unit or names_measure(heading)) and count > FEWEST_MEASURED then return true end
   local function has_point(label) return (to_number(label) or 0) % 1 ~= 0 end
   if share_of(given, has_point) > LEAST_ODD_SHARE then return count > 2 end
   local function has_comma(label) return label:find "^[-+]?%d+,%d+$" end
+  if (has_unit or names_measure(heading)) and share_of(given, has_comma) > 0 then return true end
   return share_of(given, has_comma) > 0.5
     and share_of(given, to_measurement) == 1
     and count > math.max(FEW, #given / 2)

@@ -45,6 +45,7 @@ local MISSING =
 ---@field group? string
 ---@field number? number the label's, from 0
 ---@field fault? string
+---@field kind? "numbers" of targets, if it would have no fault as one of those
 
 ---@param path string
 ---@return boolean
@@ -117,6 +118,7 @@ local function read_rows(path, settings)
     if not is_stray(name) and (row.path or not is_filler(fields, layout)) then
       row.split = layout.split_column and layout.split_of(fields[layout.split_column] or "")
       row.group = layout.group_column and text.composed(fields[layout.group_column] or "")
+      if row.group and MISSING[row.group:lower()] then row.group = "" end
       if row.group == "" and layout.has_guessed_groups then row.group = "line " .. line end
       row.fault = find_fault(row, fields, layout)
       if not (settings.split and row.split) or row.split == settings.split then
@@ -147,7 +149,9 @@ local function divide(path, rows)
     local count = #by_split[split]
     if count > 0 and parts[2] then
       local message = "passed over %s lines of %s that are for testing, as it has validation lines"
-      console.tell(message, numbers.commas(count), path)
+      if not splits.is_scored_apart(path) then
+        console.tell(message, numbers.commas(count), path)
+      end
     elseif count > 0 then
       parts[2] = by_split[split]
     end
@@ -191,6 +195,7 @@ local function read_labels(path, rows, heading, settings)
   for _, row in ipairs(rows) do
     local number, fault = read_label(row.label)
     row.number, row.fault = number, row.fault or fault
+    if fault and row.path and row.label:find "^[-+]?%d+[.,]%d+$" then row.kind = "numbers" end
     if not row.fault then largest = math.max(largest, number) end
   end
   if names or settings.raw_labels then return names end
@@ -207,7 +212,7 @@ local function new_part(path, rows, settings)
   for _, row in ipairs(rows) do
     if row.fault then
       table.insert(part.skipped, ("%s, line %d: %s"):format(path, row.line, row.fault))
-      if not settings.skip_bad then errors.raise("%s", part.skipped[1]) end
+      if not settings.skip_bad then errors.fail({ kind = row.kind }, "%s", part.skipped[1]) end
       if row.number and files.is_image(row.name) then part.lost_labels[row.number + 1] = true end
     elseif row.targets then
       paths[#paths + 1], groups[#paths + 1] = row.path, row.group
@@ -303,7 +308,7 @@ function lists.open(path, settings)
   if settings.targets == "label" and layout.label == 0 then
     target_columns.read_one_hot(path, all, layout, settings)
   end
-  if layout.group_column and settings.group_column == true and not settings.split then
+  if layout.group_column and settings.group_column == true and not layout.split_column then
     local message = 'the lines of %s that have the same "%s" stay on one side of any split'
     console.tell(message, path, layout.header[layout.group_column])
   end
@@ -315,6 +320,7 @@ function lists.open(path, settings)
   if settings.targets ~= "label" then
     local names = target_columns.read(path, used, layout, settings)
     for i, rows in ipairs(divided) do
+      if settings.targets == "labels" then rows = target_columns.merge_lines(rows) end
       parts[i] = new_part(path, rows, settings)
       parts[i].target_names = names
     end

@@ -10,6 +10,16 @@ local splits = {}
 ---The first of these that a set has is its held-out part.
 splits.HELD_OUT = { "val", "test" }
 
+---The path of a test set that is opened by itself. A reader need not say that it passes over that.
+---@type string?
+splits.scored_apart = nil
+
+---@param path string
+---@return boolean
+function splits.is_scored_apart(path)
+  return splits.scored_apart ~= nil and files.are_same(path, splits.scored_apart)
+end
+
 local STEMS = {
   train = "train training trainval trn tr learn learning",
   val = "val valid validate validation dev devel development eval evaluate evaluation holdout heldout",

@@ -152,6 +152,44 @@ function target_columns.read_one_hot(path, rows, layout, settings)
   end
 end
 
+---Whether an image has a line for each of its labels. Lines from several annotators would often
+---agree, and a few slips would be rare.
+---@param rows dnn.ListRow[]
+---@param column integer
+---@return boolean
+local function has_line_per_label(rows, column)
+  local labels_of, images, several = {}, 0, 0
+  for _, row in ipairs(rows) do
+    if not row.fault then
+      local label, own = row.fields[column] or "", labels_of[row.path] or { count = 0, has = {} }
+      if own.has[label] then return false end
+      own.has[label], own.count, labels_of[row.path] = true, own.count + 1, own
+      if own.count == 1 then images = images + 1 end
+      if own.count == 2 then several = several + 1 end
+    end
+  end
+  return several > 1 and several > images / 10
+end
+
+---Joins the labels of the lines that name one image.
+---@param rows dnn.ListRow[] with their `targets`
+---@return dnn.ListRow[] rows
+function target_columns.merge_lines(rows)
+  local merged, first_of = {}, {}
+  for _, row in ipairs(rows) do
+    local first = not row.fault and first_of[row.path]
+    if first then
+      for i, flag in ipairs(row.targets) do
+        first.targets[i] = math.max(first.targets[i], flag)
+      end
+    else
+      if not row.fault then first_of[row.path] = row end
+      table.insert(merged, row)
+    end
+  end
+  return merged
+end
+
 ---@param path string
 ---@param rows dnn.ListRow[]
 ---@param layout dnn.ListLayout
@@ -169,7 +207,9 @@ function target_columns.find_kind(path, rows, layout, settings)
     if field ~= "" then table.insert(given, text.composed(field)) end
   end
   if columns[2] then return list_labels.are_numbers(given) and "numbers" or "label" end
-  return list_labels.kind_of(given, layout.header and layout.header[columns[1]] or "")
+  local kind = list_labels.kind_of(given, layout.header and layout.header[columns[1]] or "")
+  local is_long = not are_flags(rows, columns) and has_line_per_label(rows, columns[1])
+  return kind == "label" and is_long and "labels" or kind
 end
 
 ---A decimal comma is taken unless it could also part the thousands.
@@ -209,17 +249,20 @@ end
 local function read_flag(field)
   local flag = flag_of(field)
   if flag then return flag end
+  if field == "" then return nil, "it is empty; write 0 where an image lacks the label" end
   return nil, ('"%s" is neither 0 nor 1'):format(field)
 end
 
 ---@param rows dnn.ListRow[]
 ---@param columns integer[]
+---@param header string[]
 ---@param read fun(field: string): number?, string?
-local function read_each(rows, columns, read)
+local function read_each(rows, columns, header, read)
   for _, row in ipairs(rows) do
     row.targets = {}
     for i, column in ipairs(columns) do
       local number, fault = read(row.fields[column] or "")
+      if fault then fault = ('%s (column "%s")'):format(fault, header[column] or column) end
       row.targets[i], row.fault = number, row.fault or fault
     end
   end
@@ -302,7 +345,12 @@ function target_columns.read(path, rows, layout, settings)
       type(settings.classes) == "table" and settings.classes or nil
     )
   end
-  read_each(rows, columns, settings.targets == "labels" and read_flag or read_number)
+  read_each(
+    rows,
+    columns,
+    layout.header or {},
+    settings.targets == "labels" and read_flag or read_number
+  )
   local is_named = {}
   for i, column in ipairs(columns) do
     names[i] = text.composed(layout.header and layout.header[column] or "column " .. column)

@@ -152,6 +152,24 @@ local function expect_whole(net, report, kept_out, source)
   end
 end
 
+---A Vision Transformer's position embeddings tell the size of the images that it was trained on.
+---@param plan dnn.Plan
+---@param positions dnn.Tensor
+---@return integer? side of those, if they were square and are not the plan's
+local function side_of_positions(plan, positions)
+  if not plan.reg_tokens or positions:dim() ~= 3 then return nil end
+  local prefix = plan.reg_tokens + (plan.class_token and 1 or 0) + (plan.distilled and 1 or 0)
+  local patches = math.tointeger((positions:size(2) - (plan.no_embed_class and 0 or prefix)) ^ 0.5)
+  if
+    not patches
+    or patches == 0
+    or patches == options.pair(plan.img_size)[1] // plan.patch_size
+  then
+    return nil
+  end
+  return patches * plan.patch_size
+end
+
 ---@param known dnn.Pretrained
 ---@param tensors table<string, dnn.Tensor> under timm's names
 ---@param settings dnn.LoadOptions
@@ -160,7 +178,11 @@ end
 local function assemble(known, tensors, settings, source)
   local name = known.architecture
   local changes = options.merge(known.changes or {}, zoo.sizes_of(name, tensors))
-  if known.config then expect_fit(known, changes, tensors, source) end
+  if known.config then
+    expect_fit(known, changes, tensors, source)
+  elseif tensors.pos_embed then
+    changes.img_size = side_of_positions(zoo.plan(name, changes), tensors.pos_embed)
+  end
   changes.drop_path_rate = settings.drop_path or changes.drop_path_rate
   local net, plan = zoo.build(name, changes), zoo.plan(name, changes)
   local kept_out = { table.unpack(settings.reinitialize or {}) }

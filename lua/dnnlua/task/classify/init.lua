@@ -74,6 +74,10 @@ local function score(rows, context)
   local tally = Tally.new(assert(context.classes), context.mistakes or examples.MOST_LISTED)
   tally:add(rows:slice(2, 1, Tally.COLUMNS))
   local figures = tally:figures()
+  if figures.auc and context.chosen then
+    figures.threshold = context.chosen.threshold or 0.5
+    figures.recall_at_threshold = tally:mean_recall_at(figures.threshold)
+  end
   figures.top_k = context.top and tally:within(context.top)
   figures.curves, figures.calibration_error = confidence.score(rows, context)
   examples.add_names(assert(context.set), figures.mistakes)

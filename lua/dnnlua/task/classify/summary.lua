@@ -82,7 +82,11 @@ return function(score)
     local line = "top-1 is from %.3f to %.3f with 95%% confidence; the classes' mean recall is %.4f"
     lines[#lines + 1] = line:format(interval[1], interval[2], score.balanced_accuracy)
   end
-  if score.auc then
+  if score.recall_at_threshold then
+    local line = "ROC-AUC %.4f; choosing %s from a probability of %s, the mean recall is %.4f"
+    local threshold = probability(score.threshold)
+    lines[#lines + 1] = line:format(score.auc, classes[2], threshold, score.recall_at_threshold)
+  elseif score.auc then
     local line = "ROC-AUC %.4f; suggested threshold: choose %s from a probability of %s"
     lines[#lines + 1] = line:format(score.auc, classes[2], probability(score.threshold))
   end

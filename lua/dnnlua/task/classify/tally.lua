@@ -151,6 +151,19 @@ function Tally:within(choices)
   return right / all
 end
 
+---@param threshold number the second class's probability above which it is chosen
+---@return number mean of the two classes' recalls
+function Tally:mean_recall_at(threshold)
+  local sum = 0
+  for label, margins in ipairs(self.margins) do
+    for _, odds in ipairs(margins) do
+      local chosen = roc.probability(odds) > threshold and 2 or 1
+      if chosen == label then sum = sum + 1 / #margins end
+    end
+  end
+  return sum / 2
+end
+
 ---@return table figures those of a dnn.Score
 function Tally:figures()
   local score = { classes = self.classes, confusion = self.confusion, mistakes = {} }
