@@ -1,6 +1,7 @@
-// PBM, PGM and PPM: a few numbers as text, and then the samples, as text (P1 to P3) or as bits and
-// bytes (P4 to P6). Netpbm's own library would end the process at a fault.
+// PBM, PGM, PPM and PAM: a few numbers as text, and then the samples, as text (P1 to P3) or as bits
+// and bytes (P4 to P7). Netpbm's own library would end the process at a fault.
 #include <ctype.h>
+#include <string.h>
 
 #include "image/codecs.h"
 
@@ -20,7 +21,44 @@ static int read_number(cursor *input, int most_digits) {
     return number;
 }
 
-enum { MOST_DIGITS = 9 };
+enum { MOST_DIGITS = 9, PAM = 7 };
+
+static bool is_bitmap(int kind) { return kind == 1 || kind == 4; }
+
+static bool read_word(cursor *input, const char *word) {
+    size_t length = strlen(word);
+    if ((size_t)(input->end - input->next) < length || memcmp(input->next, word, length) != 0)
+        return false;
+    input->next += length;
+    return true;
+}
+
+// Both of these give the largest sample, or -1 if the header is damaged.
+static int read_header(cursor *input, int kind, dnn_image *image) {
+    image->channels = kind % 3 == 0 ? 3 : 1;
+    image->width = read_number(input, MOST_DIGITS);
+    image->height = read_number(input, MOST_DIGITS);
+    return is_bitmap(kind) ? 1 : read_number(input, MOST_DIGITS);
+}
+
+// A PAM names its numbers, one on each line. Its depth tells which channels it has.
+static int read_pam_header(cursor *input, dnn_image *image, bool *has_type) {
+    int depth = -1, most = -1;
+    image->width = image->height = -1;
+    while (!read_word(input, "\nENDHDR")) {
+        if (input->next == input->end) return -1;
+        if (read_word(input, "\nWIDTH")) image->width = read_number(input, MOST_DIGITS);
+        else if (read_word(input, "\nHEIGHT")) image->height = read_number(input, MOST_DIGITS);
+        else if (read_word(input, "\nDEPTH")) depth = read_number(input, MOST_DIGITS);
+        else if (read_word(input, "\nMAXVAL")) most = read_number(input, MOST_DIGITS);
+        else if (read_word(input, "\nTUPLTYPE")) *has_type = true;
+        else input->next++;
+    }
+    if (depth < 1 || depth > 4) return -1;
+    image->has_alpha = depth % 2 == 0;
+    image->channels = depth - image->has_alpha;
+    return most;
+}
 
 static int read_sample(cursor *input, int kind, int most, size_t column, bool ends_row) {
     if (kind <= 3) return read_number(input, kind == 1 ? 1 : MOST_DIGITS);
@@ -31,17 +69,21 @@ static int read_sample(cursor *input, int kind, int most, size_t column, bool en
     return most > UINT8_MAX ? sample << 8 | *input->next++ : sample;
 }
 
-// Bytes are scaled so that `most` is white. Deep samples stay as they are, like a PNG's.
-static dnn_status read_samples(cursor *input, int kind, int most, dnn_image *image) {
-    size_t row = (size_t)image->width * (size_t)image->channels;
+// Bytes are scaled so that `most` is white. Deep samples stay as they are, like a PNG's, except
+// for alpha, which is scaled so that `most` is opaque.
+static dnn_status read_samples(cursor *input, int kind, int most, bool is_bgr, dnn_image *image) {
+    size_t depth = (size_t)image->channels + image->has_alpha, row = (size_t)image->width * depth;
     DNN_TRY(dnn_samples_allocate(image));
     for (size_t i = 0; i < row * image->height; i++) {
         int sample = read_sample(input, kind, most, i % row, i % row == row - 1);
         if (sample < 0) return dnn_fail("bad PNM: the file is cut off");
         if (sample > most) return dnn_fail("bad PNM: a sample is above the maximum of %d", most);
-        if (kind % 3 == 1) sample = !sample; // in a PBM, 1 is black
-        if (image->is_deep) ((uint16_t *)image->pixels)[i] = (uint16_t)sample;
-        else image->pixels[i] = (uint8_t)((sample * UINT8_MAX + most / 2) / most);
+        if (is_bitmap(kind)) sample = !sample; // in a PBM, 1 is black
+        if (image->is_deep && image->has_alpha && i % depth == depth - 1)
+            sample = (int)((int64_t)sample * UINT16_MAX / most);
+        size_t to = is_bgr ? i + 2 - 2 * (i % 3) : i;
+        if (image->is_deep) ((uint16_t *)image->pixels)[to] = (uint16_t)sample;
+        else image->pixels[to] = (uint8_t)((sample * UINT8_MAX + most / 2) / most);
     }
     return DNN_OK;
 }
@@ -50,10 +92,9 @@ dnn_status dnn_pnm_decode(const uint8_t *data, size_t bytes, const dnn_image_rul
                           dnn_region *region, dnn_image *image) {
     cursor input = {data + 2, data + bytes};
     int kind = data[1] - '0';
-    image->channels = kind % 3 == 0 ? 3 : 1;
-    image->width = read_number(&input, MOST_DIGITS);
-    image->height = read_number(&input, MOST_DIGITS);
-    int most = kind % 3 == 1 ? 1 : read_number(&input, MOST_DIGITS);
+    bool has_type = false;
+    int most =
+        kind == PAM ? read_pam_header(&input, image, &has_type) : read_header(&input, kind, image);
     if (image->width < 0 || image->height < 0 || most < 1 || most > UINT16_MAX)
         return dnn_fail("bad PNM: its header is damaged");
     image->is_deep = most > UINT8_MAX;
@@ -61,7 +102,10 @@ dnn_status dnn_pnm_decode(const uint8_t *data, size_t bytes, const dnn_image_rul
     if (input.next == input.end || (size_t)image->height * (size_t)image->width / 8 > bytes)
         return dnn_fail("bad PNM: the file is cut off");
     input.next++; // one blank ends the header
-    if (rules->keeps_levels && kind >= 5 && !image->is_deep) most = UINT8_MAX;
-    if (region) DNN_TRY(read_samples(&input, kind, most, image));
+    if (rules->pnm_as_opencv && kind >= 5 && !image->is_deep) most = UINT8_MAX;
+    // OpenCV takes any PAM of three channels for BGR, and writes its own so, without a TUPLTYPE.
+    bool is_bgr = kind == PAM && image->channels == 3 && !image->has_alpha &&
+                  (!has_type || rules->pnm_as_opencv);
+    if (region) DNN_TRY(read_samples(&input, kind, most, is_bgr, image));
     return dnn_samples_to_pixels(image, rules);
 }

@@ -41,6 +41,23 @@ describe("an image file", function()
     refuses("a sample is above the maximum of 3", "P2 1 1 3 4")
   end)
 
+  it("can be a PAM", function()
+    local header = "P7\n# WIDTH 9\nHEIGHT 1\nWIDTH 2\nDEPTH %d\nMAXVAL %d\nTUPLTYPE %s\nENDHDR\n"
+    local opaque = header:format(4, 255, "RGB_ALPHA") .. "\1\2\3\255\4\5\6\255"
+    assert.same({ 1, 2, 3, 4, 5, 6 }, pixels(opaque))
+    assert.same(
+      { 0, 255 },
+      pixels(header:format(1, 1, "BLACKANDWHITE") .. "\0\1", { channels = 1 })
+    )
+    local opencvs = "P7\nWIDTH 1\nHEIGHT 1\nDEPTH 3\nMAXVAL 255\nENDHDR\n\1\2\3"
+    assert.same({ 3, 2, 1 }, pixels(opencvs))
+    assert.same({ 1, 2, 3 }, pixels((opencvs:gsub("END", "TUPLTYPE RGB\nEND"))))
+    local deep = header:format(2, 4095, "GRAYSCALE_ALPHA") .. "\0\1\15\255\0\9\15\255"
+    assert.same({ 1, 9 }, pixels(deep, { channels = 1, range = { 0, 255 } }))
+    refuses("cut off", opaque:sub(1, -2))
+    refuses("header is damaged", opaque:sub(1, 30))
+  end)
+
   it("can have 16 bits and more channels, and so can a model's input", function()
     box:write("set/a/1.tif", fixtures.tiff(1, 16, 5, ("<I2I2I2I2I2"):pack(0, 1, 2, 3, 1023)))
     local set = dnn.data.open(box.folder .. "/set")

@@ -57,7 +57,7 @@ function files.trim(path) return (path:gsub("(.)/+$", "%1")) end
 function files.parent(path) return path:match "^(.+)/" or path:match "^/" or "." end
 
 -- Formats that cannot be decoded count too: leaving them out would shrink a set unnoticed.
-local EXTENSIONS = " png jpg jpeg jpe jfif gif bmp tif tiff webp heic avif ppm pgm pbm pnm dcm "
+local EXTENSIONS = " png jpg jpeg jpe jfif gif bmp tif tiff webp heic avif ppm pgm pbm pam pnm dcm "
   .. "jp2 j2k ras "
 
 ---@param name string
