@@ -1,12 +1,13 @@
--- Compiles every CUDA kernel for every supported card. That needs NVRTC, but no GPU.
+-- Compiles every CUDA kernel for each kind of card. That needs NVRTC, but no GPU.
 local core = require "dnnlua.core"
 local dnn = require "dnnlua"
 
 local ops = dnn.ops
 
-local ARCHITECTURES = { 75, 80, 86, 89, 90, 100, 120 }
+-- One for each branch in the kernels' source, and the newest.
+local ARCHITECTURES = { 75, 90, 120 }
 if (core.cuda_versions() or { nvrtc = math.huge }).nvrtc < 13000 then
-  ARCHITECTURES = { 60, 61, 70, 75, 80, 86, 89, 90 }
+  ARCHITECTURES = { 60, 75, 80, 90 }
 end
 
 local FUNCTIONS =

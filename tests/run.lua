@@ -12,7 +12,7 @@ local summary = require "tests.runner.summary"
 local USAGE = [[
 Usage: dnnlua tests/run.lua [OPTIONS] [FILE...] [BUSTED'S OPTIONS]
 
-  --jobs N            use N processes, each taking every Nth test (default: the cores, at most 16)
+  --jobs N            use N processes, each taking every Nth test (default: cores + 1, at most 16)
   --wrap COMMAND      run each process under a tool such as valgrind
   --may-skip REASONS  fail a skipped test unless its reason has one of these texts, joined by |
   --slowest N         list the N slowest tests
@@ -27,7 +27,8 @@ local function wrong_usage(problem)
 end
 
 local function read_options(words)
-  local options = { jobs = math.min(core.thread_count(), 16), wrap = "", busted = {} }
+  -- One more than the cores, since some tests mostly wait.
+  local options = { jobs = math.min(core.thread_count() + 1, 16), wrap = "", busted = {} }
   while words[1] do
     local word = table.remove(words, 1)
     if word == "--jobs" or word == "--slowest" then

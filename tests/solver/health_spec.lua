@@ -156,6 +156,7 @@ describe("a Solver's watch on its run", function()
         until is_there
       end
       local given = { net = net, epochs = 100, out = box.folder, callbacks = { step = step } }
+      given.checkpoint_every = 5 -- A GPU would skip those of such short epochs.
       assert_blames('the output of layer "2", a Gain', given)
       local kept = files.list(box.folder .. "/checkpoints")
       assert.same({ "step-00000005.safetensors", "step-00000010.safetensors" }, kept)
