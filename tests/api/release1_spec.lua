@@ -82,7 +82,8 @@ describe("the files of the first release", function()
       assert.equal(0, run.status, run.err)
       return run.out .. run.err
     end
-    assert.matches("step 12/12  test loss 1.0065", extend(4), 1, true) -- as that release has it
+    -- That release printed 1.0065, and the last digit depends on how the core was compiled.
+    assert.near(1.0065, tonumber(extend(4):match "step 12/12  test loss ([%d.]+)"), 1.5e-4)
     assert.matches("at step 12 of 15", extend(5))
   end)
 
