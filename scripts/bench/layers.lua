@@ -69,7 +69,9 @@ local function compile(layer)
     local results = { forward() }
     results[1]:backward { gradient = dy }
     for _, operand in ipairs(operands) do
-      results[#results + 1], operand.grad = operand.grad, nil
+      if operand.requires_grad then
+        results[#results + 1], operand.grad = operand.grad, nil
+      end
     end
     return results
   end, settings)
