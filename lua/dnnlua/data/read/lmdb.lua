@@ -29,6 +29,7 @@ local NOTED = {
   raw_order = OPTIONS.raw_order,
   range = { "table" },
   short_side = { "count" },
+  split = { { "train", "val", "test" } },
 }
 
 -- LMDB 1.0 has a longer page header than 0.9, which Caffe and this reader use.
@@ -178,7 +179,7 @@ function lmdb.open(path, settings)
       own = read_notes(name).classes or wanted
     end
     parts[i] = { name = name, records = records_at(name), classes = own }
-    parts[i].split = splits.of_folder(name)
+    parts[i].split = read_notes(name).split or splits.of_folder(name)
   end
   local sets = { record_sets.open(parts, settings) }
   -- A small database may well have just a few of ImageNet's labels.

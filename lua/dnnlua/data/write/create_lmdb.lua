@@ -91,9 +91,10 @@ end
 
 ---@param set dnn.Dataset
 ---@param folder string
-local function write_notes(set, folder)
+---@param split? dnn.Split the part that it is of its source
+local function write_notes(set, folder, split)
   local stream, notes = set.source.stream, { classes = set.classes, channels = set.source.shape[1] }
-  notes.version = lmdb.NOTES_VERSION
+  notes.version, notes.split = lmdb.NOTES_VERSION, split
   local knows_colours = not set.source.has_unknown_colours and (not stream or stream.knows_colours)
   if knows_colours then notes.raw_order = "bgr" end
   -- A model that learns from the database must read its images' originals in the same way.
@@ -136,11 +137,11 @@ local function write_set(set, folder, path, settings)
     progress:show(before + #indices)
   end
   check(writer:sync())
-  write_notes(set, folder)
 end
 
----One set becomes the database `path`, and two become its folders train and val. Nothing is at
----`path` until all is.
+---One set becomes the database `path`, and two become its folders train and val. Jobs name those
+---folders, so a test set is in val too, and its notes say what it is. Nothing is at `path` until
+---all is.
 ---@param sets dnn.Dataset[] as dnn.data.open gives them
 ---@param path string
 ---@param settings dnn.CreateLmdbOptions
@@ -161,6 +162,10 @@ return function(sets, path, settings)
     for i, set in ipairs(sets) do
       local part = sets[2] and (i == 1 and "/train" or "/val") or ""
       write_set(set, draft .. part, path .. part, settings)
+      write_notes(set, draft .. part, i == 2 and set.source.split or nil)
     end
   end)
+  if sets[2] and sets[2].source.split == "test" then
+    console.tell("%s/val holds the test set, which finetune will only score", path)
+  end
 end
