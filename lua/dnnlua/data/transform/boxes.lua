@@ -36,19 +36,19 @@ end
 ---@param y dnn.Tensor
 ---@param w dnn.Tensor
 ---@param h dnn.Tensor
----@param shape dnn.Shape of the batch of images
+---@param shape? dnn.Shape of the batch of images; without it, boxes of any size are kept
 ---@return dnn.Boxes
 function boxes.visible(class, x, y, w, h, shape)
   x, w = clip(x, w, 0, 1)
   y, h = clip(y, h, 0, 1)
-  local is_kept = w:ge(1 / shape[4]) * h:ge(1 / shape[3])
+  local is_kept = shape and w:ge(1 / shape[4]) * h:ge(1 / shape[3]) or (w * h):gt(0)
   return is_kept:where(rearrange.cat({ class, x, y, w, h }, 3), 0)
 end
 
 ---Each box becomes the least upright one around what is left of it.
 ---@param stored dnn.Boxes
 ---@param framings dnn.Tensor
----@param shape dnn.Shape of the batch of images
+---@param shape? dnn.Shape as `visible` takes it
 ---@return dnn.Boxes
 function boxes.follow(stored, framings, shape)
   local class, x, y, w, h = boxes.columns(stored)

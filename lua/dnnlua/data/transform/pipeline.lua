@@ -71,6 +71,7 @@ local RESAMPLES = {
   distort = true,
   letterbox = true,
 }
+local SHOWS_ALL = { stretch = true, letterbox = true, pad = true }
 
 ---@package
 function Pipeline:find_shape()
@@ -129,7 +130,14 @@ end
 ---@package
 function Pipeline:follower(source)
   if source.targets == "boxes" then
-    return function(targets, raw, shape) return boxes.follow(targets, raw.framings, shape) end
+    -- A test must count the boxes that have become too small to find, or it would score too high.
+    local keeps_all = #self.draws == 0
+    for _, move in ipairs(self.moves) do
+      keeps_all = keeps_all and SHOWS_ALL[move.kind]
+    end
+    return function(targets, raw, shape)
+      return boxes.follow(targets, raw.framings, not keeps_all and shape or nil)
+    end
   elseif masks.are_targets_of(source) then
     return masks.follower(source, self)
   end
