@@ -144,6 +144,16 @@ describe("a dense task", function()
     assert.equal(1, dnn.task.predict(model, { root .. "/large.png" }, { window = 999 })[1].tiles)
   end)
 
+  it("turns back the boxes that it finds in a mirrored image", function()
+    dnn.use "cpu"
+    local net = nn.Sequential { function(x) return x:reshape(1, 1, 5) end }
+    local x = dnn.tensor({ 0.3, 0.5, 0.1, 0.2, 0.9 }):reshape(1, 1, 1, 5)
+    net.task = "detect"
+    assert.equal(1, #dnn.detection.detect(net, x)[1])
+    local own, mirrored = table.unpack(dnn.detection.detect(net, x, { tta = true })[1])
+    expect.close({ 0.3, 0.1, 0.2, 0.3 }, { own.x, mirrored.x, mirrored.y, mirrored.score }, 1e-6)
+  end)
+
   gpu.it_everywhere(it, "learns boxes", function()
     local score, model = fit("/boxed", "detect", 20)
     assert.is_true(score.map50 > 0.9, score.map50)

@@ -23,9 +23,11 @@ local detect = {}
 ---@class dnn.DetectOptions
 ---@field threshold? number scores above it count
 ---@field nms? number a box goes if a better one of its class overlaps it by more
+---@field tta? boolean the boxes of the mirrored image compete with the image's own
 
 local OPTIONS = { threshold = { "fraction", 0.25 }, nms = { "fraction", 0.45 } }
 local NMS_OPTIONS = options.merge(OPTIONS, { beta = { "positive" } })
+local RUN_OPTIONS = options.merge(OPTIONS, { tta = { "boolean" } })
 
 detect.OPTIONS = OPTIONS
 
@@ -103,6 +105,18 @@ function detect.beta_of(net)
   return heads[#heads].nms_beta or 0
 end
 
+---@param net dnn.Module
+---@param x dnn.Tensor
+---@param mirrors boolean
+---@return dnn.Tensor scored with the mirrored images' boxes, turned back, after their own
+local function score_inputs(net, x, mirrors)
+  local scored = detect.score_boxes(net, { net(x) })
+  if not mirrors then return scored end
+  local other = detect.score_boxes(net, { net(x:flip(4)) })
+  other = rearrange.cat({ 1 - other:slice(3, 1, 1), other:slice(3, 2) }, 3)
+  return rearrange.cat({ scored, other }, 2)
+end
+
 ---@type table<dnn.Module, dnn.Compiled>
 local scorers = setmetatable({}, { __mode = "k" })
 
@@ -121,8 +135,9 @@ local function in_batch(net, x, settings)
   local found = {}
   local _ <close> = module.eval_mode(net)
   scorers[net] = scorers[net]
-    or compile(function(input) return detect.score_boxes(net, { net(input) }) end)
-  local scored = autograd.no_grad(function() return scorers[net](x) end):to "cpu"
+    or compile(function(input, mirrors) return score_inputs(net, input, mirrors) end)
+  local mirrors = settings.tta == true
+  local scored = autograd.no_grad(function() return scorers[net](x, mirrors) end):to "cpu"
   local beta, names = detect.beta_of(net), net.classes or {}
   for i = 1, #scored do
     found[i] = detect.suppress(scored[i], settings --[[@as table]], beta)
@@ -168,7 +183,7 @@ end
 ---@param settings? dnn.DetectOptions
 ---@return dnn.Detection[]|dnn.Detection[][]
 function detect.run(net, input, settings)
-  settings = options.read("detect", settings, OPTIONS)
+  settings = options.read("detect", settings, RUN_OPTIONS)
   options.check("detect", "its input", input, "string|tensor")
   if type(input) ~= "string" then
     if input.dtype == "u8" or input:dim() ~= 4 then

@@ -3,6 +3,7 @@ local detect = require "dnnlua.task.detect.detect"
 local draw = require "dnnlua.task.detect.draw"
 local image = require "dnnlua.data.image"
 local json = require "dnnlua.util.json"
+local picture_of = require "dnnlua.task.dense.picture"
 
 local predict = {}
 
@@ -23,8 +24,8 @@ end
 ---@return fun(path: string): table
 function predict.file(net, settings)
   return function(path)
-    local found, pixels, boxes =
-      detect.run(net, path, { threshold = settings.threshold }), image.load(path), {}
+    local found = detect.run(net, path, { threshold = settings.threshold, tta = settings.tta })
+    local pixels, boxes = picture_of(net, path), {}
     for i, box in ipairs(found) do
       box.name = box.name or tostring(box.class - 1)
       boxes[i] = {
@@ -36,10 +37,10 @@ function predict.file(net, settings)
         height = json.rounded(box.h * pixels:size(2)),
       }
     end
-    -- `detections` is for drawing, and stays out of the prediction's JSON.
+    -- These are for drawing, and stay out of the prediction's JSON.
     return setmetatable(
       { boxes = boxes },
-      { __tostring = as_text, __index = { detections = found } }
+      { __tostring = as_text, __index = { detections = found, net = net } }
     )
   end
 end
@@ -48,7 +49,7 @@ end
 ---@param path string of the image
 ---@param pictures string[]
 function predict.draw(prediction, path, pictures)
-  image.save(pictures[1], draw(image.load(path), prediction.detections))
+  image.save(pictures[1], draw(picture_of(prediction.net, path), prediction.detections))
 end
 
 return predict

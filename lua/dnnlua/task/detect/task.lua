@@ -128,7 +128,7 @@ return registry.build_in("detect", {
   predict = predict,
   exports_prediction = true,
   predict_file = in_files.file,
-  predict_options = "threshold",
+  predict_options = "threshold tta",
   pictures = { ".jpg" },
   draw = in_files.draw,
 })

@@ -11,6 +11,7 @@ local image = require "dnnlua.data.image"
 local json = require "dnnlua.util.json"
 local module = require "dnnlua.nn.module"
 local options = require "dnnlua.util.options"
+local picture_of = require "dnnlua.task.dense.picture"
 local preprocessing = require "dnnlua.data.transform.preprocessing"
 local rearrange = require "dnnlua.ops.rearrange"
 local sample = require "dnnlua.ops.sample"
@@ -148,12 +149,8 @@ end
 ---@param pictures string[] for the mask and the overlay
 function predict.draw(prediction, path, pictures)
   local net = prediction.net
-  local reading = preprocessing.reading(preprocessing.for_model(net, {}))
-  local pixels =
-    image.load(path, { channels = reading.channels, exif = reading.exif, range = reading.range })
-  pixels = pixels:slice(1, 1, #pixels < 3 and 1 or 3):clamp(0, 255):to "u8"
   image.save(pictures[1], draw.file(prediction.labels, net.mask_values))
-  image.save(pictures[2], draw.overlay(pixels, prediction.labels, net.classes))
+  image.save(pictures[2], draw.overlay(picture_of(net, path), prediction.labels, net.classes))
 end
 
 return predict
