@@ -82,6 +82,24 @@ describe("a list", function()
     assert.equal("regress", dnn.task.of_data(path, { label_column = { "x", "y" } }).name)
   end)
 
+  it("is not taken for labels if it holds boxes or masks", function()
+    for held, content in pairs {
+      boxes = "image,class,xmin,ymin\n1.png,a,0,0\n1.png,b,5,5",
+      ["masks as run lengths"] = "ImageId,EncodedPixels\n1,5 2 9 2\n2,7 3",
+      ["the paths of masks"] = "image,mask\n1.png,2.png",
+    } do
+      local path = box:write("other.csv", content)
+      assert.error_matches(function() dnn.task.of_data(path) end, "seems to hold " .. held)
+    end
+  end)
+
+  it("has no label called NA among several, unless the classes say so", function()
+    local path = list("image,tags", "%.png,", "a|b", "NA")
+    assert.error_matches(function() dnn.data.open(path, { targets = "labels" }) end, "line 3: ")
+    local set = dnn.data.open(path, { targets = "labels", classes = { "a", "b", "NA" } })
+    assert.same({ 0, 0, 1 }, set:labels()[2]:totable())
+  end)
+
   it("may have a column of 0 and 1 for each class", function()
     local set = dnn.data.open(list("image,dog,cat", "%.png,", "1.0,0.0", "0.0,1.0"))
     assert.same({ { "cat", "dog" }, 2 }, { set.classes, set:labels()[1]:item() })

@@ -29,9 +29,7 @@ local OPTIONS = options.merge(record_sets.OPTIONS, record_sets.LABEL_OPTIONS, {
 
 local EXTENSIONS = { csv = true, tsv = true, txt = true }
 
--- Spreadsheets, R and pandas write these for an empty cell.
-local MISSING =
-  { ["#n/a"] = true, ["n/a"] = true, nan = true, na = true, null = true, ["<na>"] = true }
+local MISSING = target_columns.MISSING
 
 ---A line of a list that names an example.
 ---@class dnn.ListRow
@@ -289,6 +287,26 @@ local function tell_of_shared_groups(path, train, held_out)
   console.tell(message, numbers.commas(#shared), path, shared[1].group)
 end
 
+---Lists of boxes or of masks would pass for lists of labels.
+---@param rows dnn.ListRow[]
+---@param layout dnn.ListLayout
+---@return string? what the list has, if it is such
+local function find_foreign_targets(rows, layout)
+  local is_seen, has_repeats, has = {}, false, {}
+  for _, row in ipairs(rows) do
+    has_repeats, is_seen[row.name] = has_repeats or is_seen[row.name], true
+  end
+  for _, heading in ipairs(layout.header or {}) do
+    has[heading:lower():gsub("%A", "")] = true
+  end
+  if has_repeats and (has.xmin or has.bbox) then return "boxes" end
+  if layout.headed_label then return nil end
+  if has.encodedpixels or has.rle or has.rlemask then return "masks as run lengths" end
+  local fields = rows[1] and rows[1].fields or {}
+  local are_files = #fields == 2 and files.is_image(fields[1]) and files.is_image(fields[2])
+  return are_files and "the paths of masks" or nil
+end
+
 ---What a list gives each image. It is one label, unless the list leaves no doubt of another kind.
 ---@param path string
 ---@param settings table
@@ -296,6 +314,12 @@ end
 function lists.find_targets(path, settings)
   settings = options.merge(settings, { targets = "labels" })
   local rows, layout = read_rows(path, settings)
+  local foreign = find_foreign_targets(rows, layout)
+  if foreign and not (settings.label_column or settings.classes) then
+    local message = "%s seems to hold %s, which are not read from a list; save masks as images, and "
+      .. "boxes as YOLO, Pascal VOC or COCO do; or if its labels are meant, set %s"
+    errors.raise(message, path, foreign, errors.option "task")
+  end
   return target_columns.find_kind(path, rows, layout, settings)
 end
 

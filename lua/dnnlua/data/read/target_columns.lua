@@ -9,6 +9,10 @@ local text = require "dnnlua.util.text"
 
 local target_columns = {}
 
+-- Spreadsheets, R and pandas write these for an empty cell.
+target_columns.MISSING =
+  { ["#n/a"] = true, ["n/a"] = true, nan = true, na = true, null = true, ["<na>"] = true }
+
 local FLAG_WORDS = { ["true"] = 1, yes = 1, ["false"] = 0, no = 0 }
 
 -- Labels in one field are joined by the first of these that any field has.
@@ -299,6 +303,10 @@ local function split_joined(rows, column, given)
   end
   for i, row in ipairs(rows) do
     fields[i] = not row.fault and row.fields[column] or ""
+    if target_columns.MISSING[fields[i]:lower()] and not is_known[fields[i]] then
+      local message = '"%s" may mean unknown labels or none; leave the field empty for none'
+      fields[i], row.fault = "", message:format(fields[i])
+    end
     -- pandas writes a list as ['cat', 'big dog'].
     local listed = not is_known[fields[i]] and fields[i]:match "^%[(.*)%]$"
     if listed then
