@@ -45,6 +45,7 @@ describe("a set with boxes", function()
     for _, yaml in ipairs {
       "train: ../train/images\nval: ../valid/images\nnc: 2\nnames: ['red', 'green']",
       "\u{feff}path: /content/set # gone\r\ntrain: [train/images]\r\nval: valid\\images\r\ntest:\r\nnames:\r\n  1: green\r\n  0: red",
+      "Train: train\nValidation: valid\nnames: [red, green]",
     } do
       check_both(box:write("data.yaml", yaml), scenes.CLASSES)
       check_both(root, scenes.CLASSES)
@@ -65,6 +66,7 @@ describe("a set with boxes", function()
       { "no", "007" },
       dnn.data.open(box:write("data.yaml", "train: train\nnames: [no, 007]")).classes
     )
+    assert.equal(3, #dnn.data.open(box:write("data.yaml", "train: /"))) -- and not the whole disk
     expect.fails("data.yaml:", dnn.data.open, box:write("data.yaml", "train: train\nnames: [a, b"))
     expect.fails(
       "names nowhere, which is not in",
@@ -84,6 +86,39 @@ describe("a set with boxes", function()
     local data = "classes = 2\ntrain = set/train.txt\nvalid = set/valid.txt\nnames = set/obj.names"
     check_both(box:write("obj.data", data), scenes.CLASSES)
     assert.equal(3, #dnn.data.boxes(root, { classes = 2 }))
+  end)
+
+  it("finds YOLO's files in the layouts of masks, and follows Pascal VOC's lists", function()
+    scenes.images(root .. "/voc/JPEGImages", 1, 3)
+    scenes.yolo(root .. "/voc/labels", 1, 3)
+    box:write("voc/ImageSets/Main/train.txt", "1\n2")
+    box:write("voc/ImageSets/Main/val.txt", "3")
+    for part, range in pairs { train = { 1, 2 }, val = { 3, 3 } } do
+      scenes.images(("%s/flat/%s_images"):format(root, part), table.unpack(range))
+      scenes.yolo(("%s/flat/%s_labels"):format(root, part), table.unpack(range))
+    end
+    for _, name in ipairs { "voc", "flat" } do
+      box:write(name .. "/classes.txt", "red\ngreen")
+      check_both(root .. "/" .. name, scenes.CLASSES)
+    end
+  end)
+
+  it("gives an image without a file no other image's boxes", function()
+    scenes.images(root .. "/images", 1, 1)
+    box:write("images/1_L.png", box:read "images/1.png")
+    box:write("annotations/1_L.xml", scenes.xml(1))
+    expect.holds({ { 0, 0 }, { 2, 1 } }, dnn.data.open(root):labels():select(3, 1))
+  end)
+
+  it("keeps boxes under a pixel for a test, but not for training", function()
+    scenes.images(root .. "/images", 1, 1)
+    scenes.yolo(root .. "/labels", 1, 1)
+    local aug = dnn.data.augment
+    local function classes(steps)
+      return select(2, dnn.data.open(root):augment(steps):batches { size = 1 }()):select(3, 1)
+    end
+    expect.holds({ { 1, 2 } }, classes { aug.resize { size = 2 } })
+    expect.holds({ { 0, 0 } }, classes { aug.resize { size = 2 }, aug.flip() })
   end)
 
   it("reads Pascal VOC's XML", function()
@@ -128,6 +163,10 @@ describe("a set with boxes", function()
     content.images[1].width, content.images[1].height = 24, 32
     scenes.write_json(path, content)
     expect.fails("it is for an image of 24x32, but the file is 32x24", dnn.data.open, path)
+    content = scenes.coco(3, 3)
+    content.annotations[2], content.annotations[1].bbox = nil, { 0.1, 0.2, 0.5, 0.5 }
+    scenes.write_json(path, content)
+    expect.fails("seem to be in shares of their images", dnn.data.open, path)
   end)
 
   it("joins COCO's files of one part, and leaves out an image whose boxes are at fault", function()
@@ -137,6 +176,8 @@ describe("a set with boxes", function()
     scenes.write_json(root .. "/annotations/batch1.json", scenes.coco(1, 1))
     scenes.write_json(root .. "/annotations/batch2.json", content)
     check(dnn.data.open(root, { skip_bad = true }), 1, 2)
+    scenes.write_json(root .. "/annotations/batch2.json", scenes.coco(1, 2))
+    expect.fails("1.png, as another file beside it does", dnn.data.open, root)
   end)
 
   it("trains on what remains beside a folder of held-out images", function()

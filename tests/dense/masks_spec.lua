@@ -161,6 +161,8 @@ describe("a set with masks", function()
       { "images/a", "masks/a_mask", "test/images/b", "test/masks/B" },
       { "images/a", "masks/a", "images/test/b", "masks/test/b" },
       { "train/a", "train_labels/a_L", "val/b", "val_labels/b_L" },
+      { "skin_train_input/a", "skin_train_gt/a", "skin_test_input/b", "skin_test_gt/b" },
+      { "t12_train_input/a", "t1_train_gt/a", "t12_val_input/b", "t1_val_gt/b" },
       { "JPEGImages/a", "SegmentationClass/a", "JPEGImages/b", "SegmentationClass/b" },
     } do
       local contents =
@@ -183,6 +185,9 @@ describe("a set with masks", function()
       { "images/1", "annotations/trimaps/1", "images/2", "annotations/trimaps/2" },
       { "Task_Input/1", "Task_GroundTruth/1_seg", "Task_Input/2", "Task_GroundTruth/2_seg" },
       { "train/1", "train/1_mask", "train/2", "train/2_mask" },
+      { "PNGImages/1", "PedMasks/1_mask", "PNGImages/2", "PedMasks/2_mask" },
+      { "images/1_sat", "masks/1_road_map", "images/2_sat", "masks/2_road_map" },
+      { "images/1_mask", "masks/1_mask", "images/1_mask_2", "masks/1_mask_2" },
     } do
       local contents = {}
       for i, content in ipairs { IMAGE, row "\0\1\0\0", IMAGE, row "\1\1\0\0" } do
@@ -192,6 +197,75 @@ describe("a set with masks", function()
       assert.equal("segment", dnn.task.of_data(root).name)
       check(dnn.data.open(root, { targets = "mask" }), BINARY, { { 1, 2, 1, 1 }, { 2, 2, 1, 1 } })
     end
+  end)
+
+  it("takes Cityscapes' labels and DRIVE's vessels, and not the masks beside them", function()
+    local RIGHT, OTHER = row "\0\1\0\0", row "\1\1\1\0"
+    local city = write {
+      ["leftImg8bit/train/ulm/ulm_1_leftImg8bit.png"] = IMAGE,
+      ["gtFine/train/ulm/ulm_1_gtFine_color.png"] = COLOURS,
+      ["gtFine/train/ulm/ulm_1_gtFine_instanceIds.png"] = OTHER,
+      ["gtFine/train/ulm/ulm_1_gtFine_labelIds.png"] = RIGHT,
+    }
+    local drive = write {
+      ["training/images/21_training.png"] = IMAGE,
+      ["training/1st_manual/21_manual1.png"] = RIGHT,
+      ["training/mask/21_training_mask.png"] = OTHER,
+      ["test/images/01_test.png"] = IMAGE,
+      ["test/mask/01_test_mask.png"] = OTHER,
+    }
+    for root, other in pairs { [city] = "instanceIds", [drive] = "mask" } do
+      local train, held_out = dnn.data.open(root)
+      check(train, BINARY, { { 1, 2, 1, 1 } })
+      assert.is_nil(held_out)
+      check(dnn.data.open(root, { masks = other }), BINARY, { { 2, 2, 2, 1 } })
+      expect.fails('is "typo", but the masks', dnn.data.open, root, { masks = "typo" })
+    end
+  end)
+
+  it("follows lists of its parts that lie beside the folders", function()
+    local masks = { row "\0\1\0\0", row "\1\1\0\0", ["test.txt"] = "2 7 1" }
+    masks["train.txt"] = "data\\images\\1.png masks/1.png"
+    local train, test = open(masks)
+    check(train, BINARY, { { 1, 2, 1, 1 } })
+    check(test, BINARY, { { 2, 2, 1, 1 } })
+    assert.equal("test", test.source.split)
+  end)
+
+  it("may have a pair of folders for each class or case", function()
+    local root = write {
+      ["ill/images/1.png"] = IMAGE,
+      ["ill/masks/1.png"] = row "\0\1\0\0",
+      ["well/images/1.png"] = IMAGE,
+      ["well/masks/1.png"] = row "\0\0\0\0",
+    }
+    expect.fails("has both masks and folders that could be classes", dnn.task.of_data, root)
+    assert.same({ 1, 2 }, dnn.data.open(root):labels():totable())
+    local set = dnn.data.open(root, { targets = "mask", group_column = "folder" })
+    check(set, BINARY, { { 1, 2, 1, 1 }, { 1, 1, 1, 1 } })
+    assert.same({ "ill", "well" }, set.source.groups)
+  end)
+
+  it("is painted from the outlines of COCO and YOLO", function()
+    local root, content = write {}, scenes.coco(1, 1)
+    scenes.images(root .. "/images", 1, 1)
+    local function painted(path)
+      scenes.write_json(root .. "/set.json", content)
+      local set = dnn.data.open(root .. path, { targets = "mask" })
+      assert.same({ "background", "red", "green" }, set.classes)
+      return set:labels():totable()
+    end
+    expect.fails("1.png: a thing has a box, but no outline", painted, "/set.json")
+    local wanted = (select(2, scenes.draw(1)) + 1):totable()
+    content.annotations[1].segmentation = { { 1, 3, 10, 3, 10, 15, 1, 15 } }
+    content.annotations[2].segmentation = scenes.GREEN_RUNS
+    assert.same(wanted, painted "/set.json")
+    content.annotations[2].segmentation = { size = { 24, 32 }, counts = { 700, 69 } }
+    expect.fails('do not fill its "size"', painted, "/set.json")
+    scenes.write(root .. "/data.yaml", "train: images\nnames: [red, green]")
+    scenes.write(root .. "/labels/1.txt", "1 0 0 .25 0 0 .25\n0 0 0 1 0 1 1 0 1")
+    local rows = painted("/data.yaml")[1]
+    assert.same({ 3, 3, 3, 2, 2 }, { rows[1][7], rows[3][5], rows[6][1], rows[3][6], rows[24][32] })
   end)
 
   it("is never taken for the classes images and masks, nor its masks for images", function()

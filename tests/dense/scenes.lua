@@ -102,6 +102,9 @@ function scenes.coco(first, last)
   return content
 end
 
+-- The first scene's green rectangle, as pycocotools encodes it.
+scenes.GREEN_RUNS = { size = { 24, 32 }, counts = "e=9?00000000000000000k2" }
+
 function scenes.write_json(path, content) scenes.write(path, json.encode(content)) end
 
 return scenes

@@ -65,8 +65,9 @@ local function fuzz(reader, seeds)
     runs, refused = runs + 1, refused + (ok and 0 or 1)
     if fault and not seen[fault:gsub("%d+", "")] then
       seen[fault:gsub("%d+", "")], faults = true, faults + 1
-      assert(os.rename(reader.file, runs .. "-" .. reader.file))
-      print(("FAULT %s/%d-%s: %s"):format(lfs.currentdir(), runs, reader.file, fault))
+      local kept = runs .. "-" .. reader.file:match "[^/]*$"
+      assert(os.rename(reader.file, kept))
+      print(("FAULT %s/%s: %s"):format(lfs.currentdir(), kept, fault))
     end
   end
   print(("%s: %d inputs, %d refused, %d faults"):format(reader.name, runs, refused, faults))

@@ -16,6 +16,7 @@ import numpy as np
 import onnxruntime
 import torch
 from PIL import Image, ImageDraw
+from pycocotools import mask as coco_masks
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from sklearn import metrics
@@ -42,6 +43,9 @@ DARKNET = f"""[net]\nwidth={WIDTH}\nheight={HEIGHT}\nchannels=3
 SCORE = """
 local score = dnn.evaluate(dnn.models.load(os.getenv "RUN"), os.getenv "DATA", { batch_size = 5 })
 print(require("dnnlua.cli.output").json(score))
+"""
+PAINTED = """
+dnn.save("painted.npy", dnn.data.open("set/outlines.json", { targets = "mask" }):labels())
 """
 
 scratch = tempfile.TemporaryDirectory()
@@ -112,6 +116,23 @@ def check_masks() -> None:
     np.testing.assert_allclose(score["dice"], dice, atol=1e-4)
 
 
+def check_outlines(content: dict) -> None:
+    """Run lengths are exact. pycocotools rounds a polygon's edges to a fifth of a pixel."""
+    things, wanted = [], []
+    for i in range(COUNT):
+        shape = [(random.random((5, 2)) * [WIDTH + 8, HEIGHT + 8] - 4).ravel().tolist()]
+        [runs] = coco_masks.frPyObjects(shape, HEIGHT, WIDTH)
+        wanted.append(coco_masks.decode(runs))
+        outline = shape if i % 2 else runs | {"counts": runs["counts"].decode()}
+        thing = {"image_id": i, "category_id": 1, "bbox": [0, 0, WIDTH, HEIGHT]}
+        things.append(thing | {"segmentation": outline})
+    (folder / "set/outlines.json").write_text(json.dumps(content | {"annotations": things}))
+    dnnlua("-e", PAINTED)
+    differs = np.load(folder / "painted.npy") - 1 != np.stack(wanted)
+    assert not differs[::2].any()
+    assert differs[1::2].mean() < 0.005, differs[1::2].mean()
+
+
 def suppress(output: np.ndarray, threshold: float) -> np.ndarray:
     """Rows of left, top, width, height and probability, the best first."""
     rows = torch.from_numpy(output)
@@ -146,10 +167,11 @@ def check_boxes(run: str, flags: str) -> None:
     np.testing.assert_allclose([score["map"], score["map50"]], judge.stats[:2], atol=1e-4)
 
 
-make_scenes()
+scenes = make_scenes()
 dnnlua("-e", BACKBONE)
 (folder / "net.cfg").write_text(DARKNET)
 check_masks()
 check_boxes("boxes", "--model backbone.safetensors --epochs 10")
 check_boxes("darknet", "--model net.cfg --epochs 40 --lr 0.005")
+check_outlines(scenes)
 print("masks and boxes agree with scikit-learn, pycocotools and ONNX Runtime")

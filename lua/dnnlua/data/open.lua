@@ -11,10 +11,11 @@ local reader_for = require "dnnlua.data.read"
 ---@field root? string the folder that a list's paths start from
 ---@field path_column? string|integer a list's, by heading or number
 ---@field label_column? string|integer|string[] likewise; several only with `targets`
----@field group_column? string|integer|true|string[] likewise; `split` keeps each group on one side
+---@field group_column? string|integer|true|string[] likewise, or "folder"; `split` keeps each whole
 ---@field split? dnn.Split the only part to read, if a list or a set of masks or boxes has several
 ---@field targets? dnn.Targets what each image gets; by default a list gives one label
 ---@field void? integer|string|false the value or "#rrggbb" in masks of the pixels that do not count
+---@field masks? string the folder of the masks, or how their names end, if there is a choice
 ---@field mask_values? (integer|string)[] the one that each of `classes` has in masks
 ---@field max_boxes? integer the boxes that are kept of one image; all by default
 ---@field split_column? string|integer|false likewise; false reads all lines as one set

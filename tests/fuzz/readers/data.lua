@@ -153,6 +153,19 @@ for _, part in ipairs {
   },
   { "voc", "annotations/1.xml", function() return scenes.xml(1) end },
   { "coco", "boxes.json", function() return json.encode(scenes.coco(1, 1)) end },
+  {
+    "coco-outlines",
+    "set.json",
+    function()
+      local content = scenes.coco(1, 1)
+      content.annotations[1].segmentation = { { 1, 3, 10.5, 3, 10, 15 }, { 0, 0, 4, 0, 0, 4 } }
+      content.annotations[2].segmentation = scenes.GREEN_RUNS
+      local coded = json.encode(content)
+      content.annotations[2].segmentation = { size = { 24, 32 }, counts = { 700, 60, 8 } }
+      return coded, json.encode(content)
+    end,
+    targets = "mask",
+  },
 } do
   local root, has_masks = part[1], part[1]:find "^mask" ~= nil
   add {
@@ -171,7 +184,8 @@ for _, part in ipairs {
       return { files.head(root .. "/masks/1.png"), fixtures.png(palette) }
     end,
     read = function(path)
-      dnn.data.open((has_masks or root == "voc") and root or path):batches { size = 1 }()
+      local source = (has_masks or root == "voc") and root or path
+      dnn.data.open(source, { targets = part.targets }):batches { size = 1 }()
     end,
   }
 end

@@ -196,7 +196,8 @@ local function read_file(path, classes, settings, findings)
     local place, image = ("%s, annotation %d"):format(path, i), by_id[key_of(entry.image_id)]
     local box =
       { class = label_of[key_of(entry.category_id)], edges = edges_of(entry.bbox), place = place }
-    box.is_ignored = entry.iscrowd == 1 or entry.iscrowd == true
+    box.is_ignored = tonumber(entry.iscrowd) == 1 or entry.iscrowd == true
+    box.shape = entry.segmentation
     if not image then
       table.insert(findings.faults, ("%s: no image has the id %s"):format(place, entry.image_id))
     elseif not box.class then
@@ -213,6 +214,21 @@ local function read_file(path, classes, settings, findings)
   return box_pixels(path, images, annotations, settings, findings)
 end
 
+---An image that two files annotate would be learnt twice, each time without the other's boxes.
+---@param part dnn.BoxPart
+---@param more dnn.BoxPart
+local function expect_other_images(part, more)
+  local is_listed = {}
+  for _, image in ipairs(part.images) do
+    is_listed[files.identity(image)] = true
+  end
+  for _, image in ipairs(more.images) do
+    if is_listed[files.identity(image)] then
+      errors.raise("%s annotates %s, as another file beside it does; name one", more.name, image)
+    end
+  end
+end
+
 ---@param plan { path: string, split: dnn.Split?, siblings: table[]? }[]
 ---@param settings dnn.BoxSetOptions
 ---@param findings dnn.BoxFindings
@@ -224,6 +240,7 @@ function coco.read(plan, settings, findings)
     local part = read_file(file.path, classes, settings, findings)
     for _, sibling in ipairs(file.siblings or {}) do
       local more = read_file(sibling.path, classes, settings, findings)
+      expect_other_images(part, more)
       table.move(more.boxes, 1, #more.images, #part.images + 1, part.boxes)
       table.move(more.images, 1, #more.images, #part.images + 1, part.images)
     end

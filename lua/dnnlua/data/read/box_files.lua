@@ -71,7 +71,7 @@ end
 
 ---@param words string[]
 ---@param classes integer
----@return number[]? box with its class from 1
+---@return table? box with its class from 1
 ---@return string? fault
 local function read_box(words, classes)
   if #words ~= #FIELDS then
@@ -100,8 +100,9 @@ end
 ---Ultralytics' files may give a thing's outline, as its class and three or more points.
 ---@param line string
 ---@return string[]? words of the box around it
+---@return number[]? points
 local function outline_box(line)
-  local words, low, high = {}, { math.huge, math.huge }, { 0, 0 }
+  local words, points, low, high = {}, {}, { math.huge, math.huge }, { 0, 0 }
   for word in line:gmatch "%S+" do
     table.insert(words, word)
   end
@@ -109,6 +110,7 @@ local function outline_box(line)
   for i = 2, #words do
     local axis, place = i % 2 + 1, tonumber(words[i])
     if not place then return nil end
+    points[i - 1] = place
     low[axis], high[axis] = math.min(low[axis], place), math.max(high[axis], place)
   end
   local x, y = (low[1] + high[1]) / 2, (low[2] + high[2]) / 2
@@ -118,7 +120,8 @@ local function outline_box(line)
     tostring(y),
     tostring(high[1] - low[1]),
     tostring(high[2] - low[2]),
-  }
+  },
+    points
 end
 
 ---What was wrong in the files so far, each with its file and line.
@@ -134,8 +137,11 @@ end
 function box_files.read(path, classes, findings, may_have_outlines)
   local boxes = {}
   for number, line in ipairs(text.read_lines(path, text.BYTES)) do
-    local words = may_have_outlines and outline_box(line)
-      or split(line:gsub("#.*", ""):gsub("\xc2?\xa0", " "))
+    local words, points
+    if may_have_outlines then
+      words, points = outline_box(line)
+    end
+    words = words or split(line:gsub("#.*", ""):gsub("\xc2?\xa0", " "))
     if #words > 0 then
       local box, fault = read_box(words, classes)
       if not box then
@@ -143,6 +149,7 @@ function box_files.read(path, classes, findings, may_have_outlines)
       elseif box[4] <= 0 or box[5] <= 0 then
         table.insert(findings.empty, ("%s:%d"):format(path, number))
       else
+        box.outline = points and { shape = { points }, width = 1, height = 1 }
         boxes[#boxes + 1] = box
       end
     end

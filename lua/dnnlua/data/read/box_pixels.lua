@@ -10,6 +10,7 @@ local survey = require "dnnlua.data.source.survey"
 ---@field edges number[] left, top, right and bottom
 ---@field is_ignored boolean it is a crowd, or is marked as difficult
 ---@field place string for messages
+---@field shape? any as a dnn.Outline has it
 
 ---@class dnn.Annotation What a file says of one image.
 ---@field place string for messages
@@ -20,7 +21,7 @@ local survey = require "dnnlua.data.source.survey"
 ---@param box dnn.PixelBox
 ---@param width number
 ---@param height number
----@return number[]? row the part of the box that lies in the image, if there is one
+---@return table? row the part of the box that lies in the image, if there is one
 local function in_shares(box, width, height)
   local function share(i, side) return math.min(math.max(box.edges[i] / side, 0), 1) end
   local left, top, right, bottom =
@@ -48,9 +49,26 @@ local function rows_of(annotation, width, height, findings)
   end
   for _, box in ipairs(annotation.boxes) do
     local row = in_shares(box, width, height)
+    if row and box.shape then
+      row.outline = { shape = box.shape, width = width, height = height }
+    end
     table.insert(row and rows or findings.empty, row or box.place)
   end
   return rows
+end
+
+---Boxes in shares of their images would pass for specks in a corner.
+---@param name string
+---@param annotations table<integer, dnn.Annotation>
+local function refuse_shares(name, annotations)
+  local farthest = 0
+  for _, annotation in pairs(annotations) do
+    for _, box in ipairs(annotation.boxes) do
+      farthest = math.max(farthest, table.unpack(box.edges))
+    end
+  end
+  if farthest == 0 or farthest >= 2 then return end
+  errors.raise("the boxes of %s seem to be in shares of their images, but must be in pixels", name)
 end
 
 ---An image that cannot be read gets no boxes here, and is reported when its set is opened.
@@ -61,6 +79,7 @@ end
 ---@param findings dnn.BoxFindings
 ---@return dnn.BoxPart
 return function(name, images, annotations, settings, findings)
+  refuse_shares(name, annotations)
   local how, kept, boxes = decoding.new({ exif = settings.exif }, 0), {}, {}
   local facts = survey.facts(files.records(images), how, core.permutation(#images), { faults = {} })
   for i, row in ipairs(facts:totable()) do

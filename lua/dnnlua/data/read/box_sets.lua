@@ -34,7 +34,8 @@ local OPTIONS = options.merge(record_sets.OPTIONS, {
 ---@field name string
 ---@field split? dnn.Split
 ---@field images string[]
----@field boxes table<integer, number[][]> rows of dnn.Boxes, for each image that has a file of them
+---@field boxes table<integer, table[]> rows of dnn.Boxes, for each image that has a file of them;
+---  a row may also have its `outline`
 
 ---@class dnn.BoxFormat
 ---@field find fun(path: string, split?: dnn.Split): any what `read` takes, if it is such a set
@@ -154,15 +155,25 @@ end
 ---@param format dnn.BoxFormat
 ---@param plan any
 ---@param settings dnn.BoxSetOptions|dnn.Leniency
----@return dnn.Dataset ...
-local function open(format, plan, settings)
-  local findings, sets = { faults = {}, empty = {} }, {}
+---@return dnn.BoxPart[]
+---@return string[] classes the data's own
+local function read(format, plan, settings)
+  local findings = { faults = {}, empty = {} }
   local parts, own = format.read(plan, settings, findings)
   -- If no label at all is a box, they are in another format, and a job would learn nothing.
   local skips = settings.skip_bad or settings.is_lenient and has_boxes(parts[1])
   if not skips then stop_at(findings.faults) end
   warn(findings.faults, "bad labels are left out (%s); the first: %s")
   warn(findings.empty, "boxes without an area are left out (%s); the first: %s")
+  return parts, own
+end
+
+---@param format dnn.BoxFormat
+---@param plan any
+---@param settings dnn.BoxSetOptions|dnn.Leniency
+---@return dnn.Dataset ...
+local function open(format, plan, settings)
+  local sets, parts, own = {}, read(format, plan, settings)
   local classes = settings.classes or own --[[@as string[] ]]
   if not classes[1] then errors.raise("%s has no boxes", parts[1].name) end
   for i, part in ipairs(parts) do
@@ -177,6 +188,16 @@ end
 ---@param path string
 ---@return boolean
 function box_sets.recognises(path) return find_format(path) ~= nil end
+
+---The boxes of a set that is recognised, for another reader to make targets of.
+---@param path string
+---@param settings dnn.BoxSetOptions
+---@return dnn.BoxPart[]
+---@return string[] classes
+function box_sets.read(path, settings)
+  local format, plan = find_format(path, settings.split)
+  return read(assert(format), plan, settings)
+end
 
 ---@param path string
 ---@param given? dnn.BoxSetOptions

@@ -13,7 +13,7 @@ local voc = {}
 local LAYOUT = {
   words = "annotations annotation annots labels xmls xml",
   is_annotation = function(name) return name:lower():find "%.xml$" ~= nil end,
-  lists = "Main",
+  lists = { "ImageSets/Main", "ImageSets", "splits", "" },
   may_lie_beside = true,
 }
 

@@ -21,12 +21,13 @@ local yolo = {}
 ---@field names_file? string
 
 local MOST_YAML_BYTES, MOST_CLASSES = 1 << 20, 1 << 16
+local PART_KEYS = { train = "train", val = "val", valid = "val", validation = "val", test = "test" }
 
 ---@type dnn.LayoutKind
 local LAYOUT = {
   words = "labels",
   is_annotation = function(name) return name:find "%.txt$" ~= nil end,
-  lists = "Main",
+  lists = { "ImageSets/Main" },
   may_lie_beside = true,
 }
 
@@ -43,7 +44,7 @@ local function is_yaml(path) return path:lower():find "%.ya?ml$" ~= nil end
 ---@return boolean
 local function is_descriptor(path)
   if not (is_yaml(path) or path:lower():find "%.data$") or is_folder(path) then return false end
-  local head = files.head(path, MOST_YAML_BYTES):gsub("\0", "")
+  local head = files.head(path, MOST_YAML_BYTES):gsub("\0", ""):lower()
   return (head:find 'train"?%s*[:=]' and head:find 'names"?%s*[:=]') ~= nil
 end
 
@@ -58,17 +59,29 @@ local function read_yaml(path, content)
   return type(fields) == "table" and fields or {}
 end
 
+---CVAT calls the parts as its user has, such as "Train" and "Validation".
+---@param fields table
+---@return table fields with `train`, `val` and `test` for those that it has
+local function with_usual_keys(fields)
+  local usual = options.merge(fields)
+  for key, value in pairs(fields) do
+    local split = PART_KEYS[tostring(key):lower()]
+    if split and (fields[split] or "") == "" then usual[split] = value end
+  end
+  return usual
+end
+
 ---@param path string
 ---@param encoding? string
 ---@return table fields as a data.yaml has them
 local function read_descriptor(path, encoding)
   files.check_size(path, MOST_YAML_BYTES)
   local content, fields = table.concat(text.read_lines(path, encoding), "\n"), {}
-  if is_yaml(path) then return read_yaml(path, content) end
+  if is_yaml(path) then return with_usual_keys(read_yaml(path, content)) end
   for key, value in ("\n" .. content):gmatch "\n[ \t]*(%a+)[ \t]*=([^\n]*)" do
     fields[key] = delimited.trim(value)
   end
-  return { train = fields.train, val = fields.valid, names = fields.names, nc = fields.classes }
+  return with_usual_keys(options.merge(fields, { nc = fields.classes }))
 end
 
 ---A descriptor often names the place where its set once was. So the path's first folders are
@@ -85,7 +98,7 @@ local function locate(descriptor, base, entry)
   if type(base) == "string" and base ~= "" and not path:find "^/" then
     path = base:gsub("\\", "/") .. "/" .. path
   end
-  if path:find "^/" and files.kind(path) then return path end
+  if path:find "^/+[^/]" and files.kind(path) then return path end
   local rest = path
   while rest do
     local candidate = folder .. "/" .. rest:gsub("^%./", "")
@@ -131,7 +144,7 @@ local function described(path, settings)
   local fields, parts = read_descriptor(path, settings.encoding), {}
   local wanted = fields[settings.split]
   if wanted and wanted ~= "" then
-    fields.train, fields.val, fields.valid, fields.test = wanted, nil, nil, nil
+    fields.train, fields.val, fields.test = wanted, nil, nil
   end
   local function add(entries, split)
     local sources = { split = split }
@@ -141,10 +154,8 @@ local function described(path, settings)
     local is_training = parts[1] and table.concat(parts[1]) == table.concat(sources)
     if sources[1] and not is_training and not parts[2] then table.insert(parts, sources) end
   end
-  for _, key in ipairs { "train", "val", "valid", "test" } do
-    if not parts[2] and fields[key] and fields[key] ~= "" then
-      add(fields[key], (splits.of(key)))
-    end
+  for _, key in ipairs { "train", "val", "test" } do
+    if not parts[2] and fields[key] and fields[key] ~= "" then add(fields[key], key) end
     if not parts[1] then errors.raise('%s does not name the images to "train" on', path) end
   end
   return parts, names_of(path, fields, settings.encoding), is_yaml(path) and not fields.kpt_shape
@@ -222,7 +233,7 @@ function yolo.find(path, split)
   local has_lists = #lists > #found or split and lists[1] and lists[1].split == split
   local chosen = has_lists and lists or found
   for i, part in ipairs(chosen) do
-    parts[i] = has_lists and { part.list } or { part, table.unpack(part.siblings or {}) }
+    parts[i] = { has_lists and part.list or part }
     parts[i].split = part.split
   end
   local annotations = found[1].annotations
@@ -231,13 +242,17 @@ end
 
 ---@param source string|dnn.LayoutPart a folder, a list, or what a layout has found
 ---@param settings dnn.BoxSetOptions|dnn.Leniency
+---@param findings dnn.BoxFindings
 ---@return string[] paths
-local function images_of(source, settings)
+---@return table<integer, string> label_files that a layout has found, by the place of their image
+local function images_of(source, settings, findings)
   if type(source) == "string" then
-    return list_images(source, settings.encoding, settings.is_lenient)
+    return list_images(source, settings.encoding, settings.is_lenient), {}
   end
+  local pairing = layouts.pair(source, LAYOUT)
   layouts.tell_of_leftovers(source, {})
-  return layouts.images(source)
+  table.move(pairing.faults, 1, #pairing.faults, #findings.faults + 1, findings.faults)
+  return pairing.images, pairing.annotations
 end
 
 ---@param plan dnn.YoloPlan
@@ -262,12 +277,14 @@ function yolo.read(plan, settings, findings)
       images = {},
       boxes = {},
     }
+    local paired = {}
     for _, source in ipairs(sources) do
-      local paths = images_of(source, settings)
+      local paths, label_files = images_of(source, settings, findings)
+      table.move(label_files, 1, #paths, #part.images + 1, paired)
       table.move(paths, 1, #paths, #part.images + 1, part.images)
     end
     for place, image in ipairs(part.images) do
-      local path = box_files.find(image)
+      local path = box_files.find(image) or paired[place]
       part.boxes[place] = path
         and box_files.read(path, names and #names or MOST_CLASSES, findings, may_have_outlines)
       for _, box in ipairs(part.boxes[place] or {}) do

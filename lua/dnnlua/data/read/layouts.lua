@@ -5,6 +5,7 @@ local console = require "dnnlua.util.console"
 local delimited = require "dnnlua.util.delimited"
 local files = require "dnnlua.util.files"
 local folders = require "dnnlua.data.read.folders"
+local naming = require "dnnlua.data.read.annotation_names"
 local splits = require "dnnlua.data.read.splits"
 local text = require "dnnlua.util.text"
 
@@ -18,35 +19,21 @@ local layouts = {}
 ---@field is_mixed? boolean its masks are among its images
 ---@field siblings? dnn.LayoutPart[] further folders of the same part
 ---@field passed_over? dnn.LayoutPart images that are in no part
+---@field word? string of the kind's, with which the name of its annotations' folder ends
+---@field rivals? table<string, string> the other folders that could hold those, by their words
 ---@field list? string a file of the stems that belong to it, as in Pascal VOC's ImageSets
 
 ---@class dnn.LayoutKind
 ---@field words string that end the names of its folders of annotations, the likeliest first
 ---@field image_words? string that may end those of its folders of images, beside the usual ones
 ---@field is_annotation fun(name: string): boolean
----@field lists string its folder in ImageSets
+---@field endings? string of the annotations to take if an image has several, the likeliest first
+---@field lists string[] the folders that may list its parts; the first is its own in ImageSets
 ---@field may_lie_beside? boolean annotations may be in the images' own folder
-
-local IMAGE_WORDS = "jpegimages images image imgs imgdir img photos frames"
 
 ---@param path string
 ---@return boolean
 local function is_folder(path) return files.kind(path) == "directory" end
-
----@param name string
----@return string
-local function letters_of(name) return (name:lower():gsub("[%s._-]", "")) end
-
----@param name string
----@param words string
----@return string? rest before the first of the words that ends the name
-local function without_word(name, words)
-  for word in words:gmatch "%S+" do
-    local rest = letters_of(name):match("^(.*)" .. word .. "$")
-    if rest then return rest end
-  end
-  return nil
-end
 
 ---@param folder string
 ---@param is_wanted fun(name: string): any
@@ -74,28 +61,34 @@ end
 
 ---@param folder string
 ---@param kind dnn.LayoutKind
+---@param depth? integer of the subfolders to look into, as in gtFine/train/ulm
 ---@return boolean
-local function holds_annotations(folder, kind)
+local function holds_annotations(folder, kind, depth)
+  depth = depth or 2
   if layouts.entries(folder, kind.is_annotation)[1] then return true end
-  for _, name in ipairs(subfolders(folder)) do
-    if layouts.entries(folder .. "/" .. name, kind.is_annotation)[1] then return true end
+  for _, name in ipairs(depth > 0 and subfolders(folder) or {}) do
+    if holds_annotations(folder .. "/" .. name, kind, depth - 1) then return true end
   end
   return false
 end
 
 ---@param folder string
 ---@param names string[] of its subfolders
----@param prefix string such as "train" of train_masks
+---@param fits fun(name: string, prefix: string): boolean given "train" too, for train_masks
 ---@param kind dnn.LayoutKind
----@return string?
-local function find_annotations(folder, names, prefix, kind)
+---@return table? part with only its `annotations`, `word` and `rivals`
+local function find_annotations(folder, names, fits, kind)
+  local part
   for word in kind.words:gmatch "%S+" do
     for _, name in ipairs(names) do
-      local path = folder .. "/" .. name
-      if letters_of(name) == prefix .. word and holds_annotations(path, kind) then return path end
+      local path, prefix = folder .. "/" .. name, naming.without_word(name, word)
+      if prefix and fits(name, prefix) and holds_annotations(path, kind) then
+        part = part or { annotations = path, word = word, rivals = {} }
+        if path ~= part.annotations then part.rivals[word] = path end
+      end
     end
   end
-  return nil
+  return part
 end
 
 ---@param name string
@@ -141,6 +134,7 @@ local function add_divided(found, whole)
         images = whole.images .. "/" .. name,
         annotations = is_folder(annotations) and annotations or whole.annotations,
         split = split_of(name),
+        rivals = whole.rivals,
       })
     end
   end
@@ -152,25 +146,27 @@ end
 ---@param folder string
 ---@param kind dnn.LayoutKind
 ---@param split? dnn.Split that the folder's own name tells
-local function add_parts(found, folder, kind, split)
+---@param is_loose? boolean two folders need only name the same part, as PNGImages and PedMasks do
+local function add_parts(found, folder, kind, split, is_loose)
   local names, has_own_pair = subfolders(folder), false
-  local image_words = IMAGE_WORDS .. " " .. (kind.image_words or "")
+  local image_words = naming.IMAGE_WORDS .. " " .. (kind.image_words or "")
   for _, name in ipairs(names) do
-    local path, prefix = folder .. "/" .. name, without_word(name, image_words)
+    local path, prefix = folder .. "/" .. name, naming.without_word(name, image_words)
     local is_part = not split and split_of(name)
-    local annotations = (prefix or is_part)
-      and find_annotations(folder, names, prefix or letters_of(name), kind)
-    if not annotations and prefix and kind.may_lie_beside and holds_annotations(path, kind) then
-      annotations = path
+    local function fits(other, other_prefix)
+      if is_loose and prefix then return other ~= name and splits.of(other) == splits.of(name) end
+      return other ~= name and other_prefix == (prefix or naming.letters(name))
     end
-    if annotations then
+    local part = (prefix or is_part) and find_annotations(folder, names, fits, kind)
+    if not part and prefix and kind.may_lie_beside and holds_annotations(path, kind) then
+      part = { annotations = path }
+    end
+    if part then
       has_own_pair = has_own_pair or not is_part
-      add_divided(
-        found,
-        { images = path, annotations = annotations, split = split or split_of(name) }
-      )
+      part.images, part.split = path, split or splits.of(name)
+      add_divided(found, part)
     elseif is_part then
-      add_parts(found, path, kind, split_of(name))
+      add_parts(found, path, kind, split_of(name), is_loose)
     end
   end
   local has_both = kind.may_lie_beside
@@ -222,22 +218,46 @@ function layouts.lists(folder, wanted)
   return repeats_val and { chosen[1] } or chosen
 end
 
+---A folder that one part has passed over must not stand in for another part's missing annotations.
+---DRIVE's `mask`, which is beside `1st_manual`, shows only the field of view.
+---@param root string
+---@param kind dnn.LayoutKind
+---@param is_loose? boolean
+---@return dnn.LayoutPart[]
+local function all_parts(root, kind, is_loose)
+  local found, is_passed_over, kept = {}, {}, {}
+  if is_folder(root) then add_parts(found, root, kind, nil, is_loose) end
+  for _, part in ipairs(found) do
+    for word in pairs(part.rivals or {}) do
+      is_passed_over[word] = is_passed_over[word] or word ~= part.word
+    end
+  end
+  for _, part in ipairs(found) do
+    local is_sure = not is_loose or layouts.have_pairs({ part }, kind)
+    if is_sure and not is_passed_over[part.word] then table.insert(kept, part) end
+  end
+  return kept
+end
+
 ---@param root string a folder, or one of the lists in its ImageSets
 ---@param kind dnn.LayoutKind
 ---@param wanted? dnn.Split
 ---@return dnn.LayoutPart[] parts none, or the one for training and then any held-out one
 function layouts.find(root, kind, wanted)
-  local found, listed, lists = {}, {}, nil
-  local above = root:match("^(.-)/?ImageSets/" .. kind.lists .. "/[^/]+%.txt$")
+  local listed, lists = {}, {}
+  local above = root:match("^(.-)/?" .. kind.lists[1] .. "/[^/]+%.txt$")
   if above then
     root, lists = above == "" and "." or above, { { list = root } }
   end
-  if is_folder(root) then add_parts(found, root, kind) end
-  local parts = layouts.choose(found, wanted)
+  local found = all_parts(root, kind)
+  local parts = layouts.choose(found[1] and found or all_parts(root, kind, true), wanted)
   if #parts ~= 1 or parts[1].split then return parts end
-  for i, entry in ipairs(lists or layouts.lists(root .. "/ImageSets/" .. kind.lists, wanted)) do
+  for _, folder in ipairs(kind.lists) do
+    if not lists[1] then lists = layouts.lists(files.trim(root .. "/" .. folder), wanted) end
+  end
+  for i, entry in ipairs(lists) do
     listed[i] = { images = parts[1].images, annotations = parts[1].annotations }
-    listed[i].list, listed[i].split = entry.list, entry.split
+    listed[i].list, listed[i].split, listed[i].rivals = entry.list, entry.split, parts[1].rivals
   end
   return listed[1] and listed or parts
 end
@@ -255,37 +275,20 @@ function layouts.mixed(root, wanted)
   return layouts.choose(found, wanted)
 end
 
----@param path string
----@param folder string that it is below
----@return string key its path from there, without extension, and in one spelling
-local function key_of(path, folder)
-  return text.folded((path:sub(#folder + 2):gsub("%.[^./]*$", "")))
-end
-
--- What an annotation's name may have after its image's.
-local SUFFIXES = "mask masks seg segmentation gt label labels l p ann annotation"
-
----@param key string
----@return string
-local function without_suffix(key)
-  local stem, last = key:match "^(.+)[._ -](%a+)$"
-  return last and (" " .. SUFFIXES .. " "):find(" " .. last .. " ", 1, true) and stem or key
-end
-
--- These words say only whether a file is an image or an annotation.
-local ROLES = (" %s %s trimaps "):format(IMAGE_WORDS, SUFFIXES)
-
----@param paths string[]
----@param folder string that they are below
----@return table<string, string|false> paths by their names without such words; false for several
-local function by_bare_name(paths, folder)
-  local function bare(word) return ROLES:find(" " .. word .. " ", 1, true) and " " or nil end
-  local found = {}
-  for _, path in ipairs(paths) do
-    local name = delimited.trim((key_of(path, folder):gsub("%a+", bare):gsub("[%s/._-]+", " ")))
-    found[name] = found[name] == nil and path
+---A line is an image's stem, or a path that ends with its name. Other fields may follow.
+---@param line string
+---@param by_key table<string, string>
+---@return string? path
+local function find_listed(line, by_key)
+  for _, field in ipairs { line, line:match "^[^%s,;]+" } do
+    local rest = field:gsub("\\", "/")
+    while rest do
+      local path = by_key[text.folded(rest)] or by_key[naming.key("/" .. rest, "")]
+      if path then return path end
+      rest = rest:match "^[^/]*/(.+)"
+    end
   end
-  return found
+  return nil
 end
 
 ---@param part dnn.LayoutPart
@@ -295,11 +298,11 @@ end
 local function listed_images(part, images)
   local by_key, listed, missing = {}, {}, {}
   for _, path in ipairs(images) do
-    by_key[key_of(path, part.images)] = path
+    by_key[naming.key(path, part.images)] = path
   end
   for number, line in ipairs(text.read_lines(part.list)) do
     local stem = delimited.unquote(line)
-    local path = by_key[text.folded(stem)] or by_key[key_of("/" .. stem, "")]
+    local path = find_listed(stem, by_key)
     if path then
       table.insert(listed, path)
     elseif stem ~= "" then
@@ -317,45 +320,7 @@ end
 ---@field annotations table<integer, string> by the place of their image, where it has one
 ---@field faults string[]
 ---@field strays string[] annotations that belong to no image
-
----@param part dnn.LayoutPart
----@param kind dnn.LayoutKind
----@return table<string, string> annotations by the path of their image
----@return table<string, string> seconds the same for a further file, such as 1_mask_1.png
----@return string[] strays
-local function match_names(part, kind)
-  local paths, by_key, by_stem = files_of(part, part.annotations, kind.is_annotation), {}, {}
-  if part.is_mixed then paths = select(2, beside.separate(paths)) end
-  for _, path in ipairs(paths) do
-    local key = key_of(path, part.annotations)
-    by_key[key], by_stem[without_suffix(key)] = path, path
-  end
-  local annotations, image_of, seconds, strays = {}, {}, {}, {}
-  local images = layouts.images(part)
-  for _, image in ipairs(images) do
-    local key = key_of(image, part.images)
-    local path = by_key[text.folded(image:sub(#part.images + 2))] or by_key[key] or by_stem[key]
-    annotations[image], image_of[path or ""] = path, image
-  end
-  if not next(annotations) then -- The names may differ as img_1.png and mask_1.png do.
-    local named = by_bare_name(paths, part.annotations)
-    for name, image in pairs(by_bare_name(images, part.images)) do
-      if image and named[name] then
-        annotations[image], image_of[named[name]] = named[name], image
-      end
-    end
-  end
-  for _, path in ipairs(paths) do
-    local stem = key_of(path, part.annotations):match "^(.+)[._ -]%d+$"
-    local first_image = stem and without_suffix(stem) ~= stem and image_of[by_key[stem]]
-    if not image_of[path] and first_image then
-      seconds[first_image] = path
-    elseif not image_of[path] then
-      table.insert(strays, path)
-    end
-  end
-  return annotations, seconds, strays
-end
+---@field rival? string a file or folder of annotations that has been passed over for others
 
 ---@param whole dnn.LayoutPart
 ---@param kind dnn.LayoutKind
@@ -363,7 +328,11 @@ end
 function layouts.pair(whole, kind)
   local pairing = { images = {}, annotations = {}, faults = {}, strays = {} }
   for _, part in ipairs { whole, table.unpack(whole.siblings or {}) } do
-    local images, annotations, seconds, strays = layouts.images(part), match_names(part, kind)
+    local images, paths = layouts.images(part), files_of(part, part.annotations, kind.is_annotation)
+    if part.is_mixed then paths = select(2, beside.separate(paths)) end
+    local matches = naming.match(part, images, paths, kind.endings)
+    local annotations, seconds, strays = matches.annotations, matches.seconds, matches.strays
+    pairing.rival = pairing.rival or matches.rival or select(2, next(part.rivals or {}))
     if part.list then
       images, pairing.faults = listed_images(part, images)
     end

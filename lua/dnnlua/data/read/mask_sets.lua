@@ -1,4 +1,4 @@
--- Images whose targets are masks, from a folder of images beside a folder of masks.
+-- Images whose targets are masks, from a folder of masks beside one of images, or from outlines.
 --
 -- Images may be streamed, but all masks are kept, as bytes and at one size. Augmentation finds a
 -- pixel by its shares of the sides, so that size need not be its image's.
@@ -15,7 +15,10 @@ local files = require "dnnlua.util.files"
 local labels = require "dnnlua.data.labels"
 local layouts = require "dnnlua.data.read.layouts"
 local legends = require "dnnlua.data.read.mask_legend"
+local naming = require "dnnlua.data.read.annotation_names"
 local options = require "dnnlua.util.options"
+local outlines = require "dnnlua.data.read.outlines"
+local read_outlines = require "dnnlua.data.read.outline_sets"
 local record_sets = require "dnnlua.data.read.record_sets"
 local survey = require "dnnlua.data.source.survey"
 
@@ -26,6 +29,8 @@ local NAME = "dnn.data.open"
 ---@class dnn.MaskSetOptions: dnn.RecordOptions
 ---@field classes? string[]|integer their names, each perhaps with its value, or their number
 ---@field mask_values? dnn.MaskValue[] the one that each of those has
+---@field masks? string the name of their folder, or how their own names end
+---@field root? string the folder of the images that a COCO file names
 ---@field split? dnn.Split the only part to read, if the set has it
 ---@field void? integer|string|false the value or "#rrggbb" of pixels that do not count
 
@@ -33,6 +38,8 @@ local OPTIONS = options.merge(record_sets.OPTIONS, {
   classes = { "table|count" },
   void = { "whole|string|boolean" },
   mask_values = { "table" },
+  masks = { "string" },
+  root = { "string" },
   resize_mode = { { "squash" } }, -- masks would not follow the others
   split = { { "train", "val", "test" } },
   targets = { { "mask" } },
@@ -40,11 +47,12 @@ local OPTIONS = options.merge(record_sets.OPTIONS, {
 
 ---@type dnn.LayoutKind
 local LAYOUT = {
-  words = "masks mask segmentationclasspng segmentationclass labels label annotations annot anndir "
-    .. "segmentations segmentation groundtruth gt trimaps",
-  image_words = "input data",
+  words = "1stmanual manual1 masks mask segmentationclasspng segmentationclass labels label "
+    .. "annotations annot anndir segmentations segmentation groundtruth gt gtfine trimaps",
+  image_words = "input data original leftimg8bit",
+  endings = "labeltrainids labelids", -- Cityscapes has pictures and instances too.
   is_annotation = files.is_image,
-  lists = "Segmentation",
+  lists = { "ImageSets/Segmentation", "ImageSets", "splits", "annotations", "" },
 }
 
 local HEADER, ENTRY = "=i4i4i4i4", "=i4i4i4"
@@ -85,15 +93,37 @@ end
 ---The examples of one part, and what is wrong with the others.
 ---@class dnn.MaskPart
 ---@field name string
----@field examples { image: string, mask: dnn.MaskFile, labels: string? }[]
+---@field split? dnn.Split
+---@field examples { image: string, mask: table, labels: string?, outlines: dnn.Outline[]? }[]
 ---@field faults string[]
+
+---@param name? string of the masks' folder, or how their names end
+---@return dnn.LayoutKind kind that looks for those first
+local function kind_for(name)
+  local word = naming.letters(name or ""):match "([^/]*)/*$" .. " "
+  return options.merge(LAYOUT, { words = word .. LAYOUT.words, endings = word .. LAYOUT.endings })
+end
+
+---@param path string of a mask that has been taken
+---@param rival? string what has been passed over
+---@param wanted? string
+local function check_choice(path, rival, wanted)
+  local option = errors.option "masks"
+  if wanted and not naming.letters(path):find(naming.letters(wanted), 1, true) then
+    errors.raise('%s is "%s", but the masks that are found are such as %s', option, wanted, path)
+  elseif rival and not wanted then
+    console.tell("took masks such as %s, and passed over %s; %s chooses", path, rival, option)
+  end
+end
 
 ---@param layout dnn.LayoutPart
 ---@param how dnn.Decoding
+---@param settings dnn.MaskSetOptions
 ---@return dnn.MaskPart
-local function read_part(layout, how)
-  local pairing, images, paths = layouts.pair(layout, LAYOUT), {}, {}
+local function read_part(layout, how, settings)
+  local pairing, images, paths = layouts.pair(layout, kind_for(settings.masks)), {}, {}
   local part = { name = layout.list or layout.images, examples = {}, faults = pairing.faults }
+  part.split = layout.split
   layouts.tell_of_leftovers(layout, pairing.strays)
   for i, image in ipairs(pairing.images) do
     if pairing.annotations[i] then
@@ -106,6 +136,7 @@ local function read_part(layout, how)
     end
   end
   if not paths[1] then errors.raise("%s", part.faults[1] or part.name .. " has no images") end
+  check_choice(paths[1], pairing.rival, settings.masks)
   local image_records, mask_records = files.records(images), files.records(paths)
   for piece, before in survey.pieces(core.permutation(#paths)) do
     local image_faults, facts = image_records:survey(how, piece)
@@ -185,28 +216,38 @@ end
 
 ---@param part dnn.MaskPart
 ---@param coding dnn.MaskCoding
----@param settings dnn.MaskSetOptions
----@return dnn.Part
-local function label_part(part, coding, settings)
-  local examples, images = part.examples, {}
+local function label_part(part, coding)
+  local examples = part.examples
   part.examples = {}
   for _, example in ipairs(examples) do
     local fault
     example.labels, fault = codings.labels(coding, example.mask)
     table.insert(fault and part.faults or part.examples, fault or example)
   end
+end
+
+---@param part dnn.MaskPart
+---@param classes string[]
+---@param settings dnn.MaskSetOptions
+---@return dnn.Part
+local function paint_part(part, classes, settings)
   stop_at_faults(part, settings)
-  local size = common_size(part)
+  local size, images = common_size(part), {}
   local painted = core.empty(devices.get "cpu", "u8", { #part.examples, size[1], size[2] })
   for i, example in ipairs(part.examples) do
     images[i] = example.image
-    core.paint_mask(example.mask.runs, example.labels, painted, i)
+    if example.outlines then
+      painted[i]:copy_(outlines.paint(example.outlines, size))
+    else
+      core.paint_mask(example.mask.runs, example.labels, painted, i)
+    end
   end
   return {
     name = part.name,
     records = files.records(images),
     labels = painted,
-    classes = coding.classes,
+    classes = classes,
+    split = part.split,
     targets = "mask",
     skipped = part.faults,
   }
@@ -259,19 +300,14 @@ end
 function mask_sets.values_of(classes) return coding_of[classes] and coding_of[classes].values end
 
 ---@param root string
----@param given? dnn.MaskSetOptions
----@return dnn.Dataset set
----@return dnn.Dataset? held_out
-function mask_sets.open(root, given)
-  local settings = options.read(NAME, given, OPTIONS)
-  local found = layouts.find(root, LAYOUT, settings.split)
-  if not found[1] then found = layouts.mixed(root, settings.split) end
-  if not found[1] then
-    errors.raise("%s has no folder images/ beside a folder masks/, itself or in train/", root)
-  end
+---@param found dnn.LayoutPart[]
+---@param settings dnn.MaskSetOptions
+---@return dnn.MaskPart[]
+---@return string[] classes
+local function read_files(root, found, settings)
   local how, parts, masks = decoding.new({ exif = settings.exif }, 0), {}, {}
   for i, layout in ipairs(found) do
-    parts[i] = read_part(layout, how)
+    parts[i] = read_part(layout, how, settings)
     stop_at_faults(parts[i], settings)
     for _, example in ipairs(parts[i].examples) do
       table.insert(masks, example.mask)
@@ -286,11 +322,36 @@ function mask_sets.open(root, given)
     console.tell("%s", codings.describe(coding))
   end
   coding_of[coding.classes] = coding
-  for i, part in ipairs(parts) do
-    parts[i] = label_part(part, coding, settings)
-    parts[i].split = found[i].split
+  for _, part in ipairs(parts) do
+    label_part(part, coding)
   end
-  return record_sets.open(parts, settings)
+  return parts, coding.classes
+end
+
+---@param root string
+---@param given? dnn.MaskSetOptions
+---@return dnn.Dataset set
+---@return dnn.Dataset? held_out
+function mask_sets.open(root, given)
+  local settings, painted = options.read(NAME, given, OPTIONS), {}
+  local found = layouts.find(root, kind_for(settings.masks), settings.split)
+  if not found[1] then found = layouts.mixed(root, settings.split) end
+  local parts, classes
+  if found[1] then
+    parts, classes = read_files(root, found, settings)
+  elseif box_sets.recognises(root) then
+    parts, classes = read_outlines(root, settings)
+  elseif files.kind(root) ~= "directory" then
+    errors.raise("%s has no masks; name their set's folder, or COCO's JSON or a data.yaml", root)
+  else
+    local message = "%s has no folder images/ beside a folder masks/, itself or in train/; "
+      .. "%s names another folder of masks"
+    errors.raise(message, root, errors.option "masks")
+  end
+  for i, part in ipairs(parts) do
+    painted[i] = paint_part(part, classes, settings)
+  end
+  return record_sets.open(painted, settings)
 end
 
 return mask_sets
