@@ -32,12 +32,13 @@ local READING = {
   { "test", "string", help = "a set that chooses nothing, and is scored at the end" },
   { "label_column", "words|string|count", help = "a CSV's columns of targets, joined by commas" },
   { "group_column", "string|count|boolean", convert = read_column,
-    help = "its column of patients or the like, which no split divides; or none" },
+    help = "its column of patients or the like, which no split divides; or none, or folder" },
   { "path_column", "string|count", convert = read_column, help = "its column of images" },
   { "split_column", "string|count|boolean", convert = read_column,
     help = "its column that says train, val or test; or none" },
   { "root", "string", help = "the folder of a list's images" },
   { "labels", "string", help = "the labels' file, for a file of IDX images" },
+  { "masks", "string", help = "their folder's name, or how their own names end, if there is a choice" },
   { "void", "string|whole|boolean", help = "the value in masks that does not count, or none (default: 255)" },
   { "encoding", "string", help = "of a list or of --classes, unless it is UTF-8" },
   { "skip_bad", "boolean", help = "leave out and count what cannot be read" },
@@ -155,7 +156,7 @@ end
 ---@param settings table
 ---@return dnn.Task
 local function choose_task(settings)
-  if settings.task then return dnn.task.get(settings.task) end
+  if settings.task or settings.masks then return dnn.task.get(settings.task or "segment") end
   return dnn.task.of_data(settings.data, {
     root = settings.root,
     encoding = settings.encoding,

@@ -91,6 +91,9 @@ describe("a test set", function()
       local split = i > 30 and "test" or "train"
       lines[i + 1] = ("parts/%s/%d/%d.png,%d,%s"):format(split, i % 2, i, i % 2, split)
     end
+    dnn.data.create_lmdb(path "parts", path "db")
+    local _, _, stored = fit { data = path "db", epochs = 1 }
+    assert.same({ 10, "test" }, { stored.samples, stored.per_image[1][1]:match "_(%a+)/" })
     for _, given in ipairs {
       { data = path "parts" },
       { data = path "parts", test = path "parts/test" },
@@ -104,6 +107,42 @@ describe("a test set", function()
     assert.same({ 10 }, { score.samples, test })
     local both = { data = path "parts/train", val = path "parts/test", test = path "parts/test/" }
     assert.error_matches(function() fit(both) end, "are the same set")
+    assert.error_matches(function() fit { test = path "list.csv" } end, "has no test part")
+    box:write("copied/1/1.png", box:read "31.png")
+    both.test, both.epochs = path "copied", 1
+    fit(both)
+    io.stderr:seek "set"
+    assert.matches("1 of the 1 held%-out .* that choose the weights", io.stderr:read "a")
+  end)
+end)
+
+describe("a split and the folds", function()
+  -- The images 1 and 2, 3 and 4 and so on belong together.
+  local function expect_pairs(folder, name_of, content_of, settings)
+    for i = 1, 40 do
+      local name = ("%s/%d/%s.png"):format(folder, i > 20 and 1 or 0, name_of(i, (i + 1) // 2))
+      box:write(name, box:read(content_of(i) .. ".png"))
+    end
+    local set = dnn.data.open(path(folder), settings)
+    local folds = dnn.task.folds(set, 3)
+    for _, part in ipairs { folds[1].val, folds[2].val, (set:split { share = 0.5 }) } do
+      local indices = part:indices():totable()
+      for i = 1, #indices, 2 do
+        assert.same({ 1, indices[i] + 1 }, { indices[i] % 2, indices[i + 1] })
+      end
+    end
+  end
+
+  local function itself(i) return i end
+
+  it("keep copies of a file together, and Roboflow's versions of a photo", function()
+    expect_pairs("copies", function(i) return 10 + i end, function(i) return i + i % 2 end)
+    expect_pairs("versions", function(i, pair) return ("%02d.rf.%02x"):format(pair, i) end, itself)
+  end)
+
+  it("keep a folder's images together on request", function()
+    local function name_of(i, pair) return ("%02d/%02d"):format(pair, i) end
+    expect_pairs("cases", name_of, itself, { group_column = "folder" })
   end)
 end)
 

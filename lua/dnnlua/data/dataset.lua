@@ -309,15 +309,15 @@ function Dataset:balance()
   return self
 end
 
----Two sets that share this one's examples, with each class divided alike. A file that it has
+---Two sets that share this one's examples, with each class divided alike. An image that it has
 ---several times goes to one side. They start with its normalisation, and with no augmentation.
 ---@param settings { share: number, seed: integer? } the share that the second gets
 ---@return dnn.Dataset kept
 ---@return dnn.Dataset held_out
 function Dataset:split(settings)
   settings = options.read("split", settings, SPLIT_OPTIONS)
-  local parts =
-    { sampling.split(self:strata(), settings.share, settings.seed, duplicates.companions(self)) }
+  local companions = duplicates.companions(self, true)
+  local parts = { sampling.split(self:strata(), settings.share, settings.seed, companions) }
   if #parts[2] == 0 then
     errors.raise("split: a share of %g of these %d examples holds out none", settings.share, #self)
   end

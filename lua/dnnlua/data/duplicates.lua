@@ -11,6 +11,9 @@ local duplicates = {}
 -- compared, and no more than so many bytes are ever read.
 local MOST_COMPARED, MOST_BYTES = 20000, 256 << 20
 
+-- The copies of one image that are a larger share of a set than this would upset any split.
+local MOST_COPIES = 0.1
+
 ---@type table<dnn.Dataset, dnn.Dataset> the training set that a held-out one has been compared with
 local compared = setmetatable({}, { __mode = "kv" })
 
@@ -100,13 +103,12 @@ local function name_of(examples, place)
   return (examples.records[place]:name(examples.indices[place]))
 end
 
----Says how many held-out images are also trained on. It says so once for two sets.
+---Says how many held-out images another set has too.
 ---@param train dnn.Dataset
 ---@param held_out dnn.Dataset
-function duplicates.tell_of_leaks(train, held_out)
-  local has_records = (train.source or {}).stream and (held_out.source or {}).stream
-  if not has_records or train == held_out or compared[held_out] == train then return end
-  compared[held_out] = train
+---@param role string what the first set's images do, such as "are trained on"
+function duplicates.tell_of_shared(train, held_out, role)
+  if not ((train.source or {}).stream and (held_out.source or {}).stream) then return end
   local examples, trained, count = examples_of(train, held_out), #train, 0
   local groups, qualifier = find_copies(
     examples,
@@ -118,16 +120,26 @@ function duplicates.tell_of_leaks(train, held_out)
     end
   end
   if count == 0 then return end
-  local message = "%s of the %s held-out images are the same as images that are trained on, "
+  local message = "%s of the %s held-out images are the same as images that %s, "
     .. "so the scores will be too high; the first: %s and %s"
   local held, original = name_of(examples, groups[1][#groups[1]]), name_of(examples, groups[1][1])
   console.tell(
     message,
     qualifier .. numbers.commas(count),
     numbers.commas(#held_out),
+    role,
     held,
     original
   )
+end
+
+---Says how many held-out images are also trained on. It says so once for two sets.
+---@param train dnn.Dataset
+---@param held_out dnn.Dataset
+function duplicates.tell_of_leaks(train, held_out)
+  if train == held_out or compared[held_out] == train then return end
+  compared[held_out] = train
+  duplicates.tell_of_shared(train, held_out, "are trained on")
 end
 
 ---Says how many images lie in more than one class folder.
@@ -144,38 +156,66 @@ function duplicates.tell_of_conflicts(set)
   console.tell(message, qualifier .. numbers.commas(#groups), one, other)
 end
 
----For each of a set's examples whose path an earlier one has too, that earlier one.
+---Roboflow exports several changed copies of one photo, as NAME.rf.HASH.jpg.
+---@param path string
+---@return string
+local function original_of(path) return path:match "^(.*)%.rf%.%x+%.%w+$" or path end
+
+---Calls `join` for each example that shows the same image as an earlier one.
 ---@param set dnn.Dataset
----@return table<integer, integer> by their indices in the source
-local function repeated_files(set)
-  local stream, first_of, repeats, count = set.source.stream, {}, {}, 0
-  if not (stream and stream.labels) then return repeats end
-  for _, index in ipairs(host.numbers(set:indices())) do
-    local path = stream.records:name(index)
-    if first_of[path] then
-      repeats[index], count = first_of[path], count + 1
-    else
-      first_of[path] = index
+---@param join fun(a: integer, b: integer) takes their indices in the source
+---@return integer count of those examples
+local function find_repeats(set, join)
+  local examples, first_of, is_repeat, count = examples_of(set), {}, {}, 0
+  local function add(first, place)
+    join(examples.indices[first], examples.indices[place])
+    count, is_repeat[place] = count + (is_repeat[place] and 0 or 1), true
+  end
+  for place = 1, set.source.stream.labels and #set or 0 do
+    local path = original_of(name_of(examples, place))
+    if first_of[path] then add(first_of[path], place) end
+    first_of[path] = first_of[path] or place
+  end
+  local function can_stay_together(group) return #group <= MOST_COPIES * #set end
+  for _, group in ipairs((find_copies(examples, function() return true end))) do
+    for i = 2, can_stay_together(group) and #group or 0 do
+      add(group[1], group[i])
     end
   end
-  if count > 0 then
+  return count
+end
+
+---For each example that must stay on the same side of a split as an earlier one, the first of
+---those. They are of one group, or show the same image.
+---@param set dnn.Dataset
+---@param tells? boolean a notice counts the repeated images
+---@return table<integer, integer> by their indices in the source
+function duplicates.companions(set, tells)
+  local groups, first_of, earlier = set.source.groups, {}, {}
+  local function first(index)
+    while earlier[index] do
+      index = earlier[index]
+    end
+    return index
+  end
+  local function join(a, b)
+    a, b = first(a), first(b)
+    if a ~= b then earlier[math.max(a, b)] = math.min(a, b) end
+  end
+  for _, index in ipairs(groups and host.numbers(set:indices()) or {}) do
+    local group = assert(groups)[index]
+    first_of[group] = first_of[group] or index
+    join(first_of[group], index)
+  end
+  local count = set.source.stream and find_repeats(set, join) or 0
+  if tells and count > 0 then
     local message = "%s of the %s examples repeat a file, and stay on its side of the split"
     console.tell(message, numbers.commas(count), numbers.commas(#set))
   end
-  return repeats
-end
-
----For each example that must stay on the same side of a split as an earlier one, that earlier one.
----@param set dnn.Dataset
----@return table<integer, integer> by their indices in the source
-function duplicates.companions(set)
-  local groups, first_of, companions = set.source.groups, {}, {}
-  if not groups then return repeated_files(set) end
-  for _, index in ipairs(host.numbers(set:indices())) do
-    companions[index] = first_of[groups[index]]
-    first_of[groups[index]] = companions[index] or index
+  for index in pairs(earlier) do
+    earlier[index] = first(index)
   end
-  return companions
+  return earlier
 end
 
 return duplicates

@@ -5,6 +5,7 @@ local console = require "dnnlua.util.console"
 local decoding = require "dnnlua.data.source.decoding"
 local delimited = require "dnnlua.util.delimited"
 local depth = require "dnnlua.data.source.depth"
+local duplicates = require "dnnlua.data.duplicates"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
 local host = require "dnnlua.tensor.host"
@@ -14,6 +15,7 @@ local numbers = require "dnnlua.util.numbers"
 local options = require "dnnlua.util.options"
 local preprocessing = require "dnnlua.data.transform.preprocessing"
 local reader_for = require "dnnlua.data.read"
+local record_sets = require "dnnlua.data.read.record_sets"
 local registry = require "dnnlua.task.registry"
 local scope = require "dnnlua.util.scope"
 local shapes = require "dnnlua.graph.shape"
@@ -41,6 +43,7 @@ local sets = {}
 ---@field raw_order? "rgb"|"bgr"
 ---@field labels? string
 ---@field void? integer|string|false
+---@field masks? string
 ---@field root? string
 ---@field path_column? string|integer
 ---@field split_column? string|integer|false
@@ -60,6 +63,7 @@ local FOR_READERS = {
   raw_order = { { "rgb", "bgr" } },
   labels = { "string" },
   void = { "whole|string|boolean" },
+  masks = { "string" },
 }
 
 local FOR_LISTS = {
@@ -139,7 +143,12 @@ local function open_one(how, path, reading)
     errors.raise("%s is no list; this task needs a CSV file with each image's targets", path)
   end
   if not reader.has_records then reading.encoding = nil end
-  if reader ~= lists and type(reading.group_column) == "boolean" then reading.group_column = nil end
+  if reader ~= lists and type(reading.group_column) == "boolean" then
+    reading.group_column = nil
+  elseif reader ~= lists and reading.group_column and reading.group_column ~= "folder" then
+    local message = '%s is no list, so it has no columns; %s may only be "folder"'
+    errors.raise(message, path, errors.option "group_column")
+  end
   local is_open, set, held_out = errors.try(preprocessing.open, how, path, reading)
   if is_open then return set, held_out end
   local count = errors.without_place(set):match "it has (%d+) channels, but the set has"
@@ -156,7 +165,8 @@ end
 ---@param train dnn.Dataset
 ---@param held_out dnn.Dataset
 ---@param path string of that one
-local function tell_of_shared_groups(train, held_out, path)
+---@param role? string what the first set's images do
+local function tell_of_shared_groups(train, held_out, path, role)
   local trained, held = train.source.groups, held_out.source.groups
   if not (trained and held) then return end
   local is_trained, shared = {}, {}
@@ -167,9 +177,25 @@ local function tell_of_shared_groups(train, held_out, path)
     if is_trained[held[index]] then table.insert(shared, held[index]) end
   end
   if not shared[1] then return end
-  local message = '%s of the images of %s are of groups that are trained on, such as "%s", '
+  local message = '%s of the images of %s are of groups that %s, such as "%s", '
     .. "so the scores will be too high"
-  console.tell(message, numbers.commas(#shared), path, shared[1])
+  console.tell(message, numbers.commas(#shared), path, role or "are trained on", shared[1])
+end
+
+---Nothing else would tell that a random split puts one patient's images on both sides.
+---@param set dnn.Dataset
+---@param path string
+local function suggest_folders(set, path)
+  local stream = set.source.stream
+  if not (stream and stream.labels) or reader_for(path) == lists then return end
+  local is_seen, count = {}, 0
+  for _, name in ipairs(record_sets.folder_names(stream.records)) do
+    count, is_seen[name] = count + (is_seen[name] and 0 or 1), true
+  end
+  if count <= (set.targets == "label" and #set.classes or 1) or count == #set then return end
+  local message = "the images of %s lie in %s folders; if each is a patient, a video or the like, "
+    .. "set %s to folder, or the scores will be too high"
+  console.tell(message, path, numbers.commas(count), errors.option "group_column")
 end
 
 ---Opens a set that is only scored, with the training set's classes and levels. It may be of another
@@ -192,9 +218,11 @@ local function open_held_out(how, path, reading, train, split)
   elseif reader.targets then
     reading.split = split
   else
+    local groups = reader.has_records and reading.group_column == "folder" and "folder" or nil
     for name in pairs(FOR_LISTS) do
       reading[name] = nil
     end
+    reading.group_column = groups
   end
   how = options.merge(how, { range = depth.range_of(train.source) })
   local set, second = open_one(how, path, reading)
@@ -257,18 +285,27 @@ function sets.open(net, path, given)
   local _ <close> = scope.set(splits, "scored_apart", settings.test)
   local train, own = open_one(how, path, reading)
   local named = settings.test and open_held_out(how, settings.test, reading, train, "test") or nil
+  if named and are_same(named, train) then
+    errors.raise("%s has no test part, and its images are those that are trained on", settings.test)
+  end
   local val, test = assign_own_part(path, own, named, settings.spare_test)
-  if not settings.val then return train, val, test end
-  if val then
+  if own and reader_for(path) ~= lists then tell_of_shared_groups(train, own, path) end
+  if settings.group_column == true and not (val or settings.val) then
+    suggest_folders(train, path)
+  end
+  if settings.val and val then
     local message = "%s has a val set of its own; leave out %s, or name its training set"
     errors.raise(message, path, errors.option "val")
   end
-  val = open_held_out(how, settings.val, reading, train, "val")
-  if test and are_same(test, val) then
+  val = val or settings.val and open_held_out(how, settings.val, reading, train, "val") or nil
+  if not (val and test) then return train, val, test end
+  if are_same(test, val) then
     if not named then return train, val end
     local message = "%s and %s are the same set, but a test set must choose nothing"
     errors.raise(message, errors.option "val", errors.option "test")
   end
+  duplicates.tell_of_shared(val, test, "choose the weights")
+  tell_of_shared_groups(val, test, settings.test or path, "choose the weights")
   return train, val, test
 end
 

@@ -25,6 +25,7 @@ local record_sets = {}
 ---@field raw_labels? boolean give labels as the file has them, in f32
 ---@field ignore? integer a raw label that need not be a class
 ---@field raw_order? "rgb"|"bgr"
+---@field group_column? any "folder" makes a group of the images whose folders have one name
 
 ---Darknet's jobs are lenient. That is like `skip_bad`, but only the images' headers are read.
 ---@alias dnn.Leniency { is_lenient: boolean? }
@@ -33,6 +34,7 @@ record_sets.OPTIONS = options.merge(decoding.OPTIONS, {
   resident = { "boolean" },
   skip_bad = { "boolean", false },
   encoding = { "string" },
+  group_column = { { "folder" } },
 })
 
 -- For files whose labels are numbers.
@@ -58,6 +60,18 @@ local RESIDENT_BYTES = 2 << 30
 ---@field groups? string[] each record's
 ---@field empty_class? string as a source has it
 ---@field split? dnn.Split likewise
+
+---The name of the folder that each image is in, or of the one above if that is just "images".
+---@param records dnn.core.Records
+---@return string[]
+function record_sets.folder_names(records)
+  local names = {}
+  for index = 1, #records do
+    local folder = select(2, records:name(index)):match "^(.*)/" or ""
+    names[index] = folder:gsub("/[Ii]mages?$", ""):match "[^/]*$"
+  end
+  return names
+end
 
 ---Grey if every image is. A raw Datum settles the matter for those after it.
 ---@param parts dnn.Part[]
@@ -236,6 +250,9 @@ function record_sets.open(parts, settings)
   if settings.resident ~= nil then room = settings.resident and math.huge or 0 end
   for i, part in ipairs(parts) do
     part.skipped, part.classes = part.skipped or {}, part.classes or parts[1].classes
+    if settings.group_column == "folder" and not part.groups then
+      part.groups = record_sets.folder_names(part.records)
+    end
     local set, bytes = open_part(part, how, settings, room)
     sets[i], set.skipped, room = set, part.skipped, room - bytes
     if i == 1 then refuse_empty_classes(part, set) end
