@@ -7,7 +7,7 @@ local preprocessing = require "dnnlua.data.transform.preprocessing"
 ---@param path string
 ---@return dnn.Tensor pixels u8 [1 or 3, H, W]
 return function(net, path)
-  local reading = preprocessing.reading(preprocessing.for_model(net, {}))
+  local reading = preprocessing.reading(net.preprocessing or preprocessing.for_model(net, {}))
   local pixels = image.load(path, {
     channels = reading.channels == 1 and 3 or reading.channels,
     exif = reading.exif,
