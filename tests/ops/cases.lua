@@ -12,6 +12,7 @@ for _, group in ipairs {
   "norms",
   "losses",
   "blocks",
+  "tiles",
 } do
   local members = require("tests.ops.cases." .. group)
   table.move(members, 1, #members, #cases + 1, cases)

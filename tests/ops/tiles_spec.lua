@@ -1,6 +1,5 @@
 -- Products and dense convolutions have kernels of our own, which absorb the sweeps around them: one
--- for Hopper, and a plainer one for the other cards from Ampere on.
-local case = require "tests.ops.case"
+-- for Hopper, and a plainer one for the other cards from Ampere on. gpu_spec runs their cases.
 local core = require "dnnlua.core"
 local dnn = require "dnnlua"
 local driver = require "tests.ops.driver"
@@ -8,102 +7,17 @@ local gpu = require "tests.support.gpu"
 local scope = require "dnnlua.util.scope"
 local switches = require "dnnlua.compile.switches"
 
-local ops, weight, spell = dnn.ops, case.weight, case.spell
-local MODES = driver.MODES
-local cases, add = case.list { product = true, depth = 6 }
+local ops, MODES = dnn.ops, driver.MODES
 
-local function per_channel(channels) return { channels, is_weight = true, low = -0.5, high = 0.5 } end
-
--- The prologue has no kink, so that a wrong row cannot hide among ReLU's rerouted gradients.
-local function add_layer(tiling, image, filters, settings)
-  add(
-    ("%s, %s by %s"):format(tiling, spell(image), spell(filters)),
-    { image, weight(filters), case.positive(per_channel(image[2])), per_channel(image[2]) },
-    function(x, w, gamma, beta)
-      local y = ops.conv2d(ops.batch_norm(x, gamma, beta), w, nil, settings)
-      return ops.batch_norm(y):tanh() + y
-    end,
-    { needs_wgmma = tiling ~= "Rows" }
-  )
+local function named(words)
+  for _, case in ipairs(require "tests.ops.cases.tiles") do
+    if case.name:find(words, 1, true) then return case end
+  end
+  error("no case is named " .. words)
 end
 
-add_layer("Rows", { 3, 72, 7, 5 }, { 136, 72, 1, 1 })
-add_layer("Rows", { 2, 200, 9, 9 }, { 24, 200, 1, 1 })
-add_layer("Rows", { 2, 40, 9, 9 }, { 24, 40, 1, 1 })
-add_layer("Rows", { 5, 8, 90, 91 }, { 8, 8, 1, 1 })
-add_layer("Line", { 3, 72, 13, 14 }, { 136, 72, 3, 3 }, { pad = 1 })
-add_layer("Line", { 2, 16, 11, 43 }, { 40, 16, 3, 3 }, { pad = 1 })
-add_layer("Patches", { 3, 136, 8, 23 }, { 32, 136, 3, 3 }, { pad = 1 })
-add_layer("Patches", { 7, 8, 71, 70 }, { 8, 8, 3, 3 }, { pad = 1 })
-add_layer("Windows", { 5, 24, 7, 7 }, { 72, 24, 3, 3 }, { pad = 1 })
-add_layer("Windows", { 3, 72, 15, 18 }, { 16, 72, 3, 3 }, { pad = 1, stride = 2 })
-add_layer("Windows", { 3, 16, 14, 13 }, { 24, 16, 1, 1 }, { stride = { 2, 3 } })
-add_layer("Windows", { 2, 16, 12, 17 }, { 24, 16, 2, 5 }, { pad = { 0, 3 }, dilation = { 3, 2 } })
-
-add(
-  "a first layer, whose rows hold several pixels",
-  { { 3, 3, 30, 32 }, weight { 32, 3, 7, 7 } },
-  function(x, w) return ops.batch_norm(ops.conv2d(x, w, nil, { pad = 3, stride = 2 })):tanh() end,
-  { needs_wgmma = true }
-)
-
-add(
-  "residual blocks, which write and read masks",
-  { { 3, 40, 9, 10 }, weight { 40, 40, 1, 1 }, weight { 40, 40, 1, 1 }, weight { 40 } },
-  function(x, first, second, bias)
-    for _, w in ipairs { first, second, first } do
-      x = (ops.conv2d(x, w, bias) + x):relu()
-    end
-    return x
-  end,
-  { kinks = 3 }
-)
-
-for _, image in ipairs { { 7, 16, 7, 7 }, { 30, 8, 3, 3 }, { 3, 8, 101, 99 } } do
-  add("sums by image of " .. spell(image), { image, weight { 16, image[2], 1, 1 } }, function(x, w)
-    local y = ops.conv2d(x, w)
-    return (y * y):mean { 3, 4 }, y:tanh()
-  end)
-end
-
-add(
-  "linear layers with GELU between them",
-  { { 3, 50, 72 }, weight { 264, 72 }, weight { 264 }, weight { 72, 264 }, weight { 72 } },
-  function(x, w1, b1, w2, b2) return ops.linear(ops.linear(x, w1, b1):gelu(), w2, b2) + x end
-)
-
-add(
-  "a dense block, whose layers read the first channels of its result",
-  { { 3, 16, 13, 14 }, weight { 8, 16, 1, 1 }, weight { 72, 24, 1, 1 }, weight { 16, 96, 3, 3 } },
-  function(x, ...)
-    for _, w in ipairs { ... } do
-      x = dnn.cat({ x, ops.conv2d(ops.batch_norm(x), w, nil, { pad = w.shape[3] // 2 }) }, 2)
-    end
-    return x
-  end
-)
-
-add(
-  "two widening layers and their batch norms, which are a sum of two products",
-  { { 3, 8, 21, 22 }, weight { 16, 8, 1, 1 }, weight { 72, 16, 1, 1 }, weight { 72, 8, 1, 1 } },
-  function(x, ...)
-    local w = { ... }
-    local y = ops.conv2d(x, w[1]):tanh()
-    return (ops.batch_norm(ops.conv2d(y, w[2])) + ops.batch_norm(ops.conv2d(x, w[3]))):relu()
-  end,
-  { kinks = 1 }
-)
-
-add(
-  "a widening layer and batch norm, whose gradient is a sum of two products",
-  { { 3, 8, 15, 14 }, weight { 72, 8, 1, 1 }, weight { 16, 72, 1, 1 }, weight { 16, 16, 1, 1 } },
-  function(x, ...)
-    for _, w in ipairs { ... } do
-      x = ops.conv2d(ops.batch_norm(x), w)
-    end
-    return ops.batch_norm(x):tanh()
-  end
-)
+local ROWS, LINE, RESIDUAL = named "Rows", named "Line", named "residual blocks"
+local TWO_WIDENINGS, WIDENING = named "two widening layers", named "a widening layer and"
 
 local function takes_hopper(test)
   return function(...)
@@ -129,39 +43,18 @@ local function on_dry_hopper(test)
 end
 
 describe("Ampere's kernel", function()
-  for _, each in ipairs(cases) do
-    if not each.needs_wgmma then
-      it(
-        ("is right for %s #gpu"):format(each.name),
-        gpu.test(function(device)
-          if device:capability() < 80 then return pending "no GPU from Ampere on" end
-          local _ <close> = scope.set(switches, "large", 1)
-          local _ <close> = scope.set(switches, "kernel", "ampere")
-          driver.check(each, { MODES.bf16, MODES.fp16 }, device)
-        end)
-      )
-    end
-  end
-
   it("absorbs an epilogue each way, and compiles", function()
     local device = core.open_device "dry:86"
     if not device then return pending "no CUDA Toolkit" end
     local _ <close> = scope.set(switches, "large", 1)
     local _ <close> = scope.set(switches, "kernel", "ampere")
-    local titles = driver.titles(driver.plan(cases[1], MODES.bf16, device))
+    local titles = driver.titles(driver.plan(ROWS, MODES.bf16, device))
     assert.same({ "conv epilogue", "conv_filter", "conv_data epilogue" }, titles)
-    assert.has_no_error(function() driver.run(cases[1], MODES.bf16, device, { rounds = 1 }) end)
+    assert.has_no_error(function() driver.run(ROWS, MODES.bf16, device, { rounds = 1 }) end)
   end)
 end)
 
 describe("Hopper's kernel", function()
-  for _, each in ipairs(cases) do
-    it(
-      ("is right for %s #gpu"):format(each.name),
-      on_hopper(function(device) driver.check(each, { MODES.bf16, MODES.fp16 }, device) end)
-    )
-  end
-
   for _, precision in ipairs { "bf16", "fp16" } do
     local dtype = MODES[precision].dtype
 
@@ -227,14 +120,14 @@ describe("Hopper's kernel", function()
   it(
     "compiles, with a prologue and both epilogues",
     on_dry_hopper(function(device)
-      assert.has_no_error(function() driver.run(cases[5], MODES.fp16, device, { rounds = 1 }) end)
+      assert.has_no_error(function() driver.run(LINE, MODES.fp16, device, { rounds = 1 }) end)
     end)
   )
 
   it(
     "absorbs the batch norms around a convolution, each way",
     on_dry_hopper(function(device)
-      local titles = driver.titles(driver.plan(cases[5], MODES.bf16, device))
+      local titles = driver.titles(driver.plan(LINE, MODES.bf16, device))
       assert.same(
         { "prologue conv epilogue", "prologue conv_filter", "conv_data epilogue" },
         titles
@@ -245,7 +138,7 @@ describe("Hopper's kernel", function()
   it(
     "makes one product of the gradient through a widening layer and its batch norm",
     on_dry_hopper(function(device)
-      local titles = driver.titles(driver.plan(cases[#cases], MODES.bf16, device))
+      local titles = driver.titles(driver.plan(WIDENING, MODES.bf16, device))
       assert.equal("prologue matmul", titles[#titles - 2])
       assert.equal("prologue matmul_sum epilogue", titles[#titles])
     end)
@@ -254,7 +147,7 @@ describe("Hopper's kernel", function()
   it(
     "makes one product of a block's last layer and its shortcut",
     on_dry_hopper(function(device)
-      local titles = driver.titles(driver.plan(cases[#cases - 1], MODES.bf16, device))
+      local titles = driver.titles(driver.plan(TWO_WIDENINGS, MODES.bf16, device))
       assert.equal("matmul_sum epilogue", titles[6])
     end)
   )
@@ -272,14 +165,11 @@ describe("Hopper's kernel", function()
     end)
   )
 
-  for _, index in ipairs { 1, 14, #cases } do
-    it(
-      "leaves the numbers as they are where its sweeps run apart: " .. cases[index].name,
-      function()
-        local _ <close> = scope.set(switches, "large", 1)
-        local _ <close> = scope.set(switches, "attaches_all", true)
-        driver.check(cases[index], { MODES.f64 }, core.open_device "cpu")
-      end
-    )
+  for _, case in ipairs { ROWS, RESIDUAL, WIDENING } do
+    it("leaves the numbers as they are where its sweeps run apart: " .. case.name, function()
+      local _ <close> = scope.set(switches, "large", 1)
+      local _ <close> = scope.set(switches, "attaches_all", true)
+      driver.check(case, { MODES.f64 }, core.open_device "cpu")
+    end)
   end
 end)
