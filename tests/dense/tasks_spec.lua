@@ -1,6 +1,7 @@
 -- The tasks "segment" and "detect": their backbones and scores, and a run from data to prediction.
 local Sandbox = require "tests.runner.sandbox"
 local UNet = require "dnnlua.task.segment.unet"
+local anchor_free = require "dnnlua.task.detect.anchor_free"
 local backbone_of = require "dnnlua.task.dense.backbone"
 local coco = require "dnnlua.task.detect.coco_score"
 local dnn = require "dnnlua"
@@ -26,6 +27,45 @@ describe("a backbone", function()
       assert.same({}, net:parameters(zoo.head(case[1])))
     end)
   end
+end)
+
+describe("the anchor-free head", function()
+  for _, case in ipairs {
+    { "mobilenetv3_small_050" },
+    { "vit_tiny_patch16_224", { depth = 1, embed_dim = 8, num_heads = 2 } },
+  } do
+    it("has grids up to cells of 32 pixels on " .. case[1], function()
+      dnn.use "cpu"
+      local net, shapes = anchor_free.Detector(zoo.build(case[1], case[2]), { 3, 64, 96 }, 3), {}
+      for i, grid in ipairs { net:eval()(dnn.zeros(1, 3, 64, 96)) } do
+        shapes[i] = table.concat(grid.shape, "x", 2)
+      end
+      assert.same({ "7x16x24", "7x8x12", "7x4x6", "7x2x3" }, shapes)
+    end)
+  end
+
+  it("teaches a large box to the coarse grid that fits it, and a small one to the fine", function()
+    dnn.use "cpu"
+    local function grid(cells, size)
+      local places = (dnn.range(1, cells) - 0.5) / cells
+      local planes = dnn.full({ 1, 5, cells, cells }, size)
+      planes[1][1]:copy_(places:reshape(1, -1):expand(cells, cells))
+      planes[1][2]:copy_(places:reshape(-1, 1):expand(cells, cells))
+      planes[1][5]:fill_(-20)
+      return dnn.parameter(planes)
+    end
+    local function learners(size)
+      local grids, truths =
+        { grid(32, 0.125), grid(8, 0.5) }, dnn.tensor { { { 1, 0.5, 0.5, size, size } } }
+      anchor_free.loss(grids, truths, { net = {} }):backward()
+      local function count(i) return grids[i].grad[1][5]:lt(-0.01):sum():item() end
+      return count(1), count(2)
+    end
+    local fine, coarse = learners(0.125)
+    assert.is_true(fine >= 10 and coarse == 0)
+    fine, coarse = learners(0.5)
+    assert.is_true(fine == 0 and coarse >= 10)
+  end)
 end)
 
 describe("a backbone's low-rank adapters", function()

@@ -61,12 +61,15 @@ function Decoder:init(taps, inputs, finest, widths)
   for i = 1, #maps - 1 do
     self.stages[i] = Stage(width_of(maps[i + 1]), maps[i].channels, width_of(maps[i]))
   end
-  self.width = width_of(maps[1])
+  self.widths = {}
+  for i, map in ipairs(maps) do
+    self.widths[i] = width_of(map)
+  end
 end
 
 ---@param images dnn.Tensor
 ---@param ... dnn.Tensor the backbone's features
----@return dnn.Tensor
+---@return dnn.Tensor ... a map for each of its levels, the finest first
 function Decoder:forward(images, ...)
   local maps, x = {}, images
   for level, layer in ipairs(self.stem) do
@@ -74,11 +77,11 @@ function Decoder:forward(images, ...)
     if level >= self.first_stem then table.insert(maps, x) end
   end
   table.move({ ... }, 1, select("#", ...), #maps + 1, maps)
-  x = self.top(maps[#maps])
+  maps[#maps] = self.top(maps[#maps])
   for i = #self.stages, 1, -1 do
-    x = self.stages[i](x, maps[i])
+    maps[i] = self.stages[i](maps[i + 1], maps[i])
   end
-  return x
+  return table.unpack(maps)
 end
 
 ---@type fun(taps: dnn.Tap[], inputs: integer, finest: integer, widths: integer[]): dnn.Module

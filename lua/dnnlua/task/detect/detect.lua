@@ -73,7 +73,7 @@ function detect.nms(boxes, scores, settings)
   )
 end
 
----A net whose task is "detect" needs no Yolo layers. It then gives an anchor-free head's grid,
+---A net whose task is "detect" needs no Yolo layers. It then gives an anchor-free head's grids,
 ---SSD's list of boxes, or the scored boxes themselves.
 ---@param net dnn.Module
 ---@return boolean
@@ -85,7 +85,7 @@ function detect.is_anchor_free(net) return not yolo.has_heads(net) and net.task 
 function detect.score_boxes(net, outputs)
   if detect.is_anchor_free(net) then
     if listed.recognises(outputs[1]) then return listed.score_boxes(outputs[1], net.class_count) end
-    return outputs[1]:dim() == 3 and outputs[1] or anchor_free.score_boxes(outputs[1])
+    return outputs[1]:dim() == 3 and outputs[1] or anchor_free.score_boxes(outputs)
   end
   local parts = {}
   for i, head in ipairs(yolo.heads(net)) do

@@ -23,11 +23,13 @@ local SUPPRESSION =
 local MOST_DETECTIONS = 500
 
 ---@param output any
+---@return dnn.Tensor[]
+local function as_list(output) return state.is_tensor(output) and { output } or output end
+
+---@param output any
 ---@param context dnn.TaskContext
 ---@return dnn.Tensor scored [N, boxes, 4 + classes]
-local function predict(output, context)
-  return detect.score_boxes(context.net, state.is_tensor(output) and { output } or output)
-end
+local function predict(output, context) return detect.score_boxes(context.net, as_list(output)) end
 
 ---An image's row holds a header, its true boxes, and its scored ones. The header has the number of
 ---places for true boxes, and the beta of suppression.
@@ -105,7 +107,9 @@ end
 return registry.build_in("detect", {
   targets = "boxes",
   loss = function(output, truths, context)
-    if detect.is_anchor_free(context.net) then return anchor_free.loss(output, truths, context) end
+    if detect.is_anchor_free(context.net) then
+      return anchor_free.loss(as_list(output), truths, context)
+    end
     return loss.of(context.net, context.classes)(output, truths)
   end,
   measure = measure,

@@ -14,10 +14,11 @@ return nn.define("UNet", {
     local backbone, taps = backbone_of(net, shape, FINEST)
     self.backbone = backbone
     self.decoder = decoder.new(taps, shape[1], FINEST, WIDTHS)
-    self.head = nn.Conv2d(self.decoder.width, classes, 1)
+    self.head = nn.Conv2d(self.decoder.widths[1], classes, 1)
     self.input_shape, self.class_count, self.task = shape, classes, "segment"
   end,
   forward = function(self, x)
-    return decoder.resized(self.head(self.decoder(x, self.backbone(x))), x)
+    local finest = self.decoder(x, self.backbone(x))
+    return decoder.resized(self.head(finest), x)
   end,
 })
