@@ -11,7 +11,7 @@ static bool is_narrow(const gpu_device *gpu, const dnn_op *op) {
     dnn_conv_roles t = dnn_conv_operands(op);
     int64_t channels = t.x->shape[1];
     bool fits = gpu->base.capability >= 80 && t.x->dtype != DNN_F32 && window->groups > 1 &&
-                t.y->shape[1] == channels && channels % 16 == 0 && 16 % t.w->shape[1] == 0 &&
+                t.y->shape[1] == channels && channels % 8 == 0 && 16 % t.w->shape[1] == 0 &&
                 dnn_tensor_count(t.x) / t.x->shape[0] <= LARGEST_IMAGE;
     for (int i = 0; i < 2; i++)
         fits &= window->size[i] == 3 && window->dilation[i] == 1 && window->pad_before[i] == 1 &&

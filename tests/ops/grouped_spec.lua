@@ -52,6 +52,8 @@ add_block({ 2, 4, 9, 9 }, 1, 6, { pad = 5 }, "silu")
 add_block({ 420, 16, 6, 5 }, 8, 3, { pad = 1 }, "silu") -- Some blocks take a second tile.
 add_block({ 3, 80, 12, 11 }, 4, 3, { pad = 1 }, "silu")
 add_block({ 2, 32, 21, 22 }, 16, 3, { pad = 1, stride = 2 }, "relu6")
+add_block({ 2, 24, 13, 14 }, 8, 3, { pad = 1, stride = 2 }, "silu") -- A warp is half empty.
+add_block({ 3, 72, 9, 10 }, 4, 3, { pad = 1 }, "silu")
 
 local others, add_other = case.list { product = true, depth = 2 }
 for _, layer in ipairs {

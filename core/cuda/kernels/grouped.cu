@@ -189,7 +189,7 @@ template <class Stage, int H, int W, int GAP> struct Epilogue {
 
 // Where a weight lies, by the warp's output and input channel; or -1 between groups.
 inline int weight_offset(int output, int input, int tap) {
-    const bool exists = output / WIDTH == input / WIDTH && warp_start() < C;
+    const bool exists = output / WIDTH == input / WIDTH && warp_start() + output < C;
     return exists ? ((warp_start() + output) * TAPS + tap) * WIDTH + input % WIDTH : -1;
 }
 
