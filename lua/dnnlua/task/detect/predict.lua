@@ -14,7 +14,8 @@ local function as_text(prediction)
   local lines = { ("%d box%s"):format(count, count == 1 and "" or "es") }
   for i, box in ipairs(prediction.boxes) do
     local line = "  %s %.3f: %.0fx%.0f at %.0f,%.0f"
-    lines[i + 1] = line:format(box.class, box.probability, box.width, box.height, box.left, box.top)
+    local left, top = (box.left + 0.5) // 1, (box.top + 0.5) // 1 -- so that none prints as -0
+    lines[i + 1] = line:format(box.class, box.probability, box.width, box.height, left, top)
   end
   return table.concat(lines, "\n")
 end
