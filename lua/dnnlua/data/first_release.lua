@@ -1,6 +1,6 @@
 -- A run goes on with the data that it began with, and release 0.1.0 read data by other rules. It
 -- dropped alpha, kept the high byte of 16 bits, turned only JPEGs upright, had no bicubic filter,
--- rounded crops down, split the lines of one file, and counted every list's numbers from 0.
+-- rounded crops down, split an image's lines and copies, and counted every list's numbers from 0.
 local Pipeline = require "dnnlua.data.transform.pipeline"
 local classes = require "dnnlua.data.classes"
 local errors = require "dnnlua.util.errors"
@@ -82,7 +82,7 @@ end
 
 ---Gives sets the pixels, the split and the numbered classes that the run in a folder began with, if
 ---an earlier release had other rules for those. A Solver does this for its own sets, so call it
----only if your script needs their lengths or classes beforehand.
+---only if your script needs their lengths, classes or statistics beforehand.
 ---@param out string the run's folder, which need not exist
 ---@param ... dnn.Dataset? with their augmentation
 ---@return boolean is_older whether an earlier release began that run
