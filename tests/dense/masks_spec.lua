@@ -215,12 +215,28 @@ describe("a set with masks", function()
       ["test/mask/01_test_mask.png"] = OTHER,
     }
     for root, other in pairs { [city] = "instanceIds", [drive] = "mask" } do
-      local train, held_out = dnn.data.open(root)
+      local train, held_out = dnn.data.open(root .. "/.")
       check(train, BINARY, { { 1, 2, 1, 1 } })
       assert.is_nil(held_out)
       check(dnn.data.open(root, { masks = other }), BINARY, { { 2, 2, 2, 1 } })
       expect.fails('is "typo", but the masks', dnn.data.open, root, { masks = "typo" })
     end
+  end)
+
+  it("pairs folders with unlike names only where that leaves no doubt", function()
+    local MASK = row "\0\1\0\0"
+    local plants =
+      write { ["Acer/1.png"] = IMAGE, ["cordata/1.png"] = IMAGE, ["damask/1.png"] = MASK }
+    assert.equal("classify", dnn.task.of_data(plants).name)
+    assert.same({ "Acer", "cordata", "damask" }, dnn.data.open(plants).classes)
+    check(dnn.data.open(plants, { targets = "mask" }), BINARY, { { 1, 2, 1, 1 } })
+    local two = write {
+      ["day_images/1.png"] = IMAGE,
+      ["day_road_masks/1.png"] = MASK,
+      ["night_images/1.png"] = IMAGE,
+      ["night_road_masks/1.png"] = MASK,
+    }
+    expect.fails("has no folder images/ beside", dnn.data.open, two, { targets = "mask" })
   end)
 
   it("follows lists of its parts that lie beside the folders", function()
@@ -255,6 +271,8 @@ describe("a set with masks", function()
       assert.same({ "background", "red", "green" }, set.classes)
       return set:labels():totable()
     end
+    expect.fails("1.png: a thing has a box, but no outline", painted, "/set.json")
+    content.annotations[1].segmentation, content.annotations[2].segmentation = { {} }, { {} }
     expect.fails("1.png: a thing has a box, but no outline", painted, "/set.json")
     local wanted = (select(2, scenes.draw(1)) + 1):totable()
     content.annotations[1].segmentation = { { 1, 3, 10, 3, 10, 15, 1, 15 } }

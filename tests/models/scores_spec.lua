@@ -143,6 +143,10 @@ describe("a split and the folds", function()
   it("keep a folder's images together on request", function()
     local function name_of(i, pair) return ("%02d/%02d"):format(pair, i) end
     expect_pairs("cases", name_of, itself, { group_column = "folder" })
+    dnn.data.create_lmdb(path "cases/0", path "cases_db")
+    local groups = dnn.data.open(path "cases_db", { group_column = "folder" }).source.groups
+    table.sort(groups)
+    assert.same({ "01", "01", "02" }, { table.unpack(groups, 1, 3) })
   end)
 end)
 

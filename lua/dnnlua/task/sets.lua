@@ -187,7 +187,7 @@ end
 ---@param path string
 local function suggest_folders(set, path)
   local stream = set.source.stream
-  if not (stream and stream.labels) or reader_for(path) == lists then return end
+  if not (stream and stream.labels) then return end
   local is_seen, count = {}, 0
   for _, name in ipairs(record_sets.folder_names(stream.records)) do
     count, is_seen[name] = count + (is_seen[name] and 0 or 1), true
@@ -289,8 +289,9 @@ function sets.open(net, path, given)
     errors.raise("%s has no test part, and its images are those that are trained on", settings.test)
   end
   local val, test = assign_own_part(path, own, named, settings.spare_test)
-  if own and reader_for(path) ~= lists then tell_of_shared_groups(train, own, path) end
-  if settings.group_column == true and not (val or settings.val) then
+  local is_list = reader_for(path, reading.targets) == lists -- which tells of its own groups
+  if own and not is_list then tell_of_shared_groups(train, own, path) end
+  if settings.group_column == true and not (is_list or val or settings.val) then
     suggest_folders(train, path)
   end
   if settings.val and val then

@@ -11,7 +11,7 @@ naming.IMAGE_WORDS = "jpegimages images image imgs imgdir img photos frames"
 local SUFFIXES = "mask masks seg segmentation gt label labels l p ann annotation"
 
 -- These words say only whether a file is an image or an annotation.
-local ROLES = (" %s %s trimaps "):format(naming.IMAGE_WORDS, SUFFIXES)
+local ROLES = (" %s %s trimaps xmls xml "):format(naming.IMAGE_WORDS, SUFFIXES)
 
 ---@class dnn.Matches
 ---@field annotations table<string, string> by the path of their image
@@ -54,7 +54,7 @@ local function with_best_ending(paths, endings)
   for ending in (endings or ""):gmatch "%S+" do
     local chosen, rival = {}, nil
     for _, path in ipairs(paths) do
-      if naming.without_word(path:match "([^/]*)%.", ending) then
+      if naming.without_word(path:match "([^/]*)%.[^./]*$", ending) then
         table.insert(chosen, path)
       else
         rival = rival or path

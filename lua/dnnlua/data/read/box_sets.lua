@@ -87,17 +87,24 @@ local function stack(packed)
 end
 
 ---@param part dnn.BoxPart
+local function tell_of_unlabelled(part)
+  local unlabelled = {}
+  for i, image in ipairs(part.images) do
+    if not part.boxes[i] then table.insert(unlabelled, image) end
+  end
+  warn(unlabelled, "images without a label file count as background (%s); the first: %s")
+end
+
+---@param part dnn.BoxPart
 ---@param most? integer
 ---@return dnn.Boxes
 local function as_tensor(part, most)
-  local packed, unlabelled, crowded = {}, {}, {}
+  local packed, crowded = {}, {}
   for i, image in ipairs(part.images) do
     local rows = part.boxes[i] or {}
-    if not part.boxes[i] then table.insert(unlabelled, image) end
     if #rows > (most or #rows) then table.insert(crowded, image) end
     packed[i] = pack(rows, most)
   end
-  warn(unlabelled, "images without a label file count as background (%s); the first: %s")
   warn(crowded, ("images with over %d boxes lose the rest (%%s); the first: %%s"):format(most or 0))
   return stack(packed)
 end
@@ -165,6 +172,9 @@ local function read(format, plan, settings)
   if not skips then stop_at(findings.faults) end
   warn(findings.faults, "bad labels are left out (%s); the first: %s")
   warn(findings.empty, "boxes without an area are left out (%s); the first: %s")
+  for _, part in ipairs(parts) do
+    tell_of_unlabelled(part)
+  end
   return parts, own
 end
 
@@ -207,6 +217,9 @@ end
 function box_sets.open(path, given, rules)
   local settings = options.merge(read_options(given), rules or {})
   local format, plan = find_format(path, settings.split)
+  if not format and settings.split and find_format(path) then
+    errors.raise("%s has no boxes for its %s part", path, settings.split)
+  end
   return open(format or yolo, plan or yolo.plain(path), settings)
 end
 

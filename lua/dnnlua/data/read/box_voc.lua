@@ -1,5 +1,6 @@
 -- Sets with Pascal VOC's XML files, which LabelImg, CVAT and Roboflow write too.
 local box_pixels = require "dnnlua.data.read.box_pixels"
+local console = require "dnnlua.util.console"
 local delimited = require "dnnlua.util.delimited"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
@@ -13,7 +14,7 @@ local voc = {}
 local LAYOUT = {
   words = "annotations annotation annots labels xmls xml",
   is_annotation = function(name) return name:lower():find "%.xml$" ~= nil end,
-  lists = { "ImageSets/Main", "ImageSets", "splits", "" },
+  lists = { "ImageSets/Main", "ImageSets", "splits", "annotations", "" },
   may_lie_beside = true,
 }
 
@@ -129,6 +130,11 @@ end
 ---@return string[] classes
 function voc.read(plan, settings, findings)
   local read, boxes, parts = {}, {}, {}
+  -- A set may list test images whose boxes it withholds. They would all pass for background.
+  if plan[2] and plan[2].list and not layouts.have_pairs({ plan[2] }, LAYOUT) then
+    console.tell("passed over %s, since none of its images has an XML file", plan[2].list)
+    plan = { plan[1] }
+  end
   for i, layout in ipairs(plan) do
     local pairing, images, annotations = layouts.pair(layout, LAYOUT), {}, {}
     layouts.tell_of_leftovers(layout, pairing.strays)

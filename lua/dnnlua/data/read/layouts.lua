@@ -30,6 +30,7 @@ local layouts = {}
 ---@field endings? string of the annotations to take if an image has several, the likeliest first
 ---@field lists string[] the folders that may list its parts; the first is its own in ImageSets
 ---@field may_lie_beside? boolean annotations may be in the images' own folder
+---@field may_be_classes? boolean nothing has said yet that the folders are not a classifier's
 
 ---@param path string
 ---@return boolean
@@ -142,6 +143,20 @@ local function add_divided(found, whole)
   if #found == count or layouts.images(whole)[1] then table.insert(found, whole) end
 end
 
+---Two classes among many may be named like a pair, as "Tilia cordata" and "Rosa damask" are.
+---@param folder string
+---@param names string[] of its subfolders
+---@param kind dnn.LayoutKind
+---@param words string that end the names of the kind's folders
+---@return boolean has_class a subfolder has images, and a name that says nothing of their role
+local function has_class_folder(folder, names, kind, words)
+  for _, name in ipairs(names) do
+    local has_role = split_of(name) or naming.without_word(name, words)
+    if not has_role and holds_annotations(folder .. "/" .. name, kind) then return true end
+  end
+  return false
+end
+
 ---@param found dnn.LayoutPart[]
 ---@param folder string
 ---@param kind dnn.LayoutKind
@@ -150,6 +165,10 @@ end
 local function add_parts(found, folder, kind, split, is_loose)
   local names, has_own_pair = subfolders(folder), false
   local image_words = naming.IMAGE_WORDS .. " " .. (kind.image_words or "")
+  local may_mistake = is_loose and kind.may_be_classes
+  if may_mistake and has_class_folder(folder, names, kind, image_words .. " " .. kind.words) then
+    return
+  end
   for _, name in ipairs(names) do
     local path, prefix = folder .. "/" .. name, naming.without_word(name, image_words)
     local is_part = not split and split_of(name)
@@ -218,23 +237,41 @@ function layouts.lists(folder, wanted)
   return repeats_val and { chosen[1] } or chosen
 end
 
+---The parts whose two folders are not named alike. There are none if two folders of images claim
+---the same annotations, since nothing tells whose those are.
+---@param root string
+---@param kind dnn.LayoutKind
+---@return dnn.LayoutPart[]
+local function loose_parts(root, kind)
+  local found, is_claimed, kept = {}, {}, {}
+  add_parts(found, root, kind, nil, true)
+  for _, part in ipairs(found) do
+    if layouts.have_pairs({ part }, kind) then
+      local claim = part.annotations .. "/" .. (part.split or "")
+      if is_claimed[claim] then return {} end
+      is_claimed[claim], kept[#kept + 1] = true, part
+    end
+  end
+  return kept
+end
+
 ---A folder that one part has passed over must not stand in for another part's missing annotations.
 ---DRIVE's `mask`, which is beside `1st_manual`, shows only the field of view.
 ---@param root string
 ---@param kind dnn.LayoutKind
----@param is_loose? boolean
 ---@return dnn.LayoutPart[]
-local function all_parts(root, kind, is_loose)
+local function all_parts(root, kind)
   local found, is_passed_over, kept = {}, {}, {}
-  if is_folder(root) then add_parts(found, root, kind, nil, is_loose) end
+  if not is_folder(root) then return found end
+  add_parts(found, root, kind)
+  if not found[1] then found = loose_parts(root, kind) end
   for _, part in ipairs(found) do
     for word in pairs(part.rivals or {}) do
       is_passed_over[word] = is_passed_over[word] or word ~= part.word
     end
   end
   for _, part in ipairs(found) do
-    local is_sure = not is_loose or layouts.have_pairs({ part }, kind)
-    if is_sure and not is_passed_over[part.word] then table.insert(kept, part) end
+    if not is_passed_over[part.word] then table.insert(kept, part) end
   end
   return kept
 end
@@ -249,8 +286,7 @@ function layouts.find(root, kind, wanted)
   if above then
     root, lists = above == "" and "." or above, { { list = root } }
   end
-  local found = all_parts(root, kind)
-  local parts = layouts.choose(found[1] and found or all_parts(root, kind, true), wanted)
+  local parts = layouts.choose(all_parts(root, kind), wanted)
   if #parts ~= 1 or parts[1].split then return parts end
   for _, folder in ipairs(kind.lists) do
     if not lists[1] then lists = layouts.lists(files.trim(root .. "/" .. folder), wanted) end

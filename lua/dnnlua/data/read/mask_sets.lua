@@ -53,6 +53,7 @@ local LAYOUT = {
   endings = "labeltrainids labelids", -- Cityscapes has pictures and instances too.
   is_annotation = files.is_image,
   lists = { "ImageSets/Segmentation", "ImageSets", "splits", "annotations", "" },
+  may_be_classes = true,
 }
 
 local HEADER, ENTRY = "=i4i4i4i4", "=i4i4i4"
@@ -98,10 +99,13 @@ end
 ---@field faults string[]
 
 ---@param name? string of the masks' folder, or how their names end
----@return dnn.LayoutKind kind that looks for those first
+---@return dnn.LayoutKind kind for a set that is known to have masks, which looks for those first
 local function kind_for(name)
   local word = naming.letters(name or ""):match "([^/]*)/*$" .. " "
-  return options.merge(LAYOUT, { words = word .. LAYOUT.words, endings = word .. LAYOUT.endings })
+  return options.merge(
+    LAYOUT,
+    { words = word .. LAYOUT.words, endings = word .. LAYOUT.endings, may_be_classes = false }
+  )
 end
 
 ---@param path string of a mask that has been taken

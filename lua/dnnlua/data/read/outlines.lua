@@ -68,7 +68,10 @@ end
 ---@return string? fault
 function outlines.fault(outline)
   local shape = outline and outline.shape
-  if type(shape) ~= "table" or not (shape.counts or shape[1]) then
+  local is_empty = type(shape) == "table"
+    and type(shape[1]) == "table"
+    and not (shape[1][1] or shape[2])
+  if type(shape) ~= "table" or is_empty or not (shape.counts or shape[1]) then
     return "a thing has a box, but no outline"
   elseif shape.counts then
     return not counts_of(shape) and 'the "counts" of an outline do not fill its "size"' or nil

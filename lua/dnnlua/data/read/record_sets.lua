@@ -67,7 +67,10 @@ local RESIDENT_BYTES = 2 << 30
 function record_sets.folder_names(records)
   local names = {}
   for index = 1, #records do
-    local folder = select(2, records:name(index)):match "^(.*)/" or ""
+    local name, path = records:name(index)
+    -- A database's keys start with their number, as in 00000412_patient/1.png.
+    if name ~= path then path = path:gsub("^%d+_", "") end
+    local folder = path:match "^(.*)/" or ""
     names[index] = folder:gsub("/[Ii]mages?$", ""):match "[^/]*$"
   end
   return names
