@@ -75,7 +75,7 @@ static dnn_status add(gpu_device *gpu, const dnn_step *step, gpu_list *list, boo
                          .blocks_each = GPU_SLAB_BLOCKS};
     dnn_text source = {0};
     gpu_own_source(step, is_fused, 8, 8, &source);
-    dnn_text_add(&source, "constexpr int WIDTH = %d, TILE_H = %d, TILE_W = %d;\n",
+    dnn_text_add(&source, GPU_NO_SPILLS "constexpr int WIDTH = %d, TILE_H = %d, TILE_W = %d;\n",
                  (int)t.w->shape[1], (int)tile[0], (int)tile[1]);
     return gpu_own_add(gpu, step, list, plan, &source, "grouped.cu");
 }

@@ -144,6 +144,15 @@ describe("a grouped convolution between batch norms", function()
     end
   end)
 
+  it("compiles without spilling registers", function()
+    local device = core.open_device "dry:90"
+    if not device then return pending "no CUDA Toolkit" end
+    local _ <close> = scope.set(switches, "large", 1)
+    assert.has_no_error(
+      function() driver.run(cases[#cases], driver.MODES.fp16, device, { rounds = 1 }) end
+    )
+  end)
+
   it("stores an activation that another op reads too", function()
     local device = core.open_device "dry:90"
     if not device then return pending "no CUDA Toolkit" end

@@ -19,27 +19,14 @@ end
 local ROWS, LINE, RESIDUAL = named "Rows", named "Line", named "residual blocks"
 local TWO_WIDENINGS, WIDENING = named "two widening layers", named "a widening layer and"
 
-local function takes_hopper(test)
-  return function(...)
-    local _ <close> = scope.set(switches, "large", 1)
-    local _ <close> = scope.set(switches, "kernel", "hopper")
-    return test(...)
-  end
-end
-
-local function on_hopper(test)
-  return gpu.test(takes_hopper(function(device)
-    if device:capability() ~= 90 then return pending "no GPU of the Hopper generation" end
-    test(device)
-  end))
-end
-
 local function on_dry_hopper(test)
-  return takes_hopper(function()
+  return function()
     local device = core.open_device "dry:90"
     if not device then return pending "no CUDA Toolkit" end
+    local _ <close> = scope.set(switches, "large", 1)
+    local _ <close> = scope.set(switches, "kernel", "hopper")
     test(device)
-  end)
+  end
 end
 
 describe("Ampere's kernel", function()
@@ -102,17 +89,28 @@ describe("Hopper's kernel", function()
           end)
         )
       end
-    end
 
-    for _, number in ipairs { math.huge, 0 / 0 } do
-      it(
-        ("passes %s through a prologue and an epilogue in %s #gpu"):format(math.abs(number), dtype),
-        on_hopper(function()
-          local x = dnn.randn(2, 64, 16, 16)
-          x[2][1][16]:slice(1, 16):fill_(number)
-          assert.equal(0, normalised(x:to(dtype), {}):isfinite():sum():item())
-        end)
-      )
+      for _, number in ipairs { math.huge, 0 / 0 } do
+        it(
+          ("passes %s through a prologue and an epilogue: %s, %s #gpu"):format(
+            math.abs(number),
+            kernel,
+            dtype
+          ),
+          gpu.test(function(device)
+            if dtype == "bf16" and device:capability() < 80 then
+              return pending "no GPU with bf16"
+            end
+            local _ <close> = scope.set(switches, "large", 1)
+            local _ <close> = scope.set(switches, "kernel", kernel)
+            local x = dnn.randn(2, 64, 16, 16)
+            x[2][1][16]:slice(1, 16):fill_(number)
+            local reached =
+              normalised(x:to(dtype), family[2]):slice(2, 1, 64 // (family[2].groups or 1))
+            assert.equal(0, reached:isfinite():sum():item())
+          end)
+        )
+      end
     end
   end
 
