@@ -7,8 +7,9 @@
 typedef dnn_status dnn_decoder(const uint8_t *data, size_t bytes, const dnn_image_rules *rules,
                                dnn_region *region, dnn_image *image);
 
-dnn_decoder dnn_bmp_decode, dnn_jpeg2000_decode, dnn_sun_decode, dnn_jpeg_decode, dnn_png_decode,
-    dnn_pfm_decode, dnn_pnm_decode, dnn_stb_decode, dnn_tiff_decode, dnn_webp_decode;
+dnn_decoder dnn_bmp_decode, dnn_hdr_decode, dnn_jpeg2000_decode, dnn_sun_decode, dnn_jpeg_decode,
+    dnn_png_decode, dnn_pfm_decode, dnn_pnm_decode, dnn_stb_decode, dnn_tiff_decode,
+    dnn_webp_decode;
 
 // Gives an image room for a file's samples: its channels and then any alpha, as bytes or, if it is
 // deep, as uint16_t.

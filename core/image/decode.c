@@ -41,7 +41,7 @@ static const format FORMATS[] = {
     {"Sun raster", 0, "\x59\xa6\x6a\x95", dnn_sun_decode},
     {"PFM", 0, "PF", dnn_pfm_decode},
     {"PFM", 0, "Pf", dnn_pfm_decode},
-    {"Radiance HDR", 0, "#?R", NULL},
+    {"Radiance HDR", 0, "#?R", dnn_hdr_decode},
     {"high-range OpenEXR", 0, "\x76\x2f\x31\x01", NULL},
     {"JPEG XL", 4, "JXL ", NULL},
     {"JPEG XL", 0, "\xff\x0a", NULL},

@@ -28,7 +28,7 @@ typedef struct {
     bool keeps_indices;   // a PNG or TIFF with a palette gives its indices, as one channel
     bool turns_only_jpeg; // the EXIF orientation of other files is ignored
     bool is_unchanged;  // as OpenCV has it: nothing is turned, and no level of grey is transparent
-    bool as_opencv;     // where OpenCV differs on PNM, PFM, TIFF and 16 bits, it is followed
+    bool as_opencv;     // where OpenCV differs on PNM, PFM, HDR, TIFF and 16 bits, it is followed
     bool reads_damaged; // a JPEG that has lost data, as far as it goes
     bool gives_floats;  // for a deep file, whose levels are otherwise rounded
     float low, high;    // the deep samples that become 0 and 255; both are 0 for the whole range

@@ -1,4 +1,5 @@
-// BMP, and a GIF's first frame, through stb_image, which is what Darknet reads them with.
+// BMP, Radiance HDR and a GIF's first frame, through stb_image, which Darknet reads them with.
+#include <math.h>
 #include <string.h>
 
 #include "base/numbers.h"
@@ -8,8 +9,8 @@
 #define STB_IMAGE_STATIC
 #define STBI_ONLY_BMP
 #define STBI_ONLY_GIF
+#define STBI_ONLY_HDR
 #define STBI_NO_STDIO
-#define STBI_NO_LINEAR
 #define STBI_FAILURE_USERMSG
 #ifdef __clang_analyzer__
 #undef STB_IMAGE_IMPLEMENTATION // the library is not ours to analyse
@@ -79,4 +80,43 @@ dnn_status dnn_stb_decode(const uint8_t *data, size_t bytes, const dnn_image_rul
         if (!image->pixels) return dnn_fail("bad %s: %s", name, stbi_failure_reason());
     }
     return dnn_samples_to_pixels(image, rules);
+}
+
+// The library's HDR reader never ends on the zeros that it makes up, so it gets runs instead. It
+// asks for a plain pixel by itself, and would not notice that only a part of it came.
+static int read_hdr_bytes(void *context, char *into, int wanted) {
+    enum { PIXEL = 4, LONGEST_RUN = 0xff };
+    int count = read_bytes(context, into, wanted);
+    if (count > 0 && (count == wanted || wanted > PIXEL)) return count;
+    ((cursor *)context)->is_overrun = true;
+    memset(into, LONGEST_RUN, (size_t)wanted);
+    return wanted;
+}
+
+// The file holds amounts of light, and 1 is white. stb_image gives them a gamma of 2.2, and OpenCV
+// none.
+dnn_status dnn_hdr_decode(const uint8_t *data, size_t bytes, const dnn_image_rules *rules,
+                          dnn_region *region, dnn_image *image) {
+    static const stbi_io_callbacks CALLBACKS = {read_hdr_bytes, skip_bytes, is_at_end};
+    enum { MOST_PIXELS_IN_A_BYTE = 16 };
+    if (!stbi_info_from_memory(data, (int)bytes, &image->width, &image->height, &image->channels))
+        return dnn_fail("bad HDR: its header is damaged, or it is not RGB with rows from the top");
+    DNN_TRY(dnn_image_check_size(image));
+    if ((size_t)image->height * (size_t)image->width / MOST_PIXELS_IN_A_BYTE > bytes)
+        return dnn_fail("bad HDR: the file is cut off");
+    if (!region) return DNN_OK;
+    DNN_TRY(dnn_samples_allocate(image));
+    cursor input = {data, bytes, false};
+    int width, height, samples;
+    float *light = stbi_loadf_from_callbacks(&CALLBACKS, &input, &width, &height, &samples, 3);
+    bool is_whole = !input.is_overrun && light && width == image->width && height == image->height;
+    for (size_t i = 0; is_whole && i < dnn_image_bytes(image); i++) {
+        float share = fminf(light[i], 1);
+        image->pixels[i] =
+            (uint8_t)lrintf(255 * (rules->as_opencv ? share : powf(share, 1 / 2.2f)));
+    }
+    stbi_image_free(light);
+    if (is_whole) return DNN_OK;
+    return dnn_fail("bad HDR: %s",
+                    input.is_overrun || light ? "the file is cut off" : stbi_failure_reason());
 }

@@ -143,8 +143,13 @@ fixtures.RED_AND_BLUE = {
     .. "\0\0\255\0\255\0\0\0\1\0\1\1\0\1",
   ["Sun raster"] = (">I4I4I4I4I4I4I4I4"):pack(0x59a66a95, 2, 1, 24, 6, 1, 0, 0)
     .. "\0\0\255\255\0\0",
+  HDR = "#?RADIANCE\nFORMAT=32-bit_rle_rgbe\n\n-Y 1 +X 2\n\128\0\0\129\0\0\128\129",
   GIF = "GIF89a\2\0\1\0\x80\0\0\255\0\0\0\0\255,\0\0\0\0\2\0\1\0\0\2\2\x44\x0a\0;",
   WebP = ("<c4s4"):pack("RIFF", ("<c8s4"):pack("WEBPVP8L", LOSSLESS)),
 }
+
+-- A Radiance HDR of 8 pixels in runs, whose red is 0.25, green 0.5 and blue 1.5.
+fixtures.HDR_WITH_RUNS = "#?RGBE\nFORMAT=32-bit_rle_rgbe\n\n-Y 1 +X 8\n"
+  .. "\2\2\0\8\136\32\136\64\136\192\136\129"
 
 return fixtures

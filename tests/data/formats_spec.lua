@@ -1,5 +1,8 @@
 local Sandbox = require "tests.runner.sandbox"
+local caffe_pixels = require "dnnlua.interop.caffe.job.sources.pixels"
+local core = require "dnnlua.core"
 local dnn = require "dnnlua"
+local files = require "dnnlua.util.files"
 local fixtures = require "tests.data.fixtures"
 
 describe("an image file", function()
@@ -21,13 +24,26 @@ describe("an image file", function()
     assert.error_matches(function() pixels(bytes) end, message, 1, true)
   end
 
-  for _, name in ipairs { "TIFF", "WebP", "BMP", "GIF", "PPM" } do
+  for _, name in ipairs { "TIFF", "WebP", "BMP", "GIF", "HDR", "PPM" } do
     local bytes = fixtures.RED_AND_BLUE[name]
     it("can be " .. name .. ", unless it is cut off", function()
       assert.same({ 255, 0, 0, 0, 0, 255 }, pixels(bytes))
       refuses("image: ", bytes:sub(1, #bytes - 7))
     end)
   end
+
+  it("can be an HDR, with stb_image's gamma or, for Caffe, without as in OpenCV", function()
+    local runs = fixtures.HDR_WITH_RUNS
+    assert.same({ 136, 186, 255 }, pixels(runs, { size = 1 }))
+    local paths = files.records { box.folder .. "/image" }
+    local bgr = caffe_pixels.read(paths, caffe_pixels.decoding(3, { 1, 1 }), core.permutation(1))
+    assert.same({ 255, 128, 64 }, bgr[1]:reshape(-1):totable())
+    for lost = 1, 8 do
+      refuses("bad HDR: the file is cut off", runs:sub(1, -1 - lost))
+      refuses("bad HDR: the file is cut off", fixtures.RED_AND_BLUE.HDR:sub(1, -1 - lost))
+    end
+    refuses("not RGB with rows from the top", (runs:gsub("%-Y", "+Y")))
+  end)
 
   it("can be any kind of PNM", function()
     local grey = { channels = 1 }

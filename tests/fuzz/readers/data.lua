@@ -29,6 +29,8 @@ local function pictures()
     fixtures.RED_AND_BLUE["BMP with runs"],
     fixtures.RED_AND_BLUE["Sun raster"],
     fixtures.RED_AND_BLUE.GIF,
+    fixtures.RED_AND_BLUE.HDR,
+    fixtures.HDR_WITH_RUNS,
     fixtures.RED_AND_BLUE.PPM,
     "P7\nWIDTH 2\nHEIGHT 1\nDEPTH 2\nMAXVAL 255\nENDHDR\n\1\2\3\4",
     "P2 2 1 1000\n7 999",
