@@ -79,7 +79,8 @@ local function show(line)
 end
 
 function actions.train(flags)
-  local project = dnn.darknet.classifier(flags.data, flags.cfg, flags.weights)
+  local project =
+    dnn.darknet.classifier(flags.data, flags.cfg, flags.weights, { any_classes = true })
   local top = math.min(project.top or 5, project.net.class_count)
   local function score(valid)
     return dnn.evaluate(project.net, valid, { batch_size = BATCH_SIZE, top = top })

@@ -88,7 +88,7 @@ local function show(line)
 end
 
 function actions.train(flags)
-  local project = dnn.darknet.detector(flags.data, flags.cfg, flags.weights)
+  local project = dnn.darknet.detector(flags.data, flags.cfg, flags.weights, { any_classes = true })
   local function score(valid) return score_map(project.net, valid, flags) end
   local function show_score(found)
     print_map(found, flags)

@@ -1,5 +1,6 @@
 -- Nets from cfgs: their text, their layers, their weights and their rates.
 local Definition = require "dnnlua.interop.darknet.definition"
+local adversarial = require "dnnlua.interop.darknet.adversarial"
 local classes_of = require "dnnlua.interop.darknet.class_paths"
 local dnn = require "dnnlua"
 local expect = require "tests.support.expect"
@@ -60,6 +61,18 @@ describe("a cfg", function()
     assert.same({ 1, 12, 3, 3 }, gaussian:replace_head(3)(dnn.ones(1, 1, 3, 3)).shape)
   end)
 
+  on_cpu("suppresses by the plain IoU with cornersnms, as Darknet does", function()
+    local function boxes(kind)
+      dnn.seed(1)
+      local head = "[conv] filters=10 [Gaussian_yolo] classes=1 anchors=2,2 nms_kind="
+      local net = support.net(START .. head .. kind)
+      assert.same({}, net.definition.heads[1].section.warnings)
+      return net:detect(dnn.zeros(1, 1, 3, 3), { threshold = 0.01 })
+    end
+    assert.same(boxes "default", boxes "cornersnms")
+    assert.are_not.same(boxes "greedynms", boxes "cornersnms")
+  end)
+
   on_cpu("may list fewer anchors than num says, with a warning", function()
     local head =
       support.net(START .. "[conv] filters=6 [yolo] classes=1 num=2 mask=0 anchors=2,3").definition.heads[1]
@@ -94,6 +107,37 @@ describe("a cfg", function()
     )
   end)
 
+  it("takes a word with a comment or quotes for an unknown one, as Darknet does", function()
+    local function read(value)
+      local text = support.cfg(START .. "[conv] activation=") .. value
+      local layer = Definition.new(text, "net.cfg").layers[1]
+      return layer.keys.activation, layer.section.warnings[1]
+    end
+    for _, value in ipairs { "leaky # note", "leaky;", '"leaky"', "leaky\u{a0}" } do
+      local activation, warning = read(value)
+      assert.equal("relu", activation)
+      assert.matches('^net.cfg:6: .* counts as "relu".* for "leaky", let the word stand', warning)
+    end
+    assert.same({ { "leaky" }, { "relu" } }, { { read " leaky \r" }, { read "relu # note" } })
+  end)
+
+  it("counts a word as 0, and the commas of a comment, as Darknet does", function()
+    local function last(text)
+      local layers = Definition.new(support.cfg(START .. text), "net.cfg").layers
+      return layers[#layers], layers[#layers].section.warnings[1]
+    end
+    local conv, warning = last "[conv] pad=true"
+    assert.same(
+      { false, 'net.cfg:6: as in Darknet, "true" counts as 0' },
+      { conv.keys.pad, warning }
+    )
+    local route, stray = last "[conv] [conv] [conv] [route] layers=-1#-1,1"
+    assert.same({ 2, 1 }, route.sources)
+    expect.contains(stray, "net.cfg:9: as in Darknet, every comma of this line counts")
+    assert.same({ 1, 1, 0 }, last("[conv] [conv] [shortcut] from=1,").sources)
+    assert.same({ 1 }, last("[conv] [avg] [route] layers=-1,").sources) -- which Darknet cannot run
+  end)
+
   on_cpu("has each fault named with its line", function()
     for text, wanted in pairs {
       ["[crnn] size=2"] = "net.cfg:5: [crnn] is not supported",
@@ -102,7 +146,6 @@ describe("a cfg", function()
       ["[max] [conv] share_index=0"] = "net.cfg:7: 0 names no earlier convolution",
       ["[conv] filters=6 [region] classes=2 anchors=1,1"] = "needs (2 classes + 5) x 1 anchors; set filters=7",
       ["[convolutional] size=1 sway=1"] = "net.cfg:7: sway=1 in [convolutional] is not supported",
-      ["[convolutional] activation=stair"] = "net.cfg:6: activation=stair in [convolutional] is not supported",
       ["[convolutional] filters=0,5"] = 'net.cfg:6: filters must be a whole number of 1 or more, not "0,5"',
       ["[convolutional] size=5"] = "net.cfg:6: the window is too large for its input of 3x3",
       ["[avgpool] [route] layers=-2"] = "net.cfg:7: -2 names no earlier layer",
@@ -116,9 +159,9 @@ describe("a cfg", function()
       expect.fails(wanted, support.net, START .. text)
     end
     expect.fails("net.cfg:1: a cfg must begin with [net]", support.net, "[avgpool]")
-    local net = support.net(START .. "[dropout] dropblock=1")
+    local net = support.net(START .. "[crop] crop_width=3 crop_height=3 angle=5")
     expect.fails(
-      "net.cfg:6: dropblock=1 in [dropout] is not supported in training",
+      "net.cfg:8: angle=5 in [crop] is not supported in training",
       net,
       dnn.ones(1, 1, 3, 3)
     )
@@ -147,6 +190,7 @@ describe("a cfg", function()
       ["[avg] [upsample] stride=1 scale=.1 [shortcut] from=1 activation=hard_mish"] = { -0.5 },
       ["[crop] crop_width=2 crop_height=1"] = { -9, -11 },
       ["[avgpool] [route] layers=0,0 [shortcut] from=0 activation=leaky"] = { -1, -0.5 },
+      ["[avg] [empty] [silence] [local_avg]"] = { -5 },
       ["[avgpool] [upsample] [softmax] groups=2 [cost]"] = { 0.5, 0.5, 0.5, 0.5 },
     } do
       expect.close(wanted, support.net(START .. text):eval()(x), 1e-6, text)
@@ -159,6 +203,59 @@ describe("a cfg", function()
     local total = (net(x):flatten(2) * dy):sum()
     total:backward()
     assert.same(dy:totable(), x.grad:flatten(2):totable())
+  end)
+
+  everywhere("drops a square from a channel, which grows through a job", function()
+    local net = dnn.compile(support.net [[[net] width=6 height=6 channels=500
+      [dropout] dropblock=1 probability=.4 dropblock_size_abs=4]])
+    local x = dnn.ones(2, 500, 6, 6)
+    expect.close(x, net(x, dnn.tensor(0)), 1e-6)
+    for progress, side in pairs { [0.45] = 2, [0.9] = 4 } do
+      local y = net(x, dnn.tensor(progress))
+      local lost = y:eq(0):to "f32"
+      local is_hit, chance = lost:max { 3, 4 }, 0.4 * math.min(progress / 0.85, 1) / side ^ 2
+      expect.close(side * side * is_hit, lost:sum { 3, 4 }, 0)
+      expect.close(side * is_hit, lost:max(3):sum(3), 0)
+      assert.near(1 - (1 - chance) ^ 36, is_hit:mean():item(), 0.07)
+      expect.close({ 1, 1 }, y:mean { 2, 3, 4 }, 1e-4)
+    end
+  end)
+
+  everywhere("has the exact gradient of the activations that divide a pixel's channels", function()
+    local x, dy = dnn.tensor { { 1, 3, -2 } }, dnn.tensor { { 1, 0, 0 } }
+    local function gradient(name)
+      local input = dnn.parameter(x:reshape(1, 3, 1, 1))
+      local y =
+        support.net("[net] width=1 height=1 channels=3 [activation] activation=" .. name)(input)
+      return dnn.grad((y:flatten(2) * dy):sum(), input)
+    end
+    expect.close({ 3 / 16, -1 / 16, 0 }, gradient "normalize_channels", 1e-3)
+    local shares = x:softmax(2)
+    local wanted = (shares * dy):sum() * (dy - shares)
+    expect.close(wanted:flatten():totable(), gradient "normalize_channels_softmax", 1e-3)
+    expect.close(wanted:flatten():totable(), gradient "normalize_channels_softmax_maxval", 1e-3)
+  end)
+
+  everywhere("hides the objects in half of the subdivisions with adversarial_lr", function()
+    local net = support.net [[[net] width=1 height=1 channels=1 adversarial_lr=.2 burn_in=10
+      max_batches=100 [conv] filters=6 cbn=1 activation=linear [yolo] classes=1 anchors=1,1]]
+    net[0].conv.weight:fill_(4)
+    net[0].norm.running_mean:fill_(2)
+    net[0].norm.running_var:fill_(4)
+    local loss, x = objective(net), dnn.tensor({ 0.5, 0 }):reshape(2, 1, 1, 1)
+    local step = dnn.compile(function(done) return adversarial.step(net, loss, x, done) end)
+    local changed = 0
+    for _ = 1, 40 do
+      expect.close(x, step(dnn.tensor(10)), 0)
+      local moved = step(dnn.tensor(50))
+      if moved:sum():item() ~= 0.5 then
+        -- The objectness is 0.5, its slope in the pixel is 4 / 2, and half of the rate is reached.
+        expect.close({ 0.5 - 0.1 * 0.5 * 2, 0 }, moved, 1e-5)
+        changed = changed + 1
+      end
+    end
+    assert.is_true(changed > 5 and changed < 35)
+    assert.same({ true, 12 }, { net[0].norm.training, net[0].norm.running_mean:sum():item() })
   end)
 
   everywhere("crops anywhere and mirrors while it trains", function()
@@ -179,6 +276,7 @@ describe("a cfg", function()
     for ending, wanted in pairs {
       ["[softmax]"] = { math.log(4), -0.75, 0.25, 0.5 },
       ["[softmax] [cost]"] = { (math.log(4) + 0.875) / 2, -1.5, 0.5, 1 },
+      ["[upsample] stride=1 scale=2 [cost] type=smooth"] = { 4 * math.log(2), -2, 0, 2 },
       ["[cost] scale=2"] = { 1 + math.log(2) ^ 2, -2, 0, 2 * math.log(2) },
     } do
       local net, input =
@@ -317,6 +415,24 @@ describe("a Darknet model", function()
     net:replace_head(1):save_weights(part)
     expect.fails("ends within layer 6 (" .. cfg .. ":30)", dnn.models.load, cfg, part)
     expect.fails("is not a .weights file", dnn.models.load, cfg, cfg)
+  end)
+
+  on_cpu("starts training from the weights for other classes, but for its heads", function()
+    local data, path = box:write("obj.data", "classes=2"), box.path "other.weights"
+    local function open(given)
+      return dnn.darknet.detector(data, box.path "net.cfg", path, given).net
+    end
+    local text = DETECTOR:gsub("%[upsample%]", "%0 [conv] filters=3")
+    for _, classes in ipairs { 1, 80 } do
+      local other = dnn.models.load(box:write("net.cfg", support.cfg(text))):replace_head(classes)
+      other:save_weights(path)
+      local net = open { any_classes = true }
+      expect.close(other[0].conv.weight, net[0].conv.weight, 0)
+      expect.close(other[6].conv.weight, net[6].conv.weight, 0) -- which lies after a head
+      expect.fails("for another net", open)
+    end
+    box:write("other.weights", box:read "other.weights" .. "more")
+    expect.fails("for another net", open, { any_classes = true })
   end)
 
   on_cpu("gets new heads and anchors, and writes the cfg for them", function()

@@ -114,6 +114,23 @@ describe("a detector's job with slips", function()
     assert.is_nil(results:find "2_red ")
   end)
 
+  it("trains with YOLOv4's rarer keys, and names those that it goes without", function()
+    box:write("rare.data", "train=train.txt\ndifficult=hard.txt")
+    box:write(
+      "rare.cfg",
+      support.cfg [[[net] batch=4 subdivisions=2 max_batches=3 width=8 height=8 channels=3
+        adversarial_lr=1 attention=1 dynamic_minibatch=1 [conv] filters=4 cbn=1 [dropout] dropblock=1
+        [conv] filters=7 activation=linear [yolo] classes=2 anchors=4,4]]
+    )
+    local log, notes = box.output { "detector", "train", "rare.data", "rare.cfg" }
+    assert.matches("\n *3: %d+%.%d+", log)
+    expect.contains(notes, "rare.cfg:10: dynamic_minibatch is ignored")
+    expect.contains(notes, "rare.cfg:13: with cbn, each subdivision is normalised alone")
+    local scoring =
+      box.try { "detector", "map", "rare.data", "rare.cfg", "backup/rare_final.weights" }
+    expect.contains(scoring.err, "rare.data:2: scores with difficult= are not supported")
+  end)
+
   it("stops if it has no image or no box left", function()
     box:write("few.data", "train=few.txt")
     box:write("train/3_green.txt", "1 16 16 10 10\n")

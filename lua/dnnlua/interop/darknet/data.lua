@@ -29,6 +29,7 @@ local SCHEMA = {
     classes = { "count" },
     train = PATH,
     valid = PATH,
+    difficult = PATH,
     names = PATH,
     labels = PATH,
     backup = { "string", "backup" },
@@ -39,7 +40,7 @@ local SCHEMA = {
     eval = { "string", "voc" },
   },
   ignored = "test map",
-  fixed = { difficult = false, leaves = false },
+  fixed = { leaves = false },
 }
 
 ---@class dnn.darknet.Data: { [string]: any } With the values of SCHEMA's keys.
@@ -159,6 +160,9 @@ end
 ---@param net dnn.darknet.Net
 ---@return dnn.Dataset
 function Data:valid_set(net)
+  if self.difficult then
+    self.section:reject("difficult", "scores with difficult= are not supported; delete that line")
+  end
   local set = self:open(net, self.valid and "valid" or "train")
   Data.warn_of_damage(set)
   return preprocessing.apply(net.preprocessing --[[@as table]], set)

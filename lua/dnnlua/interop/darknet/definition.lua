@@ -3,6 +3,7 @@ local errors = require "dnnlua.util.errors"
 local plan_layers = require "dnnlua.interop.darknet.layers"
 local read_settings = require "dnnlua.interop.darknet.settings"
 local sections = require "dnnlua.interop.darknet.sections"
+local yolo = require "dnnlua.task.detect.yolo"
 
 ---@class dnn.darknet.Definition
 ---@field text string
@@ -57,5 +58,31 @@ end
 ---@param edits dnn.darknet.Edit[]
 ---@return dnn.darknet.Definition
 function Definition:edited(edits) return Definition.new(sections.edit(self.text, edits), self.path) end
+
+---The same net for another number of classes.
+---@param classes integer
+---@return dnn.darknet.Definition
+---@return dnn.darknet.Layer[] resized those of this one whose size follows from the classes
+function Definition:with_classes(classes)
+  local layers, resized, edits = self.layers, {}, {}
+  local function resize(layer, size)
+    resized[#resized + 1] = layer
+    edits[#edits + 1] = { section = layer.section, key = layer.kind.size_key, value = size }
+  end
+  for _, head in ipairs(self.heads) do
+    local before = layers[head.index]
+    if not (before and before.kind.size_key) then
+      head.section:reject(nil, "replace_head needs a [convolutional] before it")
+    end
+    resize(before, yolo.channels(head.yolo, classes))
+    edits[#edits + 1] = { section = head.section, key = "classes", value = classes }
+    edits[#edits + 1] = { section = head.section, key = "counters_per_class" } -- of the old classes
+  end
+  for i = #layers, 1, -1 do
+    if #resized == 0 and layers[i].kind.size_key then resize(layers[i], classes) end
+  end
+  if #resized == 0 then errors.raise "replace_head: the net has no layer with weights" end
+  return self:edited(edits), resized
+end
 
 return Definition

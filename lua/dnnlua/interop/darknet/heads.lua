@@ -12,7 +12,7 @@ local LEAST_SIDE = 1e-9
 ---@return number[][] anchors
 ---@return integer[] mask from 1
 local function read_anchors(keys, section)
-  local numbers, anchors, mask = keys.anchors, {}, {}
+  local numbers, anchors, mask = keys.anchors or {}, {}, {}
   if keys.num > MOST_ANCHORS then
     section:reject("num", "num=%d is over the limit of %d", keys.num, MOST_ANCHORS)
   elseif #numbers < 2 * keys.num then
@@ -100,7 +100,7 @@ end
 local COMMON = {
   classes = { "count", 20 },
   num = { "count", 1 },
-  anchors = { "amount", required = true, is_list = true },
+  anchors = { "amount", is_list = true },
   max = { "count", 200 },
   jitter = { "fraction", 0.2 },
   resize = { "positive", 1 },
@@ -124,7 +124,11 @@ local function head_kind(kind, finish)
   return kind
 end
 
-local NMS_KIND = { { "default", "greedynms", "diounms" }, "default", otherwise = "default" }
+---@param ... string the choices beyond those of every head
+---@return dnn.darknet.Key
+local function nms_kinds(...)
+  return { { "default", "greedynms", "diounms", ... }, "default", otherwise = "default" }
+end
 
 local YOLO_KEYS = options.merge(
   as_options [[scale_x_y ignore_thresh iou_thresh iou_normalizer obj_normalizer
@@ -141,7 +145,7 @@ local YOLO_KEYS = options.merge(
         effect = "keeps an IoU loss from moving boxes; delete it for no limit",
       },
     },
-    nms_kind = NMS_KIND,
+    nms_kind = nms_kinds(),
     beta_nms = { "positive", 0.6 },
   }
 )
@@ -171,7 +175,7 @@ KINDS.yolo = head_kind({
 KINDS.Gaussian_yolo = head_kind({
   keys = options.merge(YOLO_KEYS, {
     uc_normalizer = { "amount", 1 },
-    nms_kind = options.merge(NMS_KIND, { unsupported = { cornersnms = true } }),
+    nms_kind = nms_kinds "cornersnms", -- which suppresses by the plain IoU, as the default does
   }),
   ignored = "delta_normalizer",
   fixed = { yolo_point = "center" },

@@ -79,16 +79,23 @@ function Project:images(paths)
   return preprocessing.files(self.net.preprocessing --[[@as table]], paths, { resident = true })
 end
 
+---@class dnn.darknet.OpenOptions
+---@field any_classes? boolean the weights may be for another number of classes, to train from
+
+local OPEN_OPTIONS = { any_classes = { "boolean" } }
+
 ---@param owner string
 ---@param data string
 ---@param cfg string
 ---@param weights? string
+---@param given? dnn.darknet.OpenOptions
 ---@param wants_detector boolean
 ---@return dnn.darknet.Project
-local function open(owner, data, cfg, weights, wants_detector)
+local function open(owner, data, cfg, weights, given, wants_detector)
+  local settings = options.read(owner, given, OPEN_OPTIONS)
   local keys = Data.read(options.check(owner, "the .data file", data, "string"))
   if weights then options.check(owner, "the weights", weights, "string") end
-  local net = model.load(options.check(owner, "the cfg", cfg, "string"), weights, {})
+  local net = model.load(options.check(owner, "the cfg", cfg, "string"), weights, settings)
   if (net.definition.heads[1] ~= nil) ~= wants_detector then
     local other = wants_detector and "no [yolo]; use dnnlua classifier"
       or ("a [%s]; use dnnlua detector"):format(net.definition.heads[1].name)
@@ -102,18 +109,20 @@ end
 ---@param data string
 ---@param cfg string
 ---@param weights? string
+---@param given? dnn.darknet.OpenOptions
 ---@return dnn.darknet.Project
-function darknet.detector(data, cfg, weights)
-  return open("dnn.darknet.detector", data, cfg, weights, true)
+function darknet.detector(data, cfg, weights, given)
+  return open("dnn.darknet.detector", data, cfg, weights, given, true)
 end
 
 ---Opens the files of `darknet classifier`.
 ---@param data string
 ---@param cfg string
 ---@param weights? string
+---@param given? dnn.darknet.OpenOptions
 ---@return dnn.darknet.Project
-function darknet.classifier(data, cfg, weights)
-  return open("dnn.darknet.classifier", data, cfg, weights, false)
+function darknet.classifier(data, cfg, weights, given)
+  return open("dnn.darknet.classifier", data, cfg, weights, given, false)
 end
 
 ---The training images that a .data file names, with their boxes.

@@ -9,6 +9,7 @@ local Health = require "dnnlua.train.health"
 local JobFolder = require "dnnlua.train.job_folder"
 local Loop = require "dnnlua.train.loop"
 local Progress = require "dnnlua.interop.darknet.progress"
+local adversarial = require "dnnlua.interop.darknet.adversarial"
 local console = require "dnnlua.util.console"
 local errors = require "dnnlua.util.errors"
 local objective = require "dnnlua.interop.darknet.objective"
@@ -40,6 +41,7 @@ local trace = require "dnnlua.graph.trace"
 ---@field package average? dnn.darknet.Average
 ---@field package valid? dnn.Dataset
 ---@field package next_score? integer
+---@field package is_cut boolean some layers are frozen, so no gradient reaches the images
 ---@field package next_thaw number the iteration after which more layers learn
 local Job = {}
 Job.__index = Job
@@ -52,11 +54,32 @@ local REPORTED = {
   "batch", "subdivisions", "width", "height", "learning_rate", "policy", "burn_in", "momentum", "decay",
 }
 
+---These two keys win back some of the statistics that small subdivisions lose. A job runs without.
+---@param definition dnn.darknet.Definition
+local function warn_of_subdivisions(definition)
+  local settings = definition.settings
+  if settings.dynamic_minibatch then
+    local message = "%s: dynamic_minibatch is ignored, so small sizes get no larger batches"
+    console.tell(message, settings.section:place "dynamic_minibatch")
+  end
+  for _, layer in ipairs(definition.layers) do
+    if layer.keys.cbn and settings.subdivisions > 1 then
+      local message =
+        "%s: with cbn, each subdivision is normalised alone, as by Darknet's CPU build"
+      return console.tell(message, layer.section:place "cbn")
+    end
+  end
+end
+
 ---@param net dnn.darknet.Net
 local function check_trainable(net)
   local settings = net.definition.settings
   local section, obstacle = settings.section, settings.section.obstacle or net.definition.obstacle
   if obstacle then errors.raise("%s", obstacle) end
+  if settings.adversarial_lr ~= 0 and not net.definition.heads[1] then
+    section:reject("adversarial_lr", "only a detector can have adversarial_lr; delete that line")
+  end
+  warn_of_subdivisions(net.definition)
   if settings.max_batches == 0 then
     if net.definition.heads[1] or settings.policy == "poly" then
       section:reject("max_batches", "training needs max_batches=, the number of iterations")
@@ -110,7 +133,7 @@ function Job.new(net, data, given)
   check_trainable(net)
   local settings, heads = net.definition.settings, net.definition.heads
   local self = setmetatable({ net = net, data = data, options = given, settings = settings }, Job)
-  self.loss = objective(net, function() return self:seen() end)
+  self.loss = objective(net, function() return (self:done() + ranks.count) * self.batch end)
   self.batch = settings.batch // settings.subdivisions * settings.subdivisions
   self.optimizer = new_optimizer(net, self.batch)
   self.train, self.valid = data:train_set(net), given.score and data:valid_set(net)
@@ -128,12 +151,11 @@ end
 ---@package
 function Job:iteration() return self.optimizer.iteration * ranks.count end
 
----@return dnn.Tensor images that the net has had by the end of the iteration that reads this
+---@return dnn.Tensor iterations before the one that reads this
 ---@package
-function Job:seen()
+function Job:done()
   local device = self.net:parameters()[1].device
-  local function provide() return (self:iteration() + ranks.count) * self.batch end
-  return state.wrap(trace.feed(device, "f32", provide), device)
+  return state.wrap(trace.feed(device, "f32", function() return self:iteration() end), device)
 end
 
 ---`stopbackward=N` freezes a layer and all before it for the first N iterations; 1 means for good.
@@ -151,6 +173,7 @@ function Job:freeze_layers()
       module:unfreeze()
     end
   end
+  self.is_cut = thaw > self:iteration()
 end
 
 ---@package
@@ -187,8 +210,15 @@ function Job:new_loop()
     order.wrap, order.drop_last, order.shard, order.device = true, true, true, device
     return train:feed(order)
   end
+  local has_drop_block = false
+  for _, layer in ipairs(net.definition.layers) do
+    has_drop_block = has_drop_block or layer.keys.dropblock
+  end
   local function loss(x, targets)
-    local outputs = { net(x) }
+    if settings.adversarial_lr ~= 0 and not self.is_cut then
+      x = adversarial.step(net, self.loss, x, self:done())
+    end
+    local outputs = { net(x, has_drop_block and self:done() / settings.max_batches or nil) }
     return self.loss(#outputs > 1 and outputs or outputs[1], targets)
   end
   local function is_saved(step)

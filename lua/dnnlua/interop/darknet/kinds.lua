@@ -1,4 +1,5 @@
 -- What each section of a cfg means: its keys, its output's shape, and its module.
+local DropBlock = require "dnnlua.interop.darknet.drop_block"
 local heads = require "dnnlua.interop.darknet.heads"
 local joins = require "dnnlua.interop.darknet.joins"
 local modules = require "dnnlua.interop.darknet.modules"
@@ -93,6 +94,12 @@ KINDS.avgpool = {
   plan = function(_, input) return { input[1], 1, 1 }, nn.GlobalAvgPool end,
 }
 
+KINDS.empty = {
+  takes_vectors = true,
+  keys = {},
+  plan = function(_, input) return input, nn.Identity end,
+}
+
 KINDS.activation = {
   takes_vectors = true,
   keys = { activation = weighted.activation_key "linear" },
@@ -149,11 +156,18 @@ KINDS.upsample = {
 
 KINDS.dropout = {
   takes_vectors = true,
-  keys = { probability = { "fraction", 0.2 } },
-  ignored = "dropblock_size_rel dropblock_size_abs",
-  fixed_in_training = { dropblock = 0 },
+  keys = {
+    probability = { "fraction", 0.2 },
+    dropblock = { "boolean", false },
+    dropblock_size_abs = { "whole", 0 },
+    dropblock_size_rel = { "amount", 0 },
+  },
   plan = function(keys, input)
-    return input, function() return nn.Dropout(keys.probability) end
+    return input,
+      function()
+        if not keys.dropblock then return nn.Dropout(keys.probability) end
+        return DropBlock(keys.probability, keys.dropblock_size_abs, keys.dropblock_size_rel)
+      end
   end,
 }
 
@@ -200,8 +214,11 @@ KINDS.softmax = {
 
 KINDS.cost = {
   takes_vectors = true,
-  keys = { scale = { "number", 1 } },
-  fixed_in_training = { type = "sse", ratio = 0 },
+  keys = {
+    scale = { "number", 1 },
+    type = { { "sse", "masked", "smooth" }, "sse", otherwise = "sse" },
+  },
+  ignored = "ratio",
   plan = function(_, input) return input, nn.Identity end,
 }
 

@@ -16,8 +16,15 @@ local options = require "dnnlua.util.options"
 ---@field yolo? dnn.YoloOptions if it is a head
 ---@field shares? dnn.darknet.Layer the convolution whose weights it uses
 
-local SHORT_NAMES =
-  { conv = "convolutional", conn = "connected", max = "maxpool", avg = "avgpool", soft = "softmax" }
+local OTHER_NAMES = {
+  conv = "convolutional",
+  conn = "connected",
+  max = "maxpool",
+  avg = "avgpool",
+  local_avg = "local_avgpool",
+  soft = "softmax",
+  silence = "empty",
+}
 
 ---What any layer may have.
 ---@type dnn.darknet.Schema
@@ -40,7 +47,7 @@ local LONGEST_WINDOW, LARGEST_OUTPUT = 1 << 24, 1 << 36
 ---@param index integer
 ---@return dnn.darknet.Layer layer without its shapes
 local function read_layer(section, index)
-  local name = SHORT_NAMES[section.name] or section.name
+  local name = OTHER_NAMES[section.name] or section.name
   local kind = KINDS[name]
   if not kind then
     local message = "[%s] is not supported; the layers are %s"
@@ -69,6 +76,26 @@ local function read_layer(section, index)
   }
 end
 
+---Adds the sources that Darknet finds after a stray comma, as in "layers=-1 # was -1, 8". It
+---cannot run with one of another size, so then the line holds as it was meant.
+---@param layer dnn.darknet.Layer the last of them
+---@param layers dnn.darknet.Layer[]
+local function add_strays(layer, layers)
+  local key, first, strays = layer.kind.sources_key, layer.inputs[1], {} ---@cast key string
+  for i, given in ipairs(layer.section:strays(key, #layer.keys[key])) do
+    local other = layers[(given < 0 and layer.index + given or given) + 1]
+    local shape = other and other.shape
+    if not shape or shape[2] ~= first[2] or shape[3] ~= first[3] then return end
+    strays[i] = other
+  end
+  for _, other in ipairs(strays) do
+    table.insert(layer.sources, other.index)
+    table.insert(layer.inputs, other.shape)
+    local message = "as in Darknet, every comma of this line counts, so layer %d is read too"
+    layer.section:warn(key, message, other.index)
+  end
+end
+
 ---@param layer dnn.darknet.Layer
 local function check_sizes(layer)
   local section = layer.section
@@ -93,6 +120,7 @@ return function(list, input)
     for j, source in ipairs(layer.sources) do
       layer.inputs[j] = source < 0 and input or layers[source + 1].shape
     end
+    if layer.name == "route" or layer.name == "shortcut" then add_strays(layer, layers) end
     local is_last = i == #list or i == #list - 1 and list[#list].name == "cost"
     layer.shape, layer.make = layer.kind.plan(
       layer.keys,

@@ -13,6 +13,7 @@ local model = {}
 ---@class dnn.darknet.LoadOptions
 ---@field classes? integer replaces the head, if it has another number
 ---@field quiet? boolean
+---@field any_classes? boolean the weights may be of the same net with another number of classes
 
 model.OPTIONS = { classes = { "count" }, quiet = { "boolean", false } }
 
@@ -47,8 +48,15 @@ function model.load(path, weights_path, settings)
   local definition = Definition.new(files.head(path), path)
   definition:print_warnings()
   local net = Net(definition)
-  local count = weights_path and weights.load(net, weights_path)
-  if count and count < #definition.layers and not settings.quiet then
+  local count, others
+  if weights_path then
+    count, others = weights.load(net, weights_path, settings.any_classes)
+  end
+  if others then
+    local message =
+      "%s is for %d classes, and %s has %d; the layers that give them are newly initialised"
+    console.tell(message, weights_path, others, path, net.class_count)
+  elseif count and count < #definition.layers and not settings.quiet then
     local message = "%s has layers 0 to %d; those from %d on are newly initialised"
     console.tell(message, weights_path, count - 1, count)
   end

@@ -73,8 +73,9 @@ function Net:init(definition)
 end
 
 ---@param x dnn.Tensor
+---@param progress? dnn.Tensor the share of a job that is done, which DropBlock grows with
 ---@return dnn.Tensor ... the outputs of a detector's heads, or else of the last layer
-function Net:forward(x)
+function Net:forward(x, progress)
   local definition, outputs, heads = self.definition, { [-1] = x }, {}
   if self.training and definition.obstacle then errors.raise("%s", definition.obstacle) end
   for _, layer in ipairs(definition.layers) do
@@ -84,38 +85,12 @@ function Net:forward(x)
       local is_vector = input:dim() == 2 and not layer.kind.takes_vectors
       inputs[i] = is_vector and input:unsqueeze(3):unsqueeze(4) or input
     end
+    if layer.keys.dropblock then inputs[2] = progress end
     outputs[layer.index] = self[layer.index](table.unpack(inputs))
     if layer.kind.is_head then table.insert(heads, outputs[layer.index]) end
   end
   if heads[1] then return table.unpack(heads) end
   return outputs[#definition.layers - 1]
-end
-
----The layers whose size follows from the classes, with the edits that give them that many.
----@param definition dnn.darknet.Definition
----@param classes integer
----@return dnn.darknet.Layer[]
----@return dnn.darknet.Edit[]
-local function resize_heads(definition, classes)
-  local layers, resized, edits = definition.layers, {}, {}
-  local function resize(layer, size)
-    resized[#resized + 1] = layer
-    edits[#edits + 1] = { section = layer.section, key = layer.kind.size_key, value = size }
-  end
-  for _, head in ipairs(definition.heads) do
-    local before = layers[head.index]
-    if not (before and before.kind.size_key) then
-      head.section:reject(nil, "replace_head needs a [convolutional] before it")
-    end
-    resize(before, yolo.channels(head.yolo, classes))
-    edits[#edits + 1] = { section = head.section, key = "classes", value = classes }
-    edits[#edits + 1] = { section = head.section, key = "counters_per_class" } -- of the old classes
-  end
-  for i = #layers, 1, -1 do
-    if #resized == 0 and layers[i].kind.size_key then resize(layers[i], classes) end
-  end
-  if #resized == 0 then errors.raise "replace_head: the net has no layer with weights" end
-  return resized, edits
 end
 
 ---Makes anew the layer before each head or, in a classifier, the last one that has weights.
@@ -125,8 +100,8 @@ end
 function Net:replace_head(classes, given)
   classes = options.check("replace_head", "the number of classes", classes, "count")
   local lr_mult = options.read("replace_head", given, { lr_mult = { "amount", 1 } }).lr_mult
-  local resized, edits = resize_heads(self.definition, classes)
-  local definition, device = self.definition:edited(edits), (self:parameters()[1] or {}).device
+  local definition, resized = self.definition:with_classes(classes)
+  local device = (self:parameters()[1] or {}).device
   for _, layer in ipairs(resized) do
     local head = definition.layers[layer.index + 1].make():to(device or devices.default())
     local main = head.conv or head.linear

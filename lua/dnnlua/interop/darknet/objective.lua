@@ -18,6 +18,17 @@ local function targets_of(labels, classes, smoothing)
   return shares * (1 - smoothing) + (1 - shares) * (smoothing / math.max(classes - 1, 1))
 end
 
+---A [cost] of `type=smooth` grows only linearly beyond a miss of 1. One of `type=masked` is the
+---plain one, since a classifier's targets have no gaps.
+---@param misses dnn.Tensor
+---@param kind? string
+---@return dnn.Tensor
+local function squared(misses, kind)
+  if kind ~= "smooth" then return misses * misses end
+  local near = misses:detach():clamp(-1, 1)
+  return near * (2 * misses - near)
+end
+
 ---A [cost] after a [softmax] adds the same gradient again.
 ---@param net dnn.darknet.Net
 ---@return dnn.Loss
@@ -34,7 +45,7 @@ local function classification(net)
     output = output:flatten(2):to "f32"
     local targets = targets_of(labels, net.class_count, smoothing)
     local misses = (softmax and output:softmax() or output) - targets
-    local squares = (misses * misses):sum() / #labels
+    local squares = squared(misses, cost and cost.keys.type or nil):sum() / #labels
     local entropy = softmax and nn.cross_entropy(output, targets)
     local weight = (softmax and 1 or 0) + (cost and cost.keys.scale or 0)
     local pull = weight * (softmax and softmax.keys.temperature * entropy or squares / 2)

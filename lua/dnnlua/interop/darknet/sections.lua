@@ -21,7 +21,6 @@ local MOST_WARNINGS = 20 -- of a section; a file of another kind has one for eac
 ---@class dnn.darknet.Key: dnn.OptionSpec
 ---@field is_list? boolean
 ---@field otherwise? string what Darknet takes for a word that is not among the choices
----@field unsupported? table<string, true> choices that only Darknet has
 ---@field zero? { value: number, effect: string } stands in for 0, which is probably a slip
 
 ---@class dnn.darknet.Schema
@@ -30,11 +29,16 @@ local MOST_WARNINGS = 20 -- of a section; a file of another kind has one for eac
 ---@field fixed? table<string, number|string|false> not supported at another value; false: at any
 ---@field fixed_in_training? table<string, number|string|false>
 
+---@class dnn.darknet.Entry
+---@field text string its value, without a comment or quotes
+---@field raw string the value as Darknet sees it, which removes only the blanks
+---@field line integer
+
 ---@class dnn.darknet.Section
 ---@field name string without its brackets
 ---@field path string
 ---@field line integer
----@field entries table<string, { text: string, line: integer }>
+---@field entries table<string, dnn.darknet.Entry>
 ---@field order string[] the keys
 ---@field obstacle? string why it cannot be trained, once it has been read
 ---@field warnings string[]
@@ -81,22 +85,39 @@ function Section:number(key, word, kind)
   return number
 end
 
+---Darknet compares all that follows the "=", so a comment or quotes make a word an unknown one.
 ---@param key string
----@param word string
+---@param word string without those
 ---@param spec dnn.darknet.Key
 ---@return string
 ---@package
 function Section:choice(key, word, spec)
-  local choices = spec[1] --[[@as string[] ]]
+  local choices, raw = spec[1], self.entries[key].raw ---@cast choices string[]
+  local advice = "the choices are " .. table.concat(choices, ", ")
   for _, choice in ipairs(choices) do
-    if word == choice then return word end
+    if raw == choice then return raw end
+    if word == choice then advice = ('for "%s", let the word stand alone'):format(word) end
   end
-  if spec.unsupported and spec.unsupported[word] then
-    self:reject(key, "%s=%s in [%s] is not supported", key, word, self.name)
+  if word ~= spec.otherwise then
+    local message = '%s=%s is unknown, so it counts as "%s", as in Darknet; %s'
+    self:warn(key, message, key, raw, spec.otherwise, advice)
   end
-  local message = '%s=%s is unknown, so it counts as "%s", as in Darknet; the choices are %s'
-  self:warn(key, message, key, word, spec.otherwise, table.concat(choices, ", "))
   return spec.otherwise
+end
+
+---Darknet reads a number after each comma of a list, even in a comment, and 0 if none is there.
+---@param key string
+---@param count integer of the numbers that the list plainly has
+---@return integer[] strays those after them
+function Section:strays(key, count)
+  local strays, place = {}, 0
+  for word in (self.entries[key].raw .. ","):gmatch "([^,]*)," do
+    place = place + 1
+    if place > count then
+      strays[#strays + 1] = math.tointeger(tonumber(word:match "^[-+]?%d+" or "0")) or LARGEST
+    end
+  end
+  return strays
 end
 
 ---@param key string
@@ -114,10 +135,14 @@ function Section:value(key, spec)
   end
   if kind == "string" then return entry.text end
   local text = entry.text:gsub("[#;].*", ""):gsub("%s", "")
-  if kind == "boolean" then return self:value(key, { "integer" }) ~= 0 end
+  if kind == "boolean" then return self:value(key, { "integer", 0 }) ~= 0 end
   if spec.otherwise then return self:choice(key, text, spec) end
   local function checked(name, word)
     local number = self:number(key, word, kind)
+    if spec[2] == 0 and word:find "^%a" then -- as in "random=true"
+      self:warn(key, 'as in Darknet, "%s" counts as 0', word)
+      return 0
+    end
     if number == 0 and spec.zero then
       self:warn(key, "as in Darknet, %s=0 %s", key, spec.zero.effect)
       return spec.zero.value
@@ -164,8 +189,9 @@ function Section:read(schema)
   end
   for _, key in ipairs(self.order) do
     if known[key] == nil then
-      local message = '"%s" is no key here, so it is ignored, as by Darknet; did you mean "%s"?'
-      self:warn(key, message, key, errors.nearest(key, options.sorted_keys(known)))
+      local meant = errors.likely(key, options.sorted_keys(known))
+      local hint = meant and ('; did you mean "%s"?'):format(meant) or ""
+      self:warn(key, '"%s" is no key here, so it is ignored, as by Darknet%s', key, hint)
     end
   end
   local unsupported = self:find_unsupported(schema.fixed or {})
@@ -185,16 +211,15 @@ function Section:print_warnings()
 end
 
 ---@param key string
----@param text string
----@param line integer
+---@param entry dnn.darknet.Entry
 ---@package
-function Section:add(key, text, line)
+function Section:add(key, entry)
   local earlier = self.entries[key]
   if not earlier then
-    self.entries[key], self.order[#self.order + 1] = { text = text, line = line }, key
-  elseif earlier.text ~= text then
+    self.entries[key], self.order[#self.order + 1] = entry, key
+  elseif earlier.text ~= entry.text then
     local message = "%s:%d: %s= is given again; that of line %d holds, as in Darknet"
-    table.insert(self.warnings, message:format(self.path, line, key, earlier.line))
+    table.insert(self.warnings, message:format(self.path, entry.line, key, earlier.line))
   end
 end
 
@@ -225,7 +250,11 @@ function sections.parse(bytes, path)
     if name then
       list[#list + 1] = new_section(name, path, number)
     elseif key then
-      section:add(key:gsub("%s", ""), delimited.unquote(text:gsub("%s#.*", "")), number)
+      section:add(key:gsub("%s", ""), {
+        text = delimited.unquote(text:gsub("%s#.*", "")),
+        raw = whole:match("=(.*)"):gsub("[ \t\r]", ""),
+        line = number,
+      })
     elseif line:find "^%[" or line:find "^<<<<<<<" then
       errors.raise('%s:%d: expected "[section]" or "key=value", not "%s"', path, number, line)
     elseif line:find "^[^#;]" then

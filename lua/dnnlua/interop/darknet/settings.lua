@@ -22,6 +22,7 @@ local SCHEMA = {
     B2 = { "fraction", 0.999 },
     eps = { "amount", 0.000001 },
     ema_alpha = { "fraction", 0 },
+    dynamic_minibatch = { "boolean", false },
 
     learning_rate = { "amount", 0.001 },
     policy = { POLICIES, "constant", otherwise = "constant" },
@@ -45,6 +46,7 @@ local SCHEMA = {
     mixup = { "whole", 0 },
     blur = { "whole", 0 },
     gaussian_noise = { "whole", 0 },
+    adversarial_lr = { "number", 0 },
     resize_step = { "count", 32 },
     angle = { "number", 0 },
     aspect = { "positive", 1 },
@@ -54,12 +56,11 @@ local SCHEMA = {
   },
   ignored = [[inputs loss_scale use_cuda_graph optimized_memory workspace_size_limit_MB try_fix_nan
     max_chart_loss show_receptive_field mosaic_bound augment_speed seq_scales
-    sequential_subdivisions contrastive_jit_flip contrastive_color]],
+    sequential_subdivisions contrastive_jit_flip contrastive_color attention]],
   fixed = { time_steps = 1 },
   -- stylua: ignore
   fixed_in_training = {
-    dynamic_minibatch = 0, adversarial_lr = 0, attention = 0, track = 0, contrastive = 0,
-    unsupervised = 0, weights_reject_freq = 0, equidistant_point = 0,
+    track = 0, contrastive = 0, unsupervised = 0, weights_reject_freq = 0, equidistant_point = 0,
     badlabels_rejection_percentage = 0, num_sigmas_reject_badlabels = 0,
   },
 }

@@ -17,6 +17,14 @@ local function formula(f)
   return function() return f end
 end
 
+-- Darknet adds this to the sum that it divides a pixel's channels by.
+local CHANNELS_EPSILON, KEEP = 1e-4, { keep_dims = true }
+
+---@param x dnn.Tensor
+---@param epsilon number|dnn.Tensor
+---@return dnn.Tensor
+local function shares(x, epsilon) return x / (x:sum(2, KEEP) + epsilon) end
+
 ---@type table<string, function> each makes a layer or a function of a tensor, or nothing
 local ACTIVATIONS = {
   linear = function() return nil end,
@@ -40,20 +48,24 @@ local ACTIVATIONS = {
   gelu = formula(
     function(x) return 0.5 * x * (1 + (0.797885 * x + 0.035677 * x * x * x):tanh()) end
   ),
-}
-
--- Darknet knows these, so they must not pass for unknown ones.
-local UNSUPPORTED = {
-  stair = true,
-  normalize_channels = true,
-  normalize_channels_softmax = true,
-  normalize_channels_softmax_maxval = true,
+  stair = formula(function(x)
+    local step = (x:detach() / 2):floor()
+    return step + (x - 2 * step - 1):relu()
+  end),
+  normalize_channels = formula(function(x) return shares(x:relu(), CHANNELS_EPSILON) end),
+  normalize_channels_softmax = formula(function(x)
+    local shift = x:detach():max(2, KEEP):relu() -- cancels out, and keeps the powers finite
+    return shares((x - shift):exp(), CHANNELS_EPSILON * (-shift):exp())
+  end),
+  normalize_channels_softmax_maxval = formula(
+    function(x) return shares((x - x:max(2, KEEP)):exp(), CHANNELS_EPSILON) end
+  ),
 }
 
 ---@param default string
 ---@return dnn.darknet.Key
 function weighted.activation_key(default)
-  return { options.sorted_keys(ACTIVATIONS), default, otherwise = "relu", unsupported = UNSUPPORTED }
+  return { options.sorted_keys(ACTIVATIONS), default, otherwise = "relu" }
 end
 
 ---@param layer dnn.Module a Sequential
@@ -175,17 +187,18 @@ KINDS.convolutional = {
     groups = { "count", 1 },
     antialiasing = { "whole", 0 },
     xnor = { "boolean", false },
+    cbn = { "boolean", false },
     share_index = { "integer" },
   }),
   ignored = "dot angle bin_output",
   -- stylua: ignore
   fixed = {
-    binary = 0, flipped = 0, cbn = 0, coordconv = 0, sway = 0, rotate = 0, stretch = 0,
-    stretch_sway = 0,
+    binary = 0, flipped = 0, coordconv = 0, sway = 0, rotate = 0, stretch = 0, stretch_sway = 0,
   },
   fixed_in_training = { assisted_excitation = 0, grad_centr = 0, reverse = 0 },
   plan = function(keys, input, section, context)
     local size, groups, layers = keys.size, keys.groups, context.layers
+    keys.batch_normalize = keys.batch_normalize or keys.cbn
     if keys.share_index then layers[#layers].shares = find_shared(layers) end
     local pad, dilation = keys.pad and size // 2 or keys.padding, size > 1 and keys.dilation or 1
     local given_stride = { keys.stride_y or keys.stride, keys.stride_x or keys.stride }

@@ -23,6 +23,17 @@ local function tensors_of(net, index)
   return layer.kind.tensors(net[index])
 end
 
+---@param net dnn.darknet.Net
+---@param index integer
+---@return integer
+local function bytes_of(net, index)
+  local bytes = 0
+  for _, tensor in ipairs(tensors_of(net, index)) do
+    bytes = bytes + tensor:numel() * NUMBER_BYTES
+  end
+  return bytes
+end
+
 ---@param path string
 ---@param file file*
 ---@return integer seen the images that it has been trained on
@@ -43,9 +54,7 @@ local function count_layers(net, path, bytes)
   local layers, left = net.definition.layers, bytes
   for i, layer in ipairs(layers) do
     local before = left
-    for _, tensor in ipairs(tensors_of(net, layer.index)) do
-      left = left - tensor:numel() * NUMBER_BYTES
-    end
+    left = left - bytes_of(net, layer.index)
     if left < 0 and before == 0 and bytes > 0 then return i - 1 end
     if left < 0 then
       local message = "%s ends within layer %d (%s), so it is cut off or for another net. %s"
@@ -59,16 +68,56 @@ local function count_layers(net, path, bytes)
   return #layers
 end
 
+---Tells by a file's size whether it is of this very net with another number of classes.
+---@param net dnn.darknet.Net
+---@param bytes integer after the header
+---@return integer? classes
+---@return table<integer, integer>? misfits the file's bytes for each layer that depends on them
+local function find_other_classes(net, bytes)
+  local definition, growths, growth = net.definition, {}, 0
+  local is_possible, wider, resized =
+    pcall(definition.with_classes, definition, net.class_count + 1)
+  if not is_possible then return nil end
+  for _, layer in ipairs(resized) do
+    local key, index = layer.kind.size_key, layer.index
+    local more = wider.layers[index + 1].keys[key] - layer.keys[key]
+    growths[index] = bytes_of(net, index) // layer.keys[key] * more
+    growth = growth + growths[index]
+  end
+  for _, layer in ipairs(definition.layers) do
+    bytes = bytes - bytes_of(net, layer.index)
+  end
+  if growth <= 0 or bytes % growth ~= 0 or net.class_count + bytes // growth < 1 then return nil end
+  local misfits = {}
+  for index, each in pairs(growths) do
+    misfits[index] = bytes_of(net, index) + bytes // growth * each
+  end
+  return net.class_count + bytes // growth, misfits
+end
+
 ---Fills the net's first layers, or all, and sets its `seen`. A misfit changes nothing.
 ---@param net dnn.darknet.Net
 ---@param path string
+---@param any_classes? boolean a file for other classes fills all layers that do not depend on them
 ---@return integer layers how many the file covers
-function weights.load(net, path)
+---@return integer? classes the file's, if they are others
+function weights.load(net, path, any_classes)
   local file <close> = files.open(path)
   local seen, is_transposed = read_header(path, file)
-  local count = count_layers(net, path, lfs.attributes(path, "size") - file:seek())
+  local size = lfs.attributes(path, "size") - file:seek()
+  local fits, count = pcall(count_layers, net, path, size)
+  local classes, misfits
+  if not fits then
+    if any_classes then
+      classes, misfits = find_other_classes(net, size)
+    end
+    if not classes then error(count, 0) end
+    count = #net.definition.layers
+  end
   for index = 0, count - 1 do
-    for _, tensor in ipairs(tensors_of(net, index)) do
+    local skipped = misfits and misfits[index]
+    if skipped then file:seek("cur", skipped) end
+    for _, tensor in ipairs(skipped and {} or tensors_of(net, index)) do
       local shape, turns = tensor.shape, is_transposed and tensor:dim() == 2
       local bytes = files.read(path, file, tensor:numel() * NUMBER_BYTES)
       local stored = create.from_bytes(
@@ -80,7 +129,7 @@ function weights.load(net, path)
     end
   end
   net.seen = math.max(seen, 0)
-  return count
+  return count, classes
 end
 
 ---@param net dnn.darknet.Net
