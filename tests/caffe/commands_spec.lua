@@ -51,6 +51,12 @@ local function assert_fails(status, text, ...)
 end
 
 describe("dnnlua train", function()
+  it("takes a list of device_id, and says how to use them all", function()
+    box:write("solver.prototxt", SOLVER:gsub("max_iter: 20", "max_iter: 1 device_id: [2, 3]") .. "")
+    local log = box.log("train", "--solver=solver.prototxt")
+    contains(log, "device_id lists 2 GPUs, but the job runs on 1; --gpu 2,3 uses them all")
+  end)
+
   it("learns, logs as glog does, and leaves what `test` scores", function()
     local log = box.log("train", "--solver=solver.prototxt")
     for line in log:gmatch "([^\n]*)\n" do

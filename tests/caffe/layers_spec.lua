@@ -170,6 +170,52 @@ describe("the Caffe layer", function()
     expect.holds(ROWS, net:eval()(x, labels))
   end)
 
+  it("CosinAddm adds its margin to each sample's own angle, in training", function()
+    local x, labels = dnn.tensor { { 0, 0.5 }, { 0, -1 }, { 1, 0 } }, dnn.tensor { 1, 1, 0 }
+    local net = one_layer("CosinAddm", "", { x, labels })
+    local turned, lowered = math.cos(math.pi / 3 + 0.5), -1 - 0.5 * math.sin(0.5)
+    expect.close({ 0, turned, 0, lowered, 1, 0 }, net:train()(x, labels), 1e-6)
+    expect.holds(x:totable(), net:eval()(x, labels))
+  end)
+
+  it("MultiSigmoidCrossEntropyLoss leaves out the targets that are 0", function()
+    local kind, x, signs = "MultiSigmoidCrossEntropyLoss", { { 0, 0, 9 } }, { { 2, -1, 0 } }
+    expect.close(2 * LN2, run(kind, "", x, signs), 1e-6)
+    expect.close({ -0.5, 0.5, 0 }, gradient(kind, "", x, signs), 1e-6)
+  end)
+
+  it("Box cuts out tiles, and Splice puts them into a square", function()
+    local text = support.inputs { "x", { 2, 1, 2, 2 } }
+      .. [[
+      layer { type: "Box" bottom: "x" top: ["a", "b", "c", "d"]
+              box_param { width: 1 height: 1 xcoord: [0, 1, 0, %d] ycoord: [0, 0, 1, 1] } }
+      layer { type: "Splice" bottom: ["a", "b", "c", "d"] top: "y"
+              splice_param { xcoord: [0, 0, 1, %d] ycoord: [0, 1, 0, 1] } }]]
+    local x = dnn.range(1, 8):reshape(2, 1, 2, 2)
+    expect.holds(x:transpose(3, 4):totable(), support.net(text:format(1, 1))(x))
+    expect.fails('the tile "d" reaches past the bottom', support.net, text:format(2, 1))
+    expect.fails("none has xcoord 1 and ycoord 1", support.net, text:format(1, 0))
+  end)
+
+  gpu.it_everywhere(it, "Lstm carries its cell on until a flag of 0, and clips in a job", function()
+    local fields = "lstm_param { num_output: 1 clipping_threshold: 0.01 bias_filler { value: 1 } }"
+    local x, flags = dnn.zeros(2, 1), dnn.tensor { 1, 0 }
+    local net = one_layer("Lstm", fields, { x, flags })
+    net.l:follow_solver(0, 1)
+    local step = dnn.compile(function()
+      local y = net(x, flags)
+      y[2]:sum():backward()
+      return y
+    end, { precision = "fp32" })
+    local function tanh(z) return 1 - 2 / (1 + math.exp(2 * z)) end
+    local gate = 1 / (1 + math.exp(-1))
+    local cell = gate * tanh(1)
+    local fresh = gate * tanh(cell)
+    expect.close({ fresh, fresh }, step(), 1e-6)
+    expect.close({ 0.01, 0, 0.01, 0.01 }, net.l.bias.grad, 1e-6)
+    expect.close({ gate * tanh(cell + gate * cell), fresh }, step(), 1e-6)
+  end)
+
   it("ROIPooling gives a bin's gradient to one pixel, and refuses a region of no image", function()
     local fields = "roi_pooling_param { pooled_h: 1 pooled_w: 1 }"
     local slope = gradient("ROIPooling", fields, { { { { 1, 7, 7 } } } }, { { 0, 0, 0, 2, 0 } })

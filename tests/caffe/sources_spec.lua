@@ -35,6 +35,78 @@ local LOSS =
   [[layer { type: 'InnerProduct' bottom: 'x' top: 's' inner_product_param { num_output: 2 } }
   layer { name: 'l' type: 'SoftmaxWithLoss' bottom: 's' bottom: 'y' top: 'loss' }]]
 
+describe("a list with several labels on a line", function()
+  before_each(function() grey("a.png", "\1\2") end)
+
+  it("gives each image a row, under any fork's name", function()
+    for _, case in ipairs {
+      { "ImageData", "label_dim: 2", { 2, 2 } },
+      { "ImageData", "label_size: 2 new_height: 1 new_width: 2", { 2, 2 } },
+      { "MultilabelImageData", "multilabel_num: 2", { 2, 2, 1, 1 } },
+    } do
+      local lines = "a.png 1 -0.5\na.png\t3  4\n"
+      local next_batch, phase = open(listed(case[1], lines, case[2] .. " batch_size: 2"))
+      local _, y = next_batch()
+      assert.same({ case[3], case[3] }, { y.shape, phase.sources[1].shapes[2] })
+      expect.holds({ 1, -0.5, 3, 4 }, y:flatten())
+    end
+    local _, y = open(listed("ImageData", "a.png 5 6\n", "label_dim: 2"))()
+    expect.holds({ { 5, 6 } }, y)
+  end)
+
+  it("names a line with other labels", function()
+    local function read(lines) open(listed("ImageData", lines, "label_dim: 2")) end
+    expect.fails("line 2: it has 1 labels, but label_dim is 2", read, "a.png 1 2\na.png 1\n")
+    expect.fails('line 1: the label "cat" is no number', read, "a.png 1 cat\n")
+  end)
+end)
+
+describe("caffe-augmentation's fields", function()
+  local function batch(fields)
+    local list = listed("ImageData", "a.png 0\n", "batch_size: 200")
+    return (open(list .. (" transform_param { %s }"):format(fields))())
+  end
+
+  local function range(x) return { x:min():item(), x:max():item() } end
+
+  before_each(function() grey("a.png", "\100\100\100", "\100\250\100", "\100\100\100") end)
+
+  gpu.it_everywhere(it, "shift the levels of some images, within a byte", function()
+    local x = batch "max_color_shift: 9 apply_probability: 0.75"
+    assert.same({ 91, 255 }, range(x))
+    assert.near(0.75 * 0.9, x[{ {}, 1, 1, 1 }]:ne(100):to("f32"):mean():item(), 0.1)
+  end)
+
+  gpu.it_everywhere(it, "change the contrast before the mean image is subtracted", function()
+    box:write("mean", require("dnnlua.interop.caffe.blobs").encode(dnn.full({ 1, 1, 3, 3 }, 50)))
+    local x = batch [[contrast_brightness_adjustment: true min_contrast: 0.5 max_contrast: 0.5
+      max_brightness_shift: 1 apply_probability: 1 crop_size: 2 mean_file: '@/mean']]
+    assert.same({ -1, 76 }, range(x))
+  end)
+
+  gpu.it_everywhere(it, "blur in four ways", function()
+    local x, seen = batch "smooth_filtering: true max_smooth: 4 apply_probability: 1", {}
+    for _, level in ipairs(x[{ {}, 1, 2, 2 }]:totable()) do
+      seen[math.tointeger(level)] = true
+    end
+    assert.same({ [100] = true, [117] = true, [138] = true, [250] = true }, seen)
+  end)
+
+  it("give a loaded model their resize", function()
+    local text = [[
+      layer { type: "ImageData" top: "x" image_data_param { source: "absent.txt" }
+              transform_param { min_side: 9 crop_size: 4 } }
+      layer { type: "ReLU" bottom: "x" top: "y" }]]
+    local _, model = support.logged(dnn.models.load, box:write("net.prototxt", text))
+    assert.same({ name = "resize", short_side = 9 }, model.preprocessing.steps[1])
+  end)
+
+  it("resize the short side, and refuse to turn", function()
+    assert.same({ 200, 1, 6, 6 }, batch("min_side: 6 crop_size: 6").shape)
+    expect.fails("max_rotation_angle is not supported", batch, "max_rotation_angle: 5")
+  end)
+end)
+
 describe("an HDF5Data layer", function()
   local function write(counts, shuffle)
     local first, names = 0, {}

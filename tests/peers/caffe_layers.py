@@ -14,6 +14,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import cv2
 import h5py
 import numpy as np
 import torch
@@ -52,6 +53,8 @@ DATA = {
         ]
     ),
     "photo": rng.normal(size=(ROWS, 3, 7, 9)),
+    "signs": rng.integers(-1, 2, (ROWS, 3)),
+    "flags": np.array([0, 0, 1, 1, 1, 0, 1, 1, 1, 1, 0, 1]),
 }
 RANDOM = "{ type: 'gaussian' std: 0.3 }"
 FILLERS = f"weight_filler {RANDOM} bias_filler {RANDOM}"
@@ -393,6 +396,65 @@ def mean_field(data: Blobs, blobs: Blobs) -> Tensor:
     return (torch.stack(results) * blobs["end/0"]).tanh().sum()
 
 
+def angular_margin(data: Blobs, blobs: Blobs) -> Tensor:
+    y, labels = (0.3 * scores(data, blobs)).tanh(), data["label"].long()[:, None]
+    own = y.gather(1, labels)
+    angle = own.acos() + 1.2
+    held = torch.where(angle < torch.pi, angle.cos(), own - 1.2 * np.sin(1.2))
+    return functional.cross_entropy(y.scatter(1, labels, held), labels[:, 0])
+
+
+def signed_targets(data: Blobs, blobs: Blobs) -> Tensor:
+    """The value has the loss_weight of 0.3, and the gradient does not."""
+    signs = data["signs"]
+    loss = functional.soft_margin_loss(
+        scores(data, blobs)[signs != 0], signs[signs != 0], reduction="sum"
+    )
+    return (loss - 0.7 * loss.detach()) / BATCH
+
+
+def tiled() -> tuple[str, Formula]:
+    def formula(x: Tensor, _: Blobs) -> Tensor:
+        y = torch.zeros(BATCH, 3, 6, 8)
+        for (top, left), (row, column) in zip(cut, put, strict=True):
+            y[..., row : row + 3, column : column + 4] = x[..., top : top + 3, left : left + 4]
+        return y
+
+    def corners(places: list[tuple[int, int]]) -> str:
+        return " ".join(f"ycoord: {top} xcoord: {left}" for top, left in places)
+
+    cut, put = [(0, 0), (1, 2), (4, 5), (3, 0)], [(3, 0), (0, 4), (0, 0), (3, 4)]
+    text = layer("Box", "c", "t u v w", f"box_param {{ height: 3 width: 4 {corners(cut)} }}")
+    text += layer("Splice", "t u v w", "y", f"splice_param {{ {corners(put)} }}")
+    return after_features(text, formula)
+
+
+def flat_lstm(has_flags: bool, limit: float) -> tuple[str, Formula]:
+    """PyTorch's cell has its third and fourth gates the other way round."""
+    state = torch.zeros(2, 2, 3)
+
+    def loss(data: Blobs, blobs: Blobs) -> Tensor:
+        outputs, order = [], [0, 1, 2, 3, 4, 5, 9, 10, 11, 6, 7, 8]
+        hidden, cell = state.clone() * has_flags
+        for x, flag in zip(
+            scores(data, blobs).view(2, 2, 3), data["flags"].view(2, 2, 1), strict=True
+        ):
+            if has_flags:
+                hidden, cell = hidden * flag, cell * flag
+            gates = x @ blobs["y/0"].T + hidden @ blobs["y/1"].T + blobs["y/2"]
+            if limit:
+                gates.register_hook(lambda gradient: gradient.clamp(-limit, limit))
+            hidden, cell = torch.lstm_cell(
+                gates[:, order], (hidden, cell), torch.eye(12), torch.zeros(12, 3)
+            )
+            outputs.append(hidden)
+        state.copy_(torch.stack([hidden, cell]).detach())
+        return (torch.cat(outputs) * blobs["end/0"]).tanh().sum()
+
+    block = f"lstm_param {{ num_output: 3 batch_size: 2 clipping_threshold: {limit} {FILLERS} }}"
+    return SCORES + layer("Lstm", "s flags" if has_flags else "s", "y", block) + ending("y"), loss
+
+
 def gaps(data: Blobs, blobs: Blobs) -> Tensor:
     return scores(data, blobs) - scores(data, blobs, "t")
 
@@ -418,6 +480,21 @@ FORKS: dict[str, tuple[str, Formula]] = {
         + layer("SoftmaxWithLoss", "y label", "loss"),
         additive_margin,
     ),
+    "CosinAddm": (
+        SCORES
+        + layer("Power", "s", "p", "power_param { scale: 0.3 }")
+        + layer("TanH", "p", "t")
+        + layer("CosinAddm", "t label", "y", "cosin_add_m_param { m: 1.2 }")
+        + layer("SoftmaxWithLoss", "y label", "loss"),
+        angular_margin,
+    ),
+    "MultiSigmoidCrossEntropyLoss": (
+        SCORES + layer("MultiSigmoidCrossEntropyLoss", "s signs", "loss", "loss_weight: 0.3"),
+        signed_targets,
+    ),
+    "Box and Splice": tiled(),
+    "Lstm": flat_lstm(False, 0),
+    "Lstm that carries its state and clips": flat_lstm(True, 0.01),
     "Reorg": (
         conv("x", "c", "num_output: 8 kernel_size: 2")
         + layer("Reorg", "c", "y", "reorg_param { stride: 2 }")
@@ -621,6 +698,41 @@ def check_snapshots() -> None:
     print("ok HDF5 snapshots")
 
 
+FIRST_BATCH = """
+local Phase = require "dnnlua.interop.caffe.job.phase"
+local definition = require "dnnlua.interop.caffe.read.definition"
+local net = definition.select(definition.read "net.prototxt", { { phase = "TRAIN" } })
+local phase = Phase.new(net, { dialect = "bvlc" })
+io.write(phase:prepare(phase:next_batch())[1]:tobytes())
+"""
+
+
+def check_blurs() -> None:
+    """Each of caffe-augmentation's blurs comes up, and is within a level of OpenCV's."""
+    image = rng.integers(0, 256, (12, 15, 3), dtype=np.uint8)
+    cv2.imwrite("a.png", image)
+    Path("images.txt").write_text("a.png 0\n")
+    Path("batch.lua").write_text(FIRST_BATCH)
+    fields = "transform_param { smooth_filtering: true max_smooth: 8 apply_probability: 1 }"
+    fields += " image_data_param { source: 'images.txt' batch_size: 200 }"
+    Path("net.prototxt").write_text(layer("ImageData", "", "x y", fields))
+    command = [os.environ["DNNLUA"], "--cpu", "batch.lua"]
+    batch = np.frombuffer(subprocess.check_output(command), "f4").reshape(-1, 1, 3, 12, 15)
+    blurs = [
+        blurred.transpose(2, 0, 1)
+        for width in (1, 3, 5, 7)
+        for blurred in (
+            cv2.GaussianBlur(image, (width, width), 0),
+            cv2.blur(image, (width, width)),
+            cv2.medianBlur(image, width),
+            cv2.boxFilter(image, -1, (2 * width, 2 * width)),
+        )
+    ]
+    matches = np.abs(batch - np.stack(blurs)).max((2, 3, 4)) <= 1
+    assert matches.any(0).all() and matches.any(1).all()
+    print("ok blurs")
+
+
 def main() -> None:
     for part, rows in ("a", slice(0, 5)), ("b", slice(5, None)):
         with h5py.File(part + ".h5", "w") as file:
@@ -630,6 +742,8 @@ def main() -> None:
     wanted = re.compile(sys.argv[1] if sys.argv[1:] else "")
     for name in filter(wanted.search, FORKS):
         check(name, *FORKS[name])
+    if wanted.search("blurs"):
+        check_blurs()
     if subprocess.run(
         [CAFFE_PYTHON, "-c", "import caffe"], capture_output=True, check=False
     ).returncode:

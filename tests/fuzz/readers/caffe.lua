@@ -62,6 +62,7 @@ add {
 -- Each is the file that a data layer names.
 for _, case in ipairs {
   { "caffe-list", "ImageData", "image_data_param", "a.png 1\na.png\t0.5\n" },
+  { "caffe-rows", "ImageData", "image_data_param", "a.png 1 0\na.png\t.5 -1\n", "label_dim: 2" },
   { "caffe-pairs", "ImageLabelmapData", "image_data_param", "a.png a.png\n" },
   {
     "caffe-windows",
@@ -71,7 +72,7 @@ for _, case in ipairs {
   },
 } do
   local text = "layer { type: '%s' top: 'x' top: 'y' transform_param { crop_size: 2 } "
-    .. "%s { source: 'input.txt' batch_size: 4 } }"
+    .. "%s { source: 'input.txt' batch_size: 4 %s } }"
   add {
     name = case[1],
     file = "input.txt",
@@ -83,7 +84,8 @@ for _, case in ipairs {
       return { case[4] }
     end,
     read = function()
-      Phase.new(caffe.definition(text:format(case[2], case[3])), { dialect = "bvlc" }):next_batch()
+      local layer = text:format(case[2], case[3], case[5] or "")
+      Phase.new(caffe.definition(layer), { dialect = "bvlc" }):next_batch()
     end,
   }
 end

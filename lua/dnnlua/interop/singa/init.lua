@@ -103,7 +103,7 @@ local function solver_of(job)
     test_interval = job.test_freq,
     test_initialization = false,
     solver_mode = job.gpu[1] and "GPU",
-    device_id = job.gpu[1],
+    device_id = { job.gpu[1] },
     type = method,
     momentum = has_momentum and updater.momentum or 0,
     weight_decay = updater.weight_decay,

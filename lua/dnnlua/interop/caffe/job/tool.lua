@@ -8,6 +8,7 @@ local errors = require "dnnlua.util.errors"
 local hdf5_output = require "dnnlua.interop.caffe.layers.hdf5_output"
 local health = require "dnnlua.interop.caffe.job.health"
 local log = require "dnnlua.interop.caffe.log"
+local message = require "dnnlua.util.protobuf.message"
 local options = require "dnnlua.util.options"
 local ranks = require "dnnlua.device.ranks"
 local read_plan = require "dnnlua.interop.caffe.read.solver"
@@ -43,7 +44,7 @@ local function use_device(solver)
   if #cards > 0 and ranks.count > 1 then
     devices.default()
   elseif #cards > 0 then
-    devices.use("cuda:" .. (solver and solver.device_id or 0))
+    devices.use("cuda:" .. (solver and solver.device_id[1] or 0))
   else
     local say = mode and log.warn or log.info
     say("%sUsing the CPU, because %s", mode and "solver_mode is GPU. " or "", why)
@@ -82,6 +83,12 @@ function tool.train(solver, given)
     errors.misuse("%s goes with %s", errors.option "reinitialize", errors.option "weights")
   end
   use_device(plan.solver)
+  local ids = plan.solver.device_id
+  if #ids > ranks.count and #ids > 1 then
+    local note = "%s: device_id lists %d GPUs, but the job runs on %d; --gpu %s uses them all"
+    local place = message.place(plan.solver, "device_id")
+    log.warn(note, place, #ids, ranks.count, table.concat(ids, ","))
+  end
   Job.new(plan, {
     weights = settings.weights,
     reinitialize = settings.reinitialize,

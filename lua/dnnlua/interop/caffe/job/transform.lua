@@ -1,5 +1,6 @@
 -- A data layer's transform_param, as the loader's augmentation and normalisation.
 local augment = require "dnnlua.data.transform.augment"
+local augmentation = require "dnnlua.interop.caffe.job.augmentation"
 local blobs = require "dnnlua.interop.caffe.blobs"
 local log = require "dnnlua.interop.caffe.log"
 local message = require "dnnlua.util.protobuf.message"
@@ -19,12 +20,15 @@ local OWN_FIELDS = {
   DenseImageData = { mirror = true, crop_height = true, crop_width = true },
   WindowData = { scale = true },
 }
+local AUGMENTS = { Data = true, ImageData = true }
 local IGNORED_ELSEWHERE = { distort_param = true, expand_param = true, emit_constraint = true }
 local RANGES = { "img_rand_resize", "rand_resize_ratio", "vertical_stretch", "horizontal_stretch" }
 
 local BLOCKS = {
   Data = "data_param",
   ImageData = "image_data_param",
+  MultilabelImageData = "image_data_param",
+  ImageDataMultilabel = "image_data_param",
   ImageSegData = "image_data_param",
   ImageLabelmapData = "image_data_param",
   DenseImageData = "dense_image_data_param",
@@ -63,7 +67,10 @@ function transform.of(layer)
       message.reject(param, name, "%s is for AnnotatedData; delete it", name)
     end
   end
-  if param.scale_factors[1] and layer.type ~= "ImageSegData" then
+  local telling = augmentation.telling_field(param)
+  if telling and not AUGMENTS[layer.type] then
+    message.reject(param, telling, "%s is for ImageData and Data; delete it", telling)
+  elseif param.scale_factors[1] and layer.type ~= "ImageSegData" then
     message.reject(param, "scale_factors", "scale_factors is for ImageSegData; delete it")
   elseif param.mean_file and #param.mean_value > 0 then
     message.reject(param, "mean_value", "give mean_file or mean_value, not both")
@@ -138,13 +145,17 @@ end
 ---@return dnn.AugmentList
 function transform.steps(param, phase)
   local steps, crop = { antialias = false }, transform.crop(param)
+  steps[1] = augmentation.resize(param)
   if resizes(param) then add_random_resize(param, steps) end
   if crop and phase == "TRAIN" then
     table.insert(steps, augment.random_crop { size = crop })
   elseif crop then
     table.insert(steps, augment.center_crop { size = crop, round = "down" })
   end
-  if param.mirror then table.insert(steps, augment.flip()) end
+  if phase == "TRAIN" then augmentation.add_effects(param, steps) end
+  -- Unlike Caffe, the caffe-augmentation fork mirrors only in training.
+  local may_mirror = phase == "TRAIN" or not augmentation.telling_field(param)
+  if param.mirror and may_mirror then table.insert(steps, augment.flip()) end
   return steps
 end
 

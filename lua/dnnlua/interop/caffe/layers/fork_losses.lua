@@ -6,6 +6,7 @@ local geometry = require "dnnlua.interop.caffe.layers.geometry"
 local log = require "dnnlua.interop.caffe.log"
 local message = require "dnnlua.util.protobuf.message"
 local nn = require "dnnlua.nn"
+local ops = require "dnnlua.ops"
 local schema = require "dnnlua.interop.caffe.schema"
 local scoring = require "dnnlua.interop.caffe.layers.scoring"
 local shapes = require "dnnlua.graph.shape"
@@ -55,6 +56,22 @@ types.WeightedEuclideanLoss = {
     return function(x, target, weights)
       local gap = x:to "f32" - shaped(target, x.shape)
       return (gap * gap * shaped(weights, x.shape):detach()):sum() / (2 * #x)
+    end
+  end,
+}
+
+-- DRML's. A target above 0 means yes, one below 0 means no, and 0 is left out. As in the fork, the
+-- gradient takes no notice of a loss_weight, unless that is 0.
+types.MultiSigmoidCrossEntropyLoss = {
+  bottoms = 2,
+  is_loss = true,
+  build = function(layer)
+    local weight = layer.loss_weight[1] or 1
+    return function(x, target)
+      target = shaped(target, x.shape):detach()
+      local losses = ops.binary_cross_entropy(x, target:gt(0):to "f32", { reduction = "none" })
+      local loss = target:ne(0):where(losses, 0):sum() / #x
+      return weight == 0 and loss or with_gradient(loss, loss / weight)
     end
   end,
 }

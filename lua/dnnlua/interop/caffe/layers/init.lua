@@ -38,7 +38,7 @@ end
 -- stylua: ignore
 local GROUPS = {
   "inputs", "weighted", "norms", "pooling", "pointwise", "shaping", "resizing", "recurrent", "losses",
-  "fork_losses", "margins", "regions", "crf", "accuracy", "ssd",
+  "fork_losses", "margins", "regions", "tiles", "flat_lstm", "crf", "accuracy", "ssd",
 }
 for _, group in ipairs(GROUPS) do
   for name, kind in pairs(require("dnnlua.interop.caffe.layers." .. group)) do

@@ -1,4 +1,5 @@
 -- Layers without bottoms. Those that read data are opened by job/sources.
+local augmentation = require "dnnlua.interop.caffe.job.augmentation"
 local create = require "dnnlua.ops.create"
 local fill = require "dnnlua.interop.caffe.fill"
 local geometry = require "dnnlua.interop.caffe.layers.geometry"
@@ -18,7 +19,7 @@ local OLD_TRANSFORM =
 
 local FILTERS = { "INTER_NEAREST", "INTER_LINEAR", "INTER_CUBIC", "INTER_AREA" }
 
-local TRANSFORM = options.merge(OLD_TRANSFORM, ssd_fields.TRANSFORM, {
+local TRANSFORM = options.merge(OLD_TRANSFORM, ssd_fields.TRANSFORM, augmentation.FIELDS, {
   mean_value = list(message.number()),
   force_color = false,
   force_gray = false,
@@ -85,6 +86,9 @@ types.ImageData = {
       dataset_share_per_node = message.refused "it is for several machines; delete it",
       label_type = schema.enum("IMAGE", { "NONE", "IMAGE", "PIXEL" }),
       ignore_label = message.integer(255),
+      label_dim = count(), -- with the next two, the forks' names for the labels on a line
+      label_size = count(),
+      multilabel_num = count(),
     }),
   },
 }
@@ -97,6 +101,7 @@ local function input(block, fields)
 end
 
 types.ImageSegData, types.ImageLabelmapData = types.ImageData, types.ImageData
+types.MultilabelImageData, types.ImageDataMultilabel = types.ImageData, types.ImageData
 
 types.DenseImageData = input(
   "dense_image_data_param",

@@ -118,4 +118,32 @@ types.LabelSpecificAdd = {
   end,
 }
 
+-- ArcFace's adds the margin to the angle. Where that would pass a half turn, it lowers the cosine
+-- by a fixed amount instead. This is the fork's code for a GPU, which spares a score of 1 or more.
+local CosinAddm = nn.define("CosinAddm", {
+  init = function(self, margin) self.margin = margin end,
+  forward = function(self, x, labels)
+    if not self.training then return x end
+    local scores, cos, sin =
+      x:to("f32"):reshape(#x, -1), math.cos(self.margin), math.sin(self.margin)
+    local is_own = scoring.classes_of(scores):eq(labels)
+    local own = is_own:where(scores, 0):sum(2, KEEP)
+    local sine = (1 - own * own):maximum(1e-12):sqrt() -- a root's slope at 0 is infinite
+    local held = own:gt(-cos):where(own * cos - sine * sin, own - self.margin * sin)
+    return (is_own & own:lt(1)):where(held, scores):reshape(x.shape)
+  end,
+})
+
+types.CosinAddm = {
+  -- As above, transform_test has no effect.
+  fields = { cosin_add_m_param = { m = 0.5, transform_test = false } },
+  bottoms = 2,
+  build = function(layer)
+    return CosinAddm(layer.cosin_add_m_param.m),
+      function(module, x, label)
+        return module(x, labels_of(layer, label, #x, shapes.count(x.shape, 2)))
+      end
+  end,
+}
+
 return types

@@ -1,4 +1,5 @@
 -- A Caffe net's preprocessing: what its data layer would do to an image in a test.
+local augmentation = require "dnnlua.interop.caffe.job.augmentation"
 local blobs = require "dnnlua.interop.caffe.blobs"
 local lmdb = require "dnnlua.data.read.lmdb"
 local options = require "dnnlua.util.options"
@@ -50,7 +51,10 @@ local function combine(net, mean_image, layer, known_size)
     or known_size
     or layer and stored_size(layer)
   local steps = { { name = "center_crop", size = { height, width } } }
-  if not size and layer and transform.crop(changes) then
+  local resize = layer and augmentation.resize(changes)
+  if resize then
+    table.insert(steps, 1, { name = "resize", short_side = resize.short_side[1] })
+  elseif not size and layer and transform.crop(changes) then
     steps = preprocessing.centre({ height, width }, preprocessing.USUAL_CROP)
   elseif not size then
     size = { height, width }

@@ -1,4 +1,5 @@
 -- Data and ImageData layers: images with a label each, from a database or a list.
+local augmentation = require "dnnlua.interop.caffe.job.augmentation"
 local core = require "dnnlua.core"
 local decoding = require "dnnlua.data.source.decoding"
 local devices = require "dnnlua.device"
@@ -31,6 +32,15 @@ local function datum_reading(layer, records, noted_channels)
   local how = decoding.new(options.merge(READING, { quirks = native }), 0)
   local first = survey.row(survey.facts(records, how, core.permutation(1)), 1)
   local forced = layer.transform_param
+  local telling = augmentation.telling_field(forced)
+  if first.is_encoded == 0 and telling then
+    message.reject(
+      forced,
+      telling,
+      "%s needs encoded images, and these are raw; delete it",
+      telling
+    )
+  end
   if first.is_encoded == 0 then return { channels = noted_channels } end
   if forced.force_color or layer.data_param.force_encoded_color then return { channels = 3 } end
   if forced.force_gray then return { channels = 1 } end
@@ -84,9 +94,16 @@ local function image_list(layer, is_read)
   for i, line in ipairs(lines) do
     listed[i] = line.path
   end
-  local labels = lists.labels(lines, is_read ~= nil and is_read[layer.top[2]] == true)
   local part = { name = param.source, records = files.records(listed) }
-  part.labels = core.from_numbers("f32", { #labels }, labels)
+  if layer.type ~= "ImageData" then message.need(param, "multilabel_num") end
+  local width, field = lists.width(param)
+  if width then
+    local shape = field == "multilabel_num" and { #lines, width, 1, 1 } or { #lines, width }
+    part.labels = core.from_numbers("f32", shape, lists.rows(lines, param))
+  else
+    local labels = lists.labels(lines, is_read ~= nil and is_read[layer.top[2]] == true)
+    part.labels = core.from_numbers("f32", { #labels }, labels)
+  end
   return part, settings
 end
 
@@ -96,7 +113,7 @@ end
 ---@return boolean
 local function wants_shuffle(layer, set, phase)
   local param = transform.source_of(layer)
-  local shuffles = param.shuffle and (layer.type == "ImageData" or param.cache)
+  local shuffles = param.shuffle and (layer.type ~= "Data" or param.cache)
   if param.shuffle and not shuffles then
     log.warn("%s: as in NVCaffe, shuffle needs cache: true", message.place(param, "shuffle"))
   elseif not shuffles and phase == "TRAIN" and layer.top[2] and set:is_sorted() then
@@ -116,6 +133,7 @@ local function may_vary(stream, changes, size)
   if stream.decoding.height > 0 or transform.crop(changes) or changes.mean_file then
     return false
   end
+  if augmentation.telling_field(changes) then return false end -- only the loader applies that
   return size == 1 or pixels.vary(stream.records, stream.decoding)
 end
 
@@ -155,7 +173,8 @@ function images.open(layer, phase, settings)
   wanted.shuffle = wants_shuffle(layer, set, phase)
   local levels = { mean = transform.mean(changes, set.shape), std = 1 }
   set:augment(transform.steps(changes, phase)):normalize(levels)
-  local shapes = { { wanted.size, table.unpack(set.shape) }, layer.top[2] and { wanted.size } }
+  local label_shape = { wanted.size, table.unpack(part.labels and part.labels.shape or {}, 2) }
+  local shapes = { { wanted.size, table.unpack(set.shape) }, layer.top[2] and label_shape }
   local source = { shapes = shapes, records = #set, classes = classes }
   stream.size_advice = layer.type == "Data" and "give a crop_size, or a batch_size of 1"
     or "give new_height and new_width"

@@ -16,6 +16,20 @@ local lists = {}
 
 -- Caffe cuts at the last blank, and takes a line without one for a path.
 local CUTS = { "^(.*%S)%s+(%S+)$", "^(.*)(%s*)$", "^(.*%S)%s*[,;]%s*(.*)$" }
+-- The forks that take several labels cut at the first blank.
+local CUTS_OF_ROWS = { "^(%S+)%s*(.*)$" }
+
+local WIDTHS = { "multilabel_num", "label_dim", "label_size" }
+
+---How many labels a line has, if one of the forks' fields says so.
+---@param param dnn.proto.Message
+---@return integer? count
+---@return string? field
+function lists.width(param)
+  for _, name in ipairs(WIDTHS) do
+    if param[name] then return param[name], name end
+  end
+end
 
 ---The folders that a list's paths may start from, in order of preference.
 ---@param param dnn.proto.Message the block that names it
@@ -30,15 +44,16 @@ end
 
 ---@param line string
 ---@param locate dnn.Locator
+---@param cuts string[]
 ---@return string? path
 ---@return string rest or without a path, the name that Caffe would look for
-local function cut(line, locate)
-  for _, pattern in ipairs(CUTS) do
+local function cut(line, locate, cuts)
+  for _, pattern in ipairs(cuts) do
     local name, rest = line:match(pattern)
     local path = name and locate(name)
     if path then return path, rest end
   end
-  return nil, line:match(CUTS[1]) or line
+  return nil, line:match(cuts[1]) or line
 end
 
 ---@param place string
@@ -52,14 +67,15 @@ end
 ---@return dnn.Locator locate finds the list's other files
 function lists.read(param)
   local list, names, found = paths.find(param, "source"), {}, {}
+  local cuts = lists.width(param) and CUTS_OF_ROWS or CUTS
   local lines = text.read_lines(list, text.BYTES)
   for i, line in ipairs(lines) do
     lines[i] = delimited.trim(line)
-    names[i] = lines[i]:match(CUTS[1]) or lines[i]
+    names[i] = lines[i]:match(cuts[1]) or lines[i]
   end
   local locate = locator.choose(lists.roots(param), names, text.BYTES)
   for number, line in ipairs(lines) do
-    local place, path, rest = ("%s, line %d"):format(list, number), cut(line, locate)
+    local place, path, rest = ("%s, line %d"):format(list, number), cut(line, locate, cuts)
     if path then
       found[#found + 1] = { place = place, path = path, rest = rest }
     elseif line:find "^[^#]" then
@@ -89,6 +105,24 @@ function lists.labels(lines, are_read)
     errors.raise('%s: the label is "%s"; write a whole number after each path', place, label)
   end
   log.warn('%s: as in Caffe, the label "%s" counts as %d', place, label, labels[changed])
+  return labels
+end
+
+---@param lines dnn.caffe.Line[]
+---@param param dnn.proto.Message that gives their width
+---@return number[] labels line after line
+function lists.rows(lines, param)
+  local labels, width, field = {}, lists.width(param)
+  for i, line in ipairs(lines) do
+    for word in line.rest:gmatch "%S+" do
+      labels[#labels + 1] = tonumber(word)
+        or errors.raise('%s: the label "%s" is no number', line.place, word)
+    end
+    local count = #labels - (i - 1) * width
+    if count ~= width then
+      errors.raise("%s: it has %d labels, but %s is %d", line.place, count, field, width)
+    end
+  end
   return labels
 end
 
