@@ -7,6 +7,7 @@ local Template = require "dnnlua.graph.template"
 local arity = require "dnnlua.util.arity"
 local autograd = require "dnnlua.tensor.autograd"
 local build = require "dnnlua.compile.build"
+local bounded = require "dnnlua.util.bounded"
 local core = require "dnnlua.core"
 local public = require "dnnlua.ops.public"
 local state = require "dnnlua.tensor.state"
@@ -100,14 +101,11 @@ end
 ---@param is_composite? boolean it is made of public ops, which record their own gradients
 ---@return fun(...: any): dnn.Tensor, dnn.Backward?, ... the rest only if it was lowered
 local function memoise(op, is_composite)
-  local memos, is_seen, kinds = {}, {}, 0
+  local memos, is_seen = bounded(MOST_KINDS), bounded(MOST_KINDS)
 
   local function first_calls(key, needs_gradient, tensors, ...)
     if not is_seen[key] then
-      if kinds == MOST_KINDS then
-        memos, is_seen, kinds = {}, {}, 0
-      end
-      is_seen[key], kinds = true, kinds + 1
+      is_seen[key] = true
       -- A log has every part lowered, which a kind of call that never comes again would not repay.
       if is_composite then return op(...) end
     end

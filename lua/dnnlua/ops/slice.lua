@@ -2,6 +2,7 @@
 local Value = require "dnnlua.graph.value"
 local arguments = require "dnnlua.ops.arguments"
 local autograd = require "dnnlua.tensor.autograd"
+local bounded = require "dnnlua.util.bounded"
 local core = require "dnnlua.core"
 local errors = require "dnnlua.util.errors"
 local options = require "dnnlua.util.options"
@@ -41,18 +42,13 @@ end
 ---@param pick fun(whole: dnn.Value, ...: any): dnn.Value
 ---@return fun(x: dnn.Tensor, ...: any): dnn.Tensor
 local function slicing(pick)
-  local kinds, count = {}, 0
+  local kinds = bounded(MOST_KINDS)
   return function(x, ...)
     if not state.is_tensor(x) then options.check("slice", "its first argument", x, "tensor") end
     local own = state.of(x)
     local key = not trace.active and core.signature(x, own.cell.buffer, ...) or nil
     local kind = kinds[key] or kind_of(pick(state.value(x), ...))
-    if key and not kinds[key] then
-      if count == MOST_KINDS then
-        kinds, count = {}, 0
-      end
-      kinds[key], count = kind, count + 1
-    end
+    if key then kinds[key] = kind end
     local slice = state.share(x, kind)
     if not (own.is_cut or autograd.node(x)) then return slice end
     if not kind.backward then

@@ -3,6 +3,7 @@
 -- ones replay it on the memory that their own nodes have saved.
 local Replay = require "dnnlua.tensor.replay"
 local Saved = require "dnnlua.tensor.saved"
+local bounded = require "dnnlua.util.bounded"
 local core = require "dnnlua.core"
 local state = require "dnnlua.tensor.state"
 
@@ -20,7 +21,7 @@ local state = require "dnnlua.tensor.state"
 local MOST_KINDS = 256
 
 ---@type table<integer, dnn.BackwardMemo|false>
-local memos, kinds = {}, 0
+local memos = bounded(MOST_KINDS)
 
 ---Lists what a pass's program depends on, and the memory that it may read.
 ---@param nodes dnn.Node[]
@@ -97,11 +98,8 @@ return function(nodes, seed, only, differentiate)
   if not key or memo == false then return differentiate() end
   ---@cast buffers -?
   if not memo then
-    if kinds == MOST_KINDS then
-      memos, kinds = {}, 0
-    end
     local result, learnt = learn(buffers, differentiate)
-    memos[key], kinds = learnt, kinds + 1
+    memos[key] = learnt
     return result
   end
   memo.replay:run(buffers)

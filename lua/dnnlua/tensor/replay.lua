@@ -2,6 +2,7 @@
 -- passes, which take far longer than a small op runs.
 --
 -- A replay's buffers are listed by place: first those that it is given, and then the rest.
+local bounded = require "dnnlua.util.bounded"
 local core = require "dnnlua.core"
 local scope = require "dnnlua.util.scope"
 local state = require "dnnlua.tensor.state"
@@ -14,7 +15,6 @@ local trace = require "dnnlua.graph.trace"
 ---@field verify? fun(buffer: dnn.Tensor) checks the program's result
 ---@field sources? integer[] the places of the given buffers that alone decide that result
 ---@field passed? table<integer, true> the stamps of sources that it need not check again
----@field passed_count? integer
 ---@field feeds? dnn.FeedGroup
 ---@field kept? dnn.Tensor the same for every run
 ---@field place? integer of what is verified, fed or kept
@@ -99,7 +99,7 @@ function Replay.new(log, tensors, keeps_others)
       local step = steps[#steps]
       step.verify, step.place = event.verify, places[event.buffer]
       if not self.written[1] then step.sources = find_sources(steps, self.given) end
-      step.passed, step.passed_count = {}, 0
+      step.passed = bounded(MOST_PASSED)
     elseif event.feeds then
       table.insert(steps, { feeds = event.feeds, place = add(event.buffer) })
       self.has_feeds = true
@@ -135,10 +135,7 @@ local function check(step, buffers)
   run_on(step.prepared.program, step.prepared.stand_ins, buffers, step.places)
   step.verify(buffers[step.place])
   if not sources then return end
-  if step.passed_count == MOST_PASSED then
-    step.passed, step.passed_count = {}, 0
-  end
-  step.passed[stamps], step.passed_count = true, step.passed_count + 1
+  step.passed[stamps] = true
 end
 
 ---@param buffers dnn.Tensor[] it has the given ones, and gains the rest
