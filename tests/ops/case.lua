@@ -7,6 +7,7 @@
 --   at_once   also runs uncompiled on the GPU
 --   product   holds a convolution or matrix product, so it also runs in tf32
 --   kernels   our families for tensor cores that it also runs on, whatever its size
+--   no_fp32   a sum in it cancels too much to be held to fp32's tolerance
 --   method    the name and settings of a pointwise method, whose layer and exports are checked too
 --   depth     how many roundings add up in it; scales the tolerance (1 by default)
 --   kinks     how many ReLUs or maxima act on rounded results, where a gradient can be rerouted

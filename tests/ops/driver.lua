@@ -46,7 +46,8 @@ driver.MODES = {
 local MODES = driver.MODES
 
 function driver.gpu_modes(case, device)
-  local modes, is_ampere = { MODES.fp32, MODES.fp16 }, device:capability() >= 80
+  local modes, is_ampere = { MODES.fp16 }, device:capability() >= 80
+  if not case.no_fp32 then table.insert(modes, 1, MODES.fp32) end
   if is_ampere then table.insert(modes, MODES.bf16) end
   if is_ampere and case.product then table.insert(modes, MODES.tf32) end
   if case.at_once then table.insert(modes, MODES.fp32_at_once) end

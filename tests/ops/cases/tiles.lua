@@ -1,16 +1,21 @@
 -- Products and dense convolutions with sweeps around them, in each tiling of our own kernels.
 local case = require "tests.ops.case"
 local dnn = require "dnnlua"
+local merge = require("dnnlua.util.options").merge
 
 local ops, weight, spell = dnn.ops, case.weight, case.spell
 local cases, add = case.list { product = true, depth = 6, kernels = { "hopper", "ampere" } }
 
 local WGMMA = { "hopper" }
 
+-- These have so many pixels that a block of our kernels takes several tiles. Gamma's gradient is
+-- then a hundredth of beta's, so that a rounding of the mean shows a hundredfold in it.
+local TALL = { no_fp32 = true }
+
 local function per_channel(channels) return { channels, is_weight = true, low = -0.5, high = 0.5 } end
 
 -- The prologue has no kink, so that a wrong row cannot hide among ReLU's rerouted gradients.
-local function add_layer(tiling, image, filters, settings)
+local function add_layer(tiling, image, filters, settings, traits)
   add(
     ("%s, %s by %s"):format(tiling, spell(image), spell(filters)),
     { image, weight(filters), case.positive(per_channel(image[2])), per_channel(image[2]) },
@@ -18,18 +23,18 @@ local function add_layer(tiling, image, filters, settings)
       local y = ops.conv2d(ops.batch_norm(x, gamma, beta), w, nil, settings)
       return ops.batch_norm(y):tanh() + y
     end,
-    { kernels = tiling ~= "Rows" and WGMMA or nil }
+    merge({ kernels = tiling ~= "Rows" and WGMMA or nil }, traits or {})
   )
 end
 
 add_layer("Rows", { 3, 72, 7, 5 }, { 136, 72, 1, 1 })
 add_layer("Rows", { 2, 200, 9, 9 }, { 24, 200, 1, 1 })
 add_layer("Rows", { 2, 40, 9, 9 }, { 24, 40, 1, 1 })
-add_layer("Rows", { 5, 8, 90, 91 }, { 8, 8, 1, 1 })
+add_layer("Rows", { 5, 8, 90, 91 }, { 8, 8, 1, 1 }, nil, TALL)
 add_layer("Line", { 3, 72, 13, 14 }, { 136, 72, 3, 3 }, { pad = 1 })
 add_layer("Line", { 2, 16, 11, 43 }, { 40, 16, 3, 3 }, { pad = 1 })
 add_layer("Patches", { 3, 136, 8, 23 }, { 32, 136, 3, 3 }, { pad = 1 })
-add_layer("Patches", { 7, 8, 71, 70 }, { 8, 8, 3, 3 }, { pad = 1 })
+add_layer("Patches", { 7, 8, 71, 70 }, { 8, 8, 3, 3 }, { pad = 1 }, TALL)
 add_layer("Windows", { 5, 24, 7, 7 }, { 72, 24, 3, 3 }, { pad = 1 })
 add_layer("Windows", { 3, 72, 15, 18 }, { 16, 72, 3, 3 }, { pad = 1, stride = 2 })
 add_layer("Windows", { 3, 16, 14, 13 }, { 24, 16, 1, 1 }, { stride = { 2, 3 } })
