@@ -17,6 +17,8 @@ for net in "resnet50 --batch 256" "seresnext50_32x4d --classes 178 --batch 128";
 done
 row senet154 --batch 32 --memory-limit 8
 row senet154 --batch 1
+row resnet50 --batch 256 --deterministic
+row seresnext50_32x4d --classes 178 --batch 32
 row seresnext50_32x4d --batch 1 --forward-only
 row mobilenetv2_100 --batch 256
 row mobilenetv2_100 --batch 256 --precision tf32
