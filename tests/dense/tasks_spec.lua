@@ -44,6 +44,15 @@ describe("the anchor-free head", function()
     end)
   end
 
+  it("has the same grids at a size that every halving rounds up", function()
+    dnn.use "cpu"
+    local net, heights = anchor_free.Detector(zoo.build "resnet18", { 3, 65, 65 }, 1), {}
+    for i, grid in ipairs { net:eval()(dnn.zeros(1, 3, 65, 65)) } do
+      heights[i] = grid:size(3)
+    end
+    assert.same({ 17, 9, 5, 3 }, heights)
+  end)
+
   it("teaches a large box to the coarse grid that fits it, and a small one to the fine", function()
     dnn.use "cpu"
     local function grid(cells, size)
@@ -143,6 +152,16 @@ describe("a dense task", function()
     assert.equal(1, #shown.curves)
     return score, dnn.models.load(out), shown
   end
+
+  it("goes on from a trained model at that model's size", function()
+    dnn.use "cpu"
+    for _, data in ipairs { "/masked", "/boxed" } do
+      local _, model = fit(data, data:sub(2) .. "-first", 1)
+      local out = root .. data .. "-second"
+      finetune { model = model, data = root .. data, out = out, epochs = 1, quiet = true }
+      assert.same({ 3, 24, 32 }, dnn.models.load(out).input_shape)
+    end
+  end)
 
   it("counts a mask's pixels by class, without the void ones", function()
     dnn.use "cpu"

@@ -26,13 +26,20 @@ local MOST_PREFIX_TOKENS = 16
 -- Convolutions without padding shrink a map by a little. VGG's classifier takes more than this.
 local MOST_SHRINKING = 4
 
+---Counts from the next larger map, since the roundings of several halvings add up.
 ---@param tensor? dnn.Tensor
----@param height integer of the input
+---@param levels table<integer, integer> of the heights so far, the input's among them
 ---@return integer?
-local function level_of(tensor, height)
+local function level_of(tensor, levels)
   local shape = state.is_tensor(tensor) and assert(tensor).shape or {}
   if #shape ~= 4 or shape[3] * shape[4] == 1 then return nil end
-  return math.max(math.floor(math.log(height / shape[3], 2) + 0.5), 0)
+  local height, larger = shape[3], math.huge
+  for known in pairs(levels) do
+    if known >= height then larger = math.min(larger, known) end
+  end
+  if not levels[larger] then return 0 end
+  levels[height] = levels[larger] + math.floor(math.log(larger / height, 2) + 0.5)
+  return levels[height]
 end
 
 ---The classifier may not take the new size, which does no harm, as it is not needed.
@@ -42,7 +49,7 @@ end
 ---@return string? problem that stopped the net
 local function watch_run(net, shape)
   local layers, paths = net:modules()
-  local path_of, first_run, runs = {}, {}, {}
+  local path_of, first_run, runs, levels = {}, {}, {}, { [shape[2]] = 0 }
   for i, layer in ipairs(layers) do
     path_of[layer] = paths[i]
   end
@@ -53,7 +60,7 @@ local function watch_run(net, shape)
     if path == head or path == "" then break end
     local run =
       { layer = call.module, path = path, shape = state.is_tensor(result) and result.shape or {} }
-    run.level, run.input_level = level_of(result, shape[2]), level_of(call.inputs[1], shape[2])
+    run.input_level, run.level = level_of(call.inputs[1], levels), level_of(result, levels)
     if first_run[path] then
       first_run[path].is_repeated, run.is_repeated = true, true
     end

@@ -40,11 +40,12 @@ end
 ---A decoder learns from nothing, so a small set gets more epochs, to have enough steps.
 ---@param train dnn.Dataset
 ---@param side integer of the largest input
+---@param is_trained boolean the model is for this task already, and keeps the size that it knows
 ---@return table defaults
-function recipe.defaults(train, side)
+function recipe.defaults(train, side, is_trained)
   local epochs = math.ceil(LEAST_STEPS / math.max(#train // BATCH_SIZE, 1))
   return {
-    size = input_size(train, side),
+    size = not is_trained and input_size(train, side) or nil,
     epochs = math.min(math.max(epochs, EPOCHS), MOST_EPOCHS),
     batch_size = BATCH_SIZE,
     head_lr = HEAD_RATE,

@@ -126,7 +126,7 @@ return registry.build_in("detect", {
     if yolo.has_heads(net) then
       return { epochs = 60, batch_size = 8, lr = 1e-3, head_lr_mult = 2 }
     end
-    return recipe.defaults(train, LARGEST_SIDE)
+    return recipe.defaults(train, LARGEST_SIDE, net.task == "detect")
   end,
   augment = recipe.augment,
   predict = predict,

@@ -85,7 +85,7 @@ return registry.build_in("segment", {
   summary = score.summarise,
   build = build,
   default_model = "timm/resnet18.a1_in1k",
-  recipe = function(train) return recipe.defaults(train, LARGEST_SIDE) end,
+  recipe = function(train, net) return recipe.defaults(train, LARGEST_SIDE, net.task == "segment") end,
   augment = recipe.augment,
   predict = function(output) return output:to("f32"):softmax(2) end,
   exports_prediction = true,
