@@ -30,6 +30,7 @@ local models = {}
 ---@field class_count integer it is missing if the model has no head, and gives features
 ---@field classes? string[]
 ---@field preprocessing? dnn.Preprocessing
+---@field task_of_loss? string|false the task that its own tool's loss shows; internal
 ---@field usual_preprocessing? fun(self, levels: table): table internal: its own tool's rules
 
 ---@class dnn.LoadOptions

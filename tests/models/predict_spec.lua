@@ -90,6 +90,27 @@ describe("dnnlua predict", function()
     assert.equal("red.png: red 0.965, blue 0.018\n", predict("run", "--top", "2", "red.png").out)
   end)
 
+  it("reads a Caffe net's output as its loss or its closing sigmoid says", function()
+    local function ending_in(layer)
+      box:write("ends.prototxt", (TRAINING:gsub('layer { name: "prob".-\n', layer)))
+      local weights = "job/snapshot_iter_1.caffemodel"
+      return lines_of(predict("ends.prototxt", "--weights", weights, "--json", "red.png"))[1]
+    end
+    local loss = 'layer { name: "loss" type: "%s" bottom: "fc" bottom: "label" top: "loss" }'
+    local red, green = 0.55, -1
+    local values = ending_in(loss:format "EuclideanLoss").values
+    expect.close(
+      { 0, green, red },
+      dnn.tensor { values[1].value, values[2].value, values[3].value },
+      1e-4
+    )
+    local likeliest = ending_in(loss:format "SigmoidCrossEntropyLoss").labels[1]
+    assert.near(1 / (1 + math.exp(-red)), likeliest.probability, 1e-4)
+    local top = ending_in('layer { name: "prob" type: "Sigmoid" bottom: "fc" top: "prob" }').top[1]
+    assert.near(likeliest.probability, top.probability, 1e-4)
+    assert.equal(likeliest.class, top.class)
+  end)
+
   it("puts the second of two classes first above a threshold", function()
     local net = nn.Sequential { nn.GlobalAvgPool(), nn.Flatten(), nn.Linear(3, 2) }
     net[3].weight:zero_()

@@ -30,6 +30,15 @@ end
 ---@return dnn.Task
 function choose.of_net(net) return registry.get(choose.name_of(net)) end
 
+---The task that reads a net's predictions. A Caffe net's loss may tell it. That binds nothing else,
+---since a script may train such a net with any loss.
+---@param net dnn.Model
+---@return dnn.Task
+function choose.of_predictions(net)
+  local hint = type(net.task) ~= "string" and net.task_of_loss
+  return type(hint) == "string" and registry.get(hint) or choose.of_net(net)
+end
+
 ---The task that is asked for, or else the net's, or else the one that suits the set's targets.
 ---@param given? dnn.Task|string
 ---@param net? dnn.Module

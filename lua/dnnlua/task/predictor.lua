@@ -4,6 +4,7 @@ local choose = require "dnnlua.task.choose"
 local compile = require "dnnlua.jit"
 local errors = require "dnnlua.util.errors"
 local features = require "dnnlua.task.features"
+local labels = require "dnnlua.data.labels"
 local module = require "dnnlua.nn.module"
 local options = require "dnnlua.util.options"
 local preprocessing = require "dnnlua.data.transform.preprocessing"
@@ -87,9 +88,12 @@ end
 ---@param settings dnn.PredictOptions
 ---@return dnn.Predictor
 function Predictor.new(net, settings)
-  local task = choose.of_net(net)
+  local task = choose.of_predictions(net)
   local context =
     { net = net, classes = net.classes, top = settings.top, threshold = settings.threshold }
+  if task ~= choose.of_net(net) and not net.classes then
+    context.classes = labels.names("predict", net.class_count, 0) -- Caffe counts from 0.
+  end
   if settings.embeddings and net.architecture and not net.class_count then task = FEATURES end
   local self = setmetatable({ net = net, task = task, context = context }, Predictor)
   if task.predict_file then

@@ -93,7 +93,7 @@ local LEAST_PROBABILITY = 2 ^ -126
 ---@param model dnn.Model
 ---@return fun(...: dnn.Tensor): any
 local function giving_logits(model)
-  local has_softmax = outputs.are_probabilities(model)
+  local has_softmax = outputs.has_softmax(model)
   return function(...)
     local y = model(...)
     if state.is_tensor(y) and y:numel() == #y * model.class_count then y = y:reshape(#y, -1) end

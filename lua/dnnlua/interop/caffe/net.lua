@@ -16,12 +16,14 @@ local trace = require "dnnlua.graph.trace"
 
 ---@class dnn.caffe.Net: dnn.Model
 ---@field graph dnn.caffe.Graph
+---@field task_of_loss string|false how its output is read, if it was not trained to classify
 ---@field returns_scores boolean its head has been replaced, and the result is [N, classes]
 local Net = {}
 
 local OWN_FIELDS = {
   "graph",
   "returns_scores",
+  "task_of_loss",
   "input_shape",
   "input_shapes",
   "class_count",
@@ -172,6 +174,7 @@ end
 function Net:follow_new_head()
   local step = self:head_step() --[[@as dnn.caffe.Step]]
   self.graph.outputs, self.returns_scores = { { name = step.key, blob = scores_after(step) } }, true
+  self.task_of_loss = false
   graph.reshape(self)
 end
 

@@ -27,14 +27,15 @@ Classifier.__index = Classifier
 ---@param model dnn.Model
 ---@return dnn.Compiled forward from inputs to probabilities
 local function compile_forward(model)
-  local has_softmax, task = outputs.are_probabilities(model), choose_task.of_net(model)
+  local are_probabilities, task =
+    outputs.are_probabilities(model), choose_task.of_predictions(model)
   return compile(function(x)
     local y, more = model(x)
     if more or not state.is_tensor(y) or y:numel() ~= #x * model.class_count then
       errors.raise("the model is no classifier: it must give one score for each class")
     end
     y = y:reshape(#x, model.class_count):to "f32"
-    if has_softmax or not task.predict then return y end
+    if are_probabilities or not task.predict then return y end
     return task.predict(y, { net = model, classes = model.classes })
   end)
 end

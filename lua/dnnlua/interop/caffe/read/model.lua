@@ -16,6 +16,7 @@ local paths = require "dnnlua.interop.caffe.read.paths"
 local preprocessing = require "dnnlua.data.transform.preprocessing"
 local reading = require "dnnlua.interop.caffe.read.preprocessing"
 local scope = require "dnnlua.util.scope"
+local shapes = require "dnnlua.graph.shape"
 local sources = require "dnnlua.interop.caffe.job.sources"
 local ssd = require "dnnlua.interop.caffe.ssd.model"
 local transform = require "dnnlua.interop.caffe.job.transform"
@@ -24,6 +25,14 @@ local weights = require "dnnlua.interop.caffe.weights"
 local model = {}
 
 local NOTES_VERSION = 1
+
+local TASKS_OF_LOSSES = {
+  SigmoidCrossEntropyLoss = "multilabel",
+  MultiSigmoidCrossEntropyLoss = "multilabel",
+  EuclideanLoss = "regress",
+  WeightedEuclideanLoss = "regress",
+  SmoothL1Loss = "regress",
+}
 
 model.OPTIONS = {
   classes = { "count" },
@@ -100,18 +109,32 @@ local function for_inference(all)
   return kept
 end
 
+---@param net dnn.caffe.Net
+---@param all dnn.proto.Message[] its layers, with the losses
+---@return string|false task that the loss on its one output shows
+local function task_of_loss(net, all)
+  local output = net.graph.outputs[1]
+  if not output or net.graph.outputs[2] then return false end
+  if shapes.count(output.blob.shape, 2) ~= net.class_count then return false end
+  for _, layer in ipairs(all) do
+    local scores_it = layer.bottom[1] == output.name or layer.bottom[2] == output.name
+    if scores_it and layers.find(layer).is_loss then return TASKS_OF_LOSSES[layer.type] or false end
+  end
+  return false
+end
+
 ---@param layer dnn.proto.Message
 ---@return dnn.Shape[] shapes of the tops that it has kept
 local function shapes_of_data(layer)
-  local kept, by_name, shapes = layer.top, {}, {}
+  local kept, by_name, found = layer.top, {}, {}
   local _ <close> = scope.set(layer, "top", layer.all_tops)
   for i, shape in ipairs(sources.open(layer, "TEST", {}).shapes) do
     by_name[layer.all_tops[i] or i] = shape
   end
   for i, name in ipairs(kept) do
-    shapes[i] = by_name[name]
+    found[i] = by_name[name]
   end
-  return shapes
+  return found
 end
 
 ---The data itself is not needed if the layer crops it.
@@ -205,13 +228,15 @@ function model.load(path, weights_path, settings)
   local text = definition.read(path)
   local state = { phase = "TEST", stage = settings.stages, level = settings.level }
   local selected = definition.select(text, { text.state, state })
-  selected = options.merge(selected, { layers = for_inference(selected.layers) })
+  local all = selected.layers
+  selected = options.merge(selected, { layers = for_inference(all) })
   if #selected.layers == 0 then message.reject(text, nil, "the net has only data and losses") end
   local net = Net(selected, settings.dialect or definition.dialect(text), input_shapes)
   if weights_path then
     weights.load(net, { weights_path }, settings.reinitialize, settings.quiet)
   end
   ssd.complete(net)
+  net.task_of_loss = task_of_loss(net, all)
   if folder then
     add_job_files(net, folder)
   elseif transform.reads_images(selected.layers[1]) then

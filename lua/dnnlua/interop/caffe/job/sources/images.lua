@@ -178,6 +178,8 @@ function images.open(layer, phase, settings)
   local source = { shapes = shapes, records = #set, classes = classes }
   stream.size_advice = layer.type == "Data" and "give a crop_size, or a batch_size of 1"
     or "give new_height and new_width"
+  local telling = augmentation.telling_field(changes)
+  if telling then stream.size_advice = "with " .. telling .. ", give a min_side and a crop_size" end
   if changes.mean_file then stream.size_advice = "with a mean_file, all must have its size" end
   if may_vary(stream, changes, wanted.size) then
     source.varies, source.prepare = pixels.vary(stream.records, stream.decoding), table.unpack
