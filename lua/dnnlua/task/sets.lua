@@ -218,11 +218,10 @@ local function open_held_out(how, path, reading, train, split)
   elseif reader.targets then
     reading.split = split
   else
-    local groups = reader.has_records and reading.group_column == "folder" and "folder" or nil
+    local keeps_groups = reader.has_records and reading.group_column == "folder"
     for name in pairs(FOR_LISTS) do
-      reading[name] = nil
+      if not (keeps_groups and name == "group_column") then reading[name] = nil end
     end
-    reading.group_column = groups
   end
   how = options.merge(how, { range = depth.range_of(train.source) })
   local set, second = open_one(how, path, reading)
