@@ -216,6 +216,11 @@ describe("the Caffe layer", function()
     expect.close({ gate * tanh(cell + gate * cell), fresh }, step(), 1e-6)
   end)
 
+  it("Lstm says what to do with rows that do not fill its sequences", function()
+    local net = one_layer("Lstm", "lstm_param { num_output: 1 batch_size: 2 }", { dnn.zeros(4, 1) })
+    expect.fails("not 3; to run one sequence, give it a batch_size of 1", net, dnn.zeros(3, 1))
+  end)
+
   it("ROIPooling gives a bin's gradient to one pixel, and refuses a region of no image", function()
     local fields = "roi_pooling_param { pooled_h: 1 pooled_w: 1 }"
     local slope = gradient("ROIPooling", fields, { { { { 1, 7, 7 } } } }, { { 0, 0, 0, 2, 0 } })

@@ -40,6 +40,11 @@ local Lstm = nn.define("Lstm", {
     if clips and trace.active and trace.active.precision == "fp16" then
       errors.raise "Lstm's clipping_threshold cannot go with fp16's loss scale; use --precision bf16"
     end
+    if #x % self.count ~= 0 then
+      local problem = "an Lstm with a batch_size of %d needs a multiple of that many rows, not %d; "
+        .. "to run one sequence, give it a batch_size of 1"
+      errors.raise(problem, self.count, #x)
+    end
     local inputs = ops.linear(x:reshape(#x, -1), self.weight, self.bias)
     inputs = inputs:reshape(-1, self.count, 4 * size)
     local hidden, cell, goes_on
