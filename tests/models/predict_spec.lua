@@ -111,6 +111,59 @@ describe("dnnlua predict", function()
     assert.equal(likeliest.class, top.class)
   end)
 
+  describe("a Caffe net for numbers", function()
+    local function regressor()
+      local loss = 'layer { name: "l" type: "EuclideanLoss" bottom: "fc" bottom: "label" top: "l" }'
+      local text = TRAINING:gsub('layer { name: "prob".-\n', loss)
+      return dnn.models.load(box:write("numbers.prototxt", text))
+    end
+
+    local function saved(net)
+      local path = box:write("saved.safetensors", "")
+      dnn.models.save(net, path)
+      return dnn.models.load(path)
+    end
+
+    it("stays one in every format that can be read back", function()
+      local caffe = dnn.models.export(regressor(), box:write("kept/net.caffemodel", ""))
+      assert.equal("regress", dnn.task.of(dnn.models.load(caffe[2])).name)
+      local source = dnn.models.export(regressor(), box:write("kept/source.lua", ""))
+      assert.equal("regress", dnn.task.of(dofile(source[1])).name)
+      assert.equal("regress", dnn.task.of(saved(regressor())).name)
+    end)
+
+    it("classifies once it has a new head", function()
+      assert.equal("classify", dnn.task.of(regressor():replace_head(2)).name)
+      assert.equal("classify", dnn.task.of(saved(regressor()):replace_head(2)).name)
+    end)
+
+    it("classifies once a Solver gives it a classifier's loss", function()
+      local net = regressor()
+      local train = dnn.data.tensors(dnn.ones(2, 3, 4, 4), { 1, 2 })
+      local function task_with(loss)
+        local sgd = dnn.optim.SGD(net, { lr = 0.1 })
+        dnn.Solver {
+          net = net,
+          train = train,
+          optimizer = sgd,
+          batch_size = 2,
+          epochs = 1,
+          loss = loss,
+        }
+        return dnn.task.of(net).name
+      end
+      assert.equal("regress", task_with(function(y) return y:sum() end))
+      assert.equal("classify", task_with(nil))
+    end)
+  end)
+
+  it("finds a net's task in its Lua source", function()
+    local net = nn.Sequential { nn.Linear(3, 2) }
+    net.input_shape, net.task = { 3 }, "multilabel"
+    local source = dnn.models.export(net, box:write("kept/labels.lua", ""))
+    assert.equal("multilabel", dnn.task.of(dofile(source[1])).name)
+  end)
+
   it("puts the second of two classes first above a threshold", function()
     local net = nn.Sequential { nn.GlobalAvgPool(), nn.Flatten(), nn.Linear(3, 2) }
     net[3].weight:zero_()

@@ -1,5 +1,6 @@
 -- What a program must know to use an exported net: its labels, and how images become its input.
 local caffe_messages = require "dnnlua.data.write.caffe_messages"
+local choose_task = require "dnnlua.task.choose"
 local data = require "dnnlua.model.data"
 local errors = require "dnnlua.util.errors"
 local files = require "dnnlua.util.files"
@@ -70,6 +71,7 @@ function notes.of(job)
   end
   local all = { version = VERSION, inputs = job.inputs, outputs = job.outputs }
   all.task = job.stored.task ~= "classify" and job.stored.task or nil
+  all.task_of_loss = choose_task.hint_of(job.net)
   all.heads = yolo.has_heads(job.net) and yolo.heads(job.net) or nil
   return data.encode(options.merge(all, { classes = job.stored.classes, preprocessing = steps }))
 end
@@ -107,7 +109,8 @@ local function move_other_models(job, info)
   local earlier = files.kind(info) == "file" and json.decode(files.head(info))
   if type(earlier) ~= "table" then return end
   local function facts(all)
-    return json.encode { all.task or false, all.classes or false, all.preprocessing or false }
+    local task = all.task or all.task_of_loss
+    return json.encode { task or false, all.classes or false, all.preprocessing or false }
   end
   if facts(earlier) == facts(json.decode(json.encode(notes.of(job)))) then return end
   local is_written = {}

@@ -30,13 +30,21 @@ end
 ---@return dnn.Task
 function choose.of_net(net) return registry.get(choose.name_of(net)) end
 
----The task that reads a net's predictions. A Caffe net's loss may tell it. That binds nothing else,
+---The task that a Caffe net's loss shows, unless the net names one. It binds only predictions,
 ---since a script may train such a net with any loss.
----@param net dnn.Model
+---@param net dnn.Module
+---@return string?
+function choose.hint_of(net)
+  local hint = type(net.task) ~= "string" and net.task_of_loss
+  return type(hint) == "string" and hint or nil
+end
+
+---The task that reads a net's predictions.
+---@param net dnn.Module
 ---@return dnn.Task
 function choose.of_predictions(net)
-  local hint = type(net.task) ~= "string" and net.task_of_loss
-  return type(hint) == "string" and registry.get(hint) or choose.of_net(net)
+  local hint = choose.hint_of(net)
+  return hint and registry.get(hint) or choose.of_net(net)
 end
 
 ---The task that is asked for, or else the net's, or else the one that suits the set's targets.

@@ -21,7 +21,7 @@ end
 ---@return dnn.Task
 function task.of(net)
   expect_net("dnn.task.of", net)
-  return choose.of_predictions(net --[[@as dnn.Model]])
+  return choose.of_predictions(net)
 end
 
 local COLUMNS = {

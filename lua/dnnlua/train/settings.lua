@@ -135,6 +135,10 @@ local function settle_task(settings)
     options.check("Solver", "a metric's name", name, "string")
     options.check("Solver", ('the metric "%s"'):format(name), metric, "function")
   end
+  -- The task's loss takes the place of the one that a Caffe net came with.
+  if not settings.loss and choose_task.hint_of(settings.net) then
+    settings.net.task_of_loss = false
+  end
   choose_task.tell(settings.net, task)
   settings.task, settings.metric = task, settings.metric or task.metric
   if settings.metric == task.metric then

@@ -1,5 +1,6 @@
 -- Writes a net's description as Lua source that needs nothing but dnnlua's public API.
 local caffe_fill = require "dnnlua.interop.caffe.fill"
+local choose_task = require "dnnlua.task.choose"
 local data = require "dnnlua.model.data"
 local describe = require("dnnlua.model.describe").describe
 local errors = require "dnnlua.util.errors"
@@ -15,6 +16,7 @@ local source = { options = { weights = true }, holds_notes = true }
 ---@class dnn.SourceWriter
 ---@field description dnn.Description
 ---@field tensors table<string, dnn.Tensor> by their names in the description
+---@field task_of_loss? string
 ---@field suffix? string of the file of weights, if there is one
 ---@field classes string[] their definitions
 ---@field class_names table<string, string> by kind and methods
@@ -243,6 +245,8 @@ function Writer:facts(place)
     class_count = description.class_count,
     classes = data.decode(description.classes),
     preprocessing = steps,
+    task = description.task,
+    task_of_loss = self.task_of_loss,
   }
   for _, name in ipairs(options.sorted_keys(facts)) do
     self:line("%s.%s = %s", place, name, spell.value(facts[name]))
@@ -324,6 +328,7 @@ function source.write(job)
   local self = {
     description = description,
     tensors = tensors,
+    task_of_loss = choose_task.hint_of(job.net),
     suffix = job.settings.weights ~= false and weights_suffix(job.stem) or nil,
   }
   self.classes, self.class_names, self.is_taken = {}, {}, {}

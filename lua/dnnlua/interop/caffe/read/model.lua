@@ -201,6 +201,7 @@ local function add_export_notes(net, path)
   net.classes = notes.classes
     and labels.names(file, options.check(file, "classes", notes.classes, "table"), 0)
   if type(notes.task) == "string" and net.task == nil then net.task = notes.task end
+  if type(notes.task_of_loss) == "string" then net.task_of_loss = notes.task_of_loss end
   if not notes.preprocessing then return end
   local how = options.check(file, "preprocessing", notes.preprocessing, "table")
   for _, name in ipairs { "mean", "std" } do
