@@ -3,6 +3,7 @@
 Arguments choose some of the checks or models. `hub` adds published weights, which it downloads.
 """
 
+import copy
 import json
 import os
 import subprocess
@@ -40,7 +41,8 @@ TIMM: list[tuple[str, dict[str, Any], tuple[int, int]]] = [
     ("resnext50d_32x4d", {"layers": [1, 1, 1, 1]}, (64, 64)),
     ("senet154", {"layers": [1, 1, 1, 1]}, (64, 64)),
     ("seresnext26t_32x4d", {}, (64, 64)),
-    ("ecaresnet26t*", {}, (64, 64)),
+    ("ecaresnet26t", {}, (64, 64)),
+    ("ecaresnet26t*", {"act_layer": "silu"}, (64, 64)),  # with ReLUs, no input is clear of kinks
     ("resnetrs50", {}, (64, 64)),
     ("resnetaa50d", {}, (64, 64)),
     ("regnetx_002", {}, (64, 64)),
@@ -193,6 +195,26 @@ def scrambled(model: Any, x: torch.Tensor) -> Any:
     return model.eval()
 
 
+def clear_of_kinks(model: Any, x: torch.Tensor) -> torch.Tensor:
+    """Draws an input that puts no ReLU so near 0 that a CPU's rounding decides its gradient."""
+    margins: list[float] = []
+
+    def note(_: Any, inputs: tuple[torch.Tensor]) -> None:
+        margins.append((inputs[0].abs().min() / inputs[0].std()).item())
+
+    watched = copy.deepcopy(model).requires_grad_(False)
+    for layer in watched.modules():
+        if isinstance(layer, torch.nn.ReLU):
+            layer.register_forward_pre_hook(note)
+    for _ in range(1000):
+        margins.clear()
+        watched(x)
+        if all(margin > 1e-5 for margin in margins):
+            return x
+        x = torch.randn_like(x)
+    raise AssertionError("every input puts a ReLU near 0; use a smaller net or a smooth activation")
+
+
 def difference(got: Any, wanted: Any, floor: float = 0) -> float:
     got, wanted = np.asarray(got), np.asarray(wanted)
     assert got.shape == wanted.shape, (got.shape, wanted.shape)
@@ -230,6 +252,7 @@ def check_timm(folder: Path, name: str, arguments: dict[str, Any], size: tuple[i
     if "*" not in name:
         return compare(folder, model, x, folder)
     (folder / "thorough").touch()
+    x = clear_of_kinks(model, x)
     return compare(folder, model, x, folder) | compare_more(folder, model, x)
 
 
