@@ -135,6 +135,8 @@ describe("dnnlua predict", function()
     it("classifies once it has a new head", function()
       assert.equal("classify", dnn.task.of(regressor():replace_head(2)).name)
       assert.equal("classify", dnn.task.of(saved(regressor()):replace_head(2)).name)
+      local source = dnn.models.export(regressor(), box:write("kept/renewed.lua", ""))
+      assert.equal("classify", dnn.task.of(dofile(source[1]):replace_head(2)).name)
     end)
 
     it("classifies once a Solver gives it a classifier's loss", function()

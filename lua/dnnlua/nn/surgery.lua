@@ -232,6 +232,7 @@ function surgery.replace_head(self, classes, given)
     renew(each, classes, device, settings.lr_mult)
   end
   self.class_count, self.classes = classes, nil
+  if type(self.task_of_loss) == "string" then self.task_of_loss = false end
   if self.follow_new_head then self:follow_new_head(head) end
   return self
 end

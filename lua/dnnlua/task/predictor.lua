@@ -91,7 +91,7 @@ function Predictor.new(net, settings)
   local task = choose.of_predictions(net)
   local context =
     { net = net, classes = net.classes, top = settings.top, threshold = settings.threshold }
-  if task ~= choose.of_net(net) and not net.classes then
+  if choose.hint_of(net) and not net.classes then
     context.classes = labels.names("predict", net.class_count, 0) -- Caffe counts from 0.
   end
   if settings.embeddings and net.architecture and not net.class_count then task = FEATURES end

@@ -174,7 +174,6 @@ end
 function Net:follow_new_head()
   local step = self:head_step() --[[@as dnn.caffe.Step]]
   self.graph.outputs, self.returns_scores = { { name = step.key, blob = scores_after(step) } }, true
-  self.task_of_loss = false
   graph.reshape(self)
 end
 

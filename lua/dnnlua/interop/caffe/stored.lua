@@ -29,7 +29,6 @@ end
 ---@param net dnn.Module
 ---@param head dnn.Module
 local function follow_new_head(net, head)
-  if type(net.task_of_loss) == "string" then net.task_of_loss = false end
   local graphs = net:stored_graphs()
   for _, own in ipairs(graphs) do
     cut(own, net, head)
