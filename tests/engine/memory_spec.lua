@@ -74,8 +74,23 @@ describe("recomputing", function()
     local got, thrifty = train { precision = "fp32", recompute = true }
     expect_same(got, wanted)
     assert.is_true(thrifty.memory.arena < 0.6 * plain.memory.arena)
-    assert.is_true(thrifty.memory.extra_work > 0 and thrifty.memory.extra_work <= 0.2)
+    assert.is_true(thrifty.memory.extra_work > 0 and thrifty.memory.extra_work <= 0.3)
     assert.equal(0, plain.memory.extra_work)
+  end)
+
+  it("takes back the drops that make a whole stage be rerun at once", function()
+    local device = core.open_device "dry:90"
+    if not device then return pending "no CUDA Toolkit" end
+    local net = dnn.models.load("seresnext50_32x4d"):train():to(device)
+    local function arena(settings)
+      local step = make_step(net, settings)
+      local _ <close> = scope.set(core, "program", idle_program)
+      step(core.empty(device, "f32", { 128, 3, 224, 224 }))
+      return step.memory.arena
+    end
+    assert.is_true(
+      arena { precision = "bf16", recompute = true } < arena { precision = "bf16" } / 3
+    )
   end)
 
   everywhere("of large activations takes no kernel of its own", function()

@@ -18,7 +18,7 @@ budget.LARGE = 48 * MIB
 budget.SMALL_ARENA = 256 * MIB
 
 -- What `recompute = true` may add to a program's work.
-local MOST_EXTRA_WORK = 0.2
+local MOST_EXTRA_WORK = 0.3
 
 -- A GPU's libraries need some of what is free for their code and graphs.
 local RESERVE = 256 * MIB
@@ -99,8 +99,8 @@ function budget.fit(device, kernels, outputs, stored, wishes, shared)
     Recomputer.new(kernels, outputs, stored), take_stock(device, wishes, shared)
   local blocks, scheduled
   local function fits()
-    if scheduled ~= recomputer.kernels then
-      scheduled = recomputer.kernels
+    if scheduled ~= recomputer.best.kernels then
+      scheduled = recomputer.best.kernels
       kernels = prologues.attach(device, scheduled, outputs, stored)
     end
     if devices.is_gpu(device) then
@@ -115,24 +115,20 @@ function budget.fit(device, kernels, outputs, stored, wishes, shared)
   end
 
   if wishes.recompute ~= false then recomputer:drop_cheap(budget.LARGE) end
-  local usual = recomputer.work
-  if wishes.recompute then recomputer:drop_until(0, MOST_EXTRA_WORK) end
+  local usual = recomputer.best.work
+  if wishes.recompute then recomputer:drop_worthwhile(MOST_EXTRA_WORK) end
   if not fits() then
     collectgarbage() -- dead tensors count as held until then
     memory = take_stock(device, wishes, shared)
     memory.small_workspace = not fits()
   end
-  local before = math.huge
-  while
-    (memory.small_workspace and not fits())
-    and wishes.recompute ~= false
-    and recomputer.peak < before
-  do
-    before = recomputer.peak
-    recomputer:drop_until(before - (memory.needed - memory.limit), math.huge)
+  -- The arena has gaps between its blocks, so a peak that seemed low enough may not be.
+  local can_drop = memory.small_workspace and wishes.recompute ~= false
+  while memory.small_workspace and not fits() and can_drop do
+    can_drop = recomputer:drop_until(recomputer.best.peak - (memory.needed - memory.limit))
   end
   -- Overlap keeps values alive longer, and gives the second stream half of the workspace.
-  local is_saving = memory.small_workspace or wishes.recompute or recomputer.work > 0
+  local is_saving = memory.small_workspace or wishes.recompute or recomputer.best.work > 0
   if devices.is_gpu(device) and memory.arena <= budget.SMALL_ARENA and not is_saving then
     memory.streams = 2
     if not fits() then
@@ -140,7 +136,7 @@ function budget.fit(device, kernels, outputs, stored, wishes, shared)
       fits()
     end
   end
-  memory.extra_work = recomputer.work - usual
+  memory.extra_work = recomputer.best.work - usual
   return kernels, blocks, memory
 end
 

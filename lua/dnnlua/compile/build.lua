@@ -37,7 +37,7 @@ end
 ---@param stand_ins? table<dnn.Tensor, dnn.Tensor> for the buffers
 ---@return fun(position: integer): dnn.Locate
 local function locator(blocks, stored, stand_ins)
-  local lives = {} -- a value that is recomputed has two
+  local lives = {} -- A value that is recomputed has several.
   for _, block in ipairs(blocks) do
     lives[block.home] = lives[block.home] or {}
     table.insert(lives[block.home], block)

@@ -17,6 +17,13 @@ function plan.home(value)
   return value.inside or value
 end
 
+---@param home dnn.Value
+---@param stored dnn.InMemory
+---@return integer
+local function block_bytes(home, stored)
+  return math.ceil(expressions.bytes(home, stored) / ALIGNMENT) * ALIGNMENT
+end
+
 ---@class dnn.Block
 ---@field home dnn.Value
 ---@field bytes integer
@@ -36,10 +43,9 @@ function plan.blocks(kernels, outputs, stored)
     for _, value in ipairs(values) do
       local home = plan.home(value)
       if not by_home[home] and not home.buffer then
-        local bytes = math.ceil(expressions.bytes(home, stored) / ALIGNMENT) * ALIGNMENT
         by_home[home] = {
           home = home,
-          bytes = bytes,
+          bytes = block_bytes(home, stored),
           first = home.kind == "input" and 0 or position,
           last = position,
         }
@@ -57,6 +63,44 @@ function plan.blocks(kernels, outputs, stored)
   end
   use(outputs, #kernels + 1)
   return blocks
+end
+
+---Makes a function that sums `plan.blocks` at each position, on one stream. It is for trying
+---thousands of schedules of the same kernels, so it remembers what each one touches.
+---@param outputs dnn.Value[]
+---@param stored dnn.InMemory
+---@return fun(kernels: dnn.Kernel[]): integer[]
+function plan.gauge(outputs, stored)
+  local ending, touched = { reads = outputs, results = {} }, setmetatable({}, { __mode = "k" })
+  local function sizes_of(kernel)
+    local sizes = {}
+    for _, values in ipairs { kernel.reads, kernel.results } do
+      for _, value in ipairs(values) do
+        local home = plan.home(value)
+        if not home.buffer then sizes[home] = block_bytes(home, stored) end
+      end
+    end
+    touched[kernel] = sizes
+    return sizes
+  end
+  return function(kernels)
+    local change, last = { 0 }, {}
+    for position = 1, #kernels + 1 do
+      local kernel, ends = kernels[position] or ending, 0
+      for home, bytes in pairs(touched[kernel] or sizes_of(kernel)) do
+        -- Each use extends a life from the use before it, unless it starts one.
+        local is_repeat = kernel.repeats and kernel.repeats[home]
+        local since = not is_repeat and (last[home] or home.kind == "input" and 0) or position - 1
+        change[since + 1], last[home], ends = change[since + 1] + bytes, position, ends + bytes
+      end
+      change[position + 1] = -ends
+    end
+    local alive = {}
+    for position = 1, #kernels do
+      alive[position] = (alive[position - 1] or 0) + change[position]
+    end
+    return alive
+  end
 end
 
 ---Gives each block the lowest offset that is free during its life, largest blocks first.

@@ -1,303 +1,134 @@
--- Trades time for memory. A value that waits long between two uses, as activations wait for
--- backward, is dropped after the first and computed again before the second.
+-- Trades time for memory, by choosing which values to drop and compute again.
 --
--- Values are tried in order of bytes freed for the work, and kept dropped if the plan's peaks get
--- lower. A dropped value may need others that were dropped, so whole blocks can come to be rerun.
-local Uses = require "dnnlua.compile.uses"
-local attach = require "dnnlua.compile.attach"
-local exchange = require "dnnlua.compile.exchange"
-local expressions = require "dnnlua.graph.expression"
+-- A drop that lowers one peak may raise another, by having its neighbours restored early. So the
+-- search visits all drops several times, and may take one back. Work is dear at first, and gets
+-- cheaper with each round, so the drops that free the most for their work are made first.
+local drops = require "dnnlua.compile.drops"
 local options = require "dnnlua.util.options"
 local plan = require "dnnlua.compile.plan"
-local shapes = require "dnnlua.graph.shape"
 
--- Work is counted in bytes moved. A GPU does about this much arithmetic in the time of one.
-local FLOPS_PER_BYTE = 200
+-- The percent of memory that one percent of work has to save, in each round.
+local PRICES = { 2, 1, 0.25 }
+local PRICES_IN_NEED = { 2, 1, 0.25, 0.05, 0 }
 
----@class dnn.Drop
----@field value dnn.Value
----@field bytes number
----@field after integer the position of its last use before the wait
----@field kernel dnn.Kernel computes it again
+-- The peak is smoothed to this norm of the bytes alive, so that lowering one of several counts.
+local NORM = 16
+
+---@class dnn.Recomputed
+---@field kernels dnn.Kernel[]
+---@field peak number the most bytes alive at once
+---@field strain number the logarithm of the smoothed peak
+---@field work number what the drops add, as a part of the original's work
 
 ---@class dnn.Recomputer
----@field kernels dnn.Kernel[] the schedule with the drops made so far
----@field peak number its bytes alive at once
----@field work number what it adds, as a part of the original's work
+---@field best dnn.Recomputed the schedule with the drops made so far
 ---@field package original dnn.Kernel[]
 ---@field package original_work number
----@field package outputs dnn.Value[]
+---@field package gauge fun(kernels: dnn.Kernel[]): integer[]
 ---@field package stored dnn.InMemory
----@field package drops dnn.Drop[] all that are possible, best first
+---@field package possible dnn.Drop[]
 ---@field package chosen table<dnn.Value, dnn.Drop>
----@field package strain number
 local Recomputer = {}
 Recomputer.__index = Recomputer
 
----@param kernel dnn.Kernel
+---@param kernels dnn.Kernel[]
 ---@param stored dnn.InMemory
 ---@return number
-local function work_of(kernel, stored)
-  if kernel.work then return kernel.work end
-  local bytes, flops, seen, call = 0, 0, {}, kernel.call
-  for _, list in ipairs { kernel.reads, kernel.results } do
-    for _, value in ipairs(list) do
-      if not seen[value] then bytes = bytes + expressions.bytes(value, stored) end
-      seen[value] = true
-    end
+local function total_work(kernels, stored)
+  local work = 1 -- It is divided by, and a program may be empty.
+  for _, kernel in ipairs(kernels) do
+    work = work + drops.work_of(kernel, stored)
   end
-  if call and (call.step.kind == "matmul" or call.step.kind:find "^conv") then
-    -- Each of the three operands lacks one of the product's three extents.
-    local a, b, c = table.unpack(call.operands --[[@as dnn.Value[] ]])
-    local taps = call.step.window and shapes.count(call.step.window.size) / call.step.window.groups
-    flops = 2 * math.sqrt((taps or 1) * a:count() * b:count() * c:count())
-  end
-  kernel.work = math.max(bytes, flops / FLOPS_PER_BYTE)
-  return kernel.work
-end
-
----@param writer dnn.Kernel a call's
----@param stored dnn.InMemory
----@return dnn.Kernel
-local function call_alone(writer, stored)
-  local kernel, loads = attach.with_prologues(writer.call, stored)
-  kernel.results, kernel.reads = { writer.call.results[1] }, {}
-  for i, load in ipairs(loads) do
-    kernel.reads[i] = load:root()
-  end
-  return kernel
-end
-
----A kernel that computes `value` again, if there can be one. Where a call's own result has no
----memory, that takes the call with its whole epilogue.
----@param value dnn.Value
----@param writer dnn.Kernel
----@param stored dnn.InMemory
----@return dnn.Kernel?
-local function repeat_of(value, writer, stored)
-  if exchange.is_sum(writer) then return nil end -- The other ranks might not repeat it.
-  local kernel
-  if value == writer.replacement then
-    kernel = options.merge(writer, {})
-  elseif value.kind == "result" and not value.base and #writer.call.results == 1 then
-    kernel = call_alone(writer, stored)
-  elseif value.kind == "map" and not writer.replacement then
-    kernel = attach.sweep_alone(value, stored)
-  else
-    return nil
-  end
-  kernel.repeats = {}
-  for _, result in ipairs(kernel.results) do
-    kernel.repeats[result] = true
-  end
-  return kernel
-end
-
----@param uses dnn.Uses
----@param kernel dnn.Kernel
----@param position integer
----@return boolean
-local function can_run_at(uses, kernel, position)
-  for _, result in ipairs(kernel.results) do
-    if uses:must_stay(result) then return false end
-  end
-  return uses:last_until(kernel.reads, position)
+  return work
 end
 
 ---@param kernels dnn.Kernel[]
----@param outputs dnn.Value[]
----@param stored dnn.InMemory
----@return dnn.Drop[]
-local function find_drops(kernels, outputs, stored)
-  local drops, uses = {}, Uses.new(kernels, outputs)
-  for _, writer in ipairs(kernels) do
-    for _, value in ipairs(writer.results) do
-      local readers, after = uses:late_readers(value)
-      local kernel = after and repeat_of(value, writer, stored)
-      if kernel and can_run_at(uses, kernel, readers[1].position) then
-        drops[#drops + 1] = {
-          value = value,
-          bytes = expressions.bytes(value, stored),
-          after = after,
-          kernel = kernel,
-        }
-      end
-    end
-  end
-  table.sort(drops, function(a, b)
-    local a_gain, b_gain = a.bytes / work_of(a.kernel, stored), b.bytes / work_of(b.kernel, stored)
-    if a_gain ~= b_gain then return a_gain > b_gain end
-    return a.value.id < b.value.id
-  end)
-  return drops
-end
-
----@param list dnn.Value[]
----@param value dnn.Value
----@return boolean
-local function holds(list, value)
-  for _, entry in ipairs(list) do
-    if entry == value then return true end
-  end
-  return false
-end
-
----@param a dnn.Value[]
----@param b dnn.Value[]
----@return dnn.Value[]
-local function joined(a, b) return table.move(b, 1, #b, #a + 1, table.move(a, 1, #a, 1, {})) end
-
----Whether a sweep or an epilogue reads all that `again` does anyway, and has room to write its
----result too.
----@param kernel dnn.Kernel
----@param again dnn.Kernel
----@return boolean
-local function can_carry(kernel, again)
-  local sweep = kernel.epilogue or kernel
-  if
-    sweep.call
-    or again.call
-    or sweep.wide ~= again.wide
-    or not expressions.walk_alike(sweep.results[1], again.results[1])
-  then
-    return false
-  end
-  for _, read in ipairs(again.reads) do
-    if not holds(sweep.reads, read) or holds(kernel.results, read) then return false end
-  end
-  return not holds(kernel.reads, again.results[1])
-    and sweep.operands + again.operands <= expressions.MOST_OPERANDS
-    and sweep.instructions + again.instructions <= expressions.MOST_INSTRUCTIONS
-end
-
----@param kernel dnn.Kernel
----@param again dnn.Kernel
----@return dnn.Kernel
-local function carrying(kernel, again)
-  local results = joined(kernel.results, again.results)
-  local both = options.merge(kernel, { results = results, repeats = again.repeats })
-  both.work = nil
-  if kernel.epilogue then both.epilogue = carrying(kernel.epilogue, again) end
-  return both
-end
-
----A filter's gradient is not needed until the update, and batch norm's backward soon reads what
----its input came from. Finds such a sweep, for which the call at `position` can wait.
----@param kernels dnn.Kernel[]
----@param position integer
----@param again dnn.Kernel
----@return integer?
-local function find_carrier(kernels, position, again)
-  local waiting = kernels[position]
-  if not waiting.call or #waiting.results > 1 or waiting.results[1].base then return nil end
-  if exchange.is_sum(waiting) then return nil end
-  for later = position + 1, math.min(position + 2, #kernels) do
-    local kernel = kernels[later]
-    if holds(kernel.reads, waiting.results[1]) or holds(kernel.reads, again.results[1]) then
-      return nil
-    end
-    for _, result in ipairs(kernel.results) do
-      if result.base then return nil end
-    end
-    if can_carry(kernel, again) then return later end
-  end
-end
-
----The original kernels, with each dropped value computed again just before it is next needed.
----@return dnn.Kernel[]
----@package
-function Recomputer:schedule()
-  local original, kernels, restored, position = self.original, {}, {}, 1
-  local function missing(value)
-    local drop = self.chosen[value]
-    return drop and drop.after < position and not restored[value] and drop or nil
-  end
-  local function add(kernel)
-    for _, read in ipairs(kernel.reads) do
-      local drop = missing(read)
-      if drop and not holds(kernel.results, read) then
-        restored[read] = true
-        add(drop.kernel)
-      end
-    end
-    kernels[#kernels + 1] = kernel
-  end
-  while original[position] do
-    local kernel, drop = original[position], nil
-    for _, read in ipairs(kernel.reads) do
-      drop = drop or missing(read)
-    end
-    local carrier = drop and find_carrier(original, position, drop.kernel)
-    if drop and carrier then
-      restored[drop.value] = true
-      for between = position + 1, carrier - 1 do
-        add(original[between])
-      end
-      add(carrying(original[carrier], drop.kernel))
-    end
-    add(kernel)
-    position = (carrier or position) + 1
-  end
-  return kernels
-end
-
----@param kernels dnn.Kernel[]
----@return { kernels: dnn.Kernel[], peak: number, strain: number, work: number }
+---@return dnn.Recomputed
 ---@package
 function Recomputer:assess(kernels)
-  local change, alive, peak, strain, work = {}, 0, 0, 0, 0
-  for _, block in ipairs(plan.blocks(kernels, self.outputs, self.stored)) do
-    local first = math.max(block.first, 1)
-    change[first] = (change[first] or 0) + block.bytes
-    change[block.last + 1] = (change[block.last + 1] or 0) - block.bytes
+  local peak, sum = 0, 0
+  for _, alive in ipairs(self.gauge(kernels)) do
+    peak, sum = math.max(peak, alive), sum + alive ^ NORM
   end
-  for position, kernel in ipairs(kernels) do
-    alive = alive + (change[position] or 0)
-    peak, work = math.max(peak, alive), work + work_of(kernel, self.stored)
-    -- A smooth stand-in for the peak, so that lowering one of several equal peaks counts.
-    strain = strain + alive ^ 16
-  end
-  return { kernels = kernels, peak = peak, strain = strain, work = work / self.original_work - 1 }
+  local work = total_work(kernels, self.stored) / self.original_work - 1
+  return { kernels = kernels, peak = peak, strain = math.log(sum) / NORM, work = work }
 end
 
----@param drop dnn.Drop
----@param is_acceptable fun(outcome: { kernels: dnn.Kernel[], work: number }): boolean
+---Changes how a value is dropped, if the outcome is better.
+---@param value dnn.Value
+---@param drop? dnn.Drop nil keeps the value
+---@param is_better fun(outcome: dnn.Recomputed): boolean
+---@return boolean changed
 ---@package
-function Recomputer:try(drop, is_acceptable)
-  if self.chosen[drop.value] then return end
-  self.chosen[drop.value] = drop
-  local outcome = self:assess(self:schedule())
-  if outcome.strain < self.strain and outcome.peak <= self.peak and is_acceptable(outcome) then
-    self.kernels, self.peak, self.strain, self.work =
-      outcome.kernels, outcome.peak, outcome.strain, outcome.work
+function Recomputer:try(value, drop, is_better)
+  local before = self.chosen[value]
+  self.chosen[value] = drop
+  local outcome = self:assess(drops.schedule(self.original, self.chosen))
+  if is_better(outcome) then
+    self.best = outcome
   else
-    self.chosen[drop.value] = nil
+    self.chosen[value] = before
   end
+  return self.best == outcome
 end
 
 ---Drops the values of at least `bytes` that cost only one more write: those that an op calls cheap,
 ---and those that need no kernel of their own.
 ---@param bytes number
 function Recomputer:drop_cheap(bytes)
-  for _, drop in ipairs(self.drops) do
+  for _, drop in ipairs(self.possible) do
     local is_cheap = drop.value.is_cheap
     if drop.bytes >= bytes and (is_cheap or not drop.kernel.call) then
-      self:try(drop, function(outcome) return is_cheap or #outcome.kernels == #self.kernels end)
+      self:try(drop.value, drop, function(outcome)
+        local best = self.best
+        return outcome.strain < best.strain
+          and outcome.peak <= best.peak
+          and (is_cheap or #outcome.kernels == #best.kernels)
+      end)
     end
   end
 end
 
----Drops values until the peak is at most `bytes`, as far as that adds at most `work`.
----@param bytes number
----@param work number
-function Recomputer:drop_until(bytes, work)
-  local negligible = self.peak / 4096
-  for _, drop in ipairs(self.drops) do
-    if self.peak <= bytes then return end
-    if drop.bytes > negligible then
-      self:try(drop, function(outcome) return outcome.work <= work end)
+---Tries the choices next to a value's present one, in the order kept, dropped, fleeting.
+---@param drop dnn.Drop
+---@param is_better fun(outcome: dnn.Recomputed): boolean
+---@package
+function Recomputer:reconsider(drop, is_better)
+  if self.chosen[drop.value] ~= drop then
+    self:try(drop.value, drop, is_better)
+  elseif not self:try(drop.value, nil, is_better) then
+    self:try(drop.value, options.merge(drop, { is_fleeting = true }), is_better)
+  end
+end
+
+---@param prices number[]
+---@param bytes number a peak that is low enough
+---@param work number the most to add
+---@package
+function Recomputer:search(prices, bytes, work)
+  local negligible = self.best.peak / 4096
+  for _, price in ipairs(prices) do
+    local function is_better(outcome)
+      local saved, added = self.best.strain - outcome.strain, outcome.work - self.best.work
+      return saved > price * added and outcome.work <= work
+    end
+    for _, drop in ipairs(self.possible) do
+      if self.best.peak <= bytes then return end
+      if drop.bytes > negligible then self:reconsider(drop, is_better) end
     end
   end
+end
+
+---Makes the drops that are worth their work, as far as they add at most `work`.
+---@param work number
+function Recomputer:drop_worthwhile(work) self:search(PRICES, 0, work) end
+
+---Drops values until the peak is at most `bytes`, whatever the work.
+---@param bytes number
+---@return boolean is_reached
+function Recomputer:drop_until(bytes)
+  self:search(PRICES_IN_NEED, bytes, math.huge)
+  return self.best.peak <= bytes
 end
 
 ---@param kernels dnn.Kernel[]
@@ -305,18 +136,15 @@ end
 ---@param stored dnn.InMemory
 ---@return dnn.Recomputer
 function Recomputer.new(kernels, outputs, stored)
-  local drops = find_drops(kernels, outputs, stored)
-  local self = {
+  local self = setmetatable({
     original = kernels,
-    original_work = 1,
-    outputs = outputs,
+    original_work = total_work(kernels, stored),
+    gauge = plan.gauge(outputs, stored),
     stored = stored,
-    drops = drops,
+    possible = drops.find(kernels, outputs, stored),
     chosen = {},
-  }
-  local start = setmetatable(self, Recomputer):assess(kernels)
-  self.kernels, self.peak, self.strain, self.work, self.original_work =
-    kernels, start.peak, start.strain, 0, start.work + 1
+  }, Recomputer)
+  self.best = self:assess(kernels)
   return self
 end
 
