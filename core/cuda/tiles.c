@@ -6,6 +6,7 @@ enum {
     LEAST_ELEMENTS = 1 << 21,
     MOST_ROWS = 1 << 29, // The kernels count them in 32 bits.
     WIDEST_LINE = 46,    // A slab of a wider image's Line has more rows than a prologue takes.
+    LINE_ROWS_STEP = 32, // Each length of a Line's slab takes a kernel of its own.
     MOST_PROLOGUE_WORK = 6,
     PATCH = 8,
 };
@@ -66,15 +67,27 @@ static gpu_tiling choose_tiling(const dnn_window *window, const int64_t *image) 
     return line < patches ? GPU_LINE : GPU_PATCHES;
 }
 
+// The multiplier is too large by less than 1, which changes no quotient of a number below 2^31.
+static gpu_divisor divisor_of(int64_t value) {
+    unsigned shift = 31;
+    while ((int64_t)1 << (shift - 31) < value) shift++;
+    int64_t multiplier = dnn_ceil_div((int64_t)1 << shift, value);
+    return (gpu_divisor){(unsigned)value, (unsigned)multiplier, shift};
+}
+
 static void count_tiles(int64_t images, const int64_t *image, gpu_tiles *tiles) {
     int64_t places = images * image[0] * image[1], margin = image[1] + 2;
     tiles->slab_rows = GPU_TILE_ROWS;
     if (tiles->tiling == GPU_LINE) {
         places = images * places_in_line(image) - margin;
-        tiles->slab_rows = (int)dnn_round_up(GPU_TILE_ROWS + 2 * margin, 8);
+        tiles->slab_rows = (int)dnn_round_up(GPU_TILE_ROWS + 2 * margin, LINE_ROWS_STEP);
+        tiles->arguments.down = divisor_of(image[0] + 1);
+        tiles->arguments.across = divisor_of(image[1] + 1);
     } else if (tiles->tiling == GPU_PATCHES) {
         places = images * places_in_patches(image);
         tiles->slab_rows = 2 * GPU_HOPPER_PATCH_ROWS;
+        tiles->arguments.down = divisor_of(dnn_ceil_div(image[0], PATCH));
+        tiles->arguments.across = divisor_of(dnn_ceil_div(image[1], PATCH));
     }
     tiles->count = (int)dnn_ceil_div(places, GPU_TILE_ROWS);
 }
@@ -114,8 +127,7 @@ const char *gpu_tiling_name(const gpu_tiles *tiles) {
 void gpu_tiles_source(const gpu_tiles *tiles, dnn_dtype dtype, dnn_text *out) {
     dnn_text_add(out, GPU_NO_SPILLS "#include \"cuda/kernels/hopper_tiles.cuh\"\n");
     dnn_text_add(out, "typedef %s T;\ntypedef %s", dnn_dtype_names[dtype], gpu_tiling_name(tiles));
-    if (gpu_shares_slabs(tiles))
-        dnn_text_add(out, "<%d, %d>", tiles->arguments.height, tiles->arguments.width);
+    if (tiles->tiling == GPU_LINE) dnn_text_add(out, "<%d>", tiles->slab_rows);
     dnn_text_add(out, " Tile;\n");
 }
 

@@ -88,9 +88,15 @@ typedef struct __attribute__((aligned(64))) {
     unsigned long long opaque[16];
 } gpu_tensor_map;
 
+// A number below 2^31 is divided by `value` with one product and a shift.
+typedef struct {
+    unsigned value, multiplier, shift;
+} gpu_divisor;
+
 // The result's rows, and for images their size and the window. Each pair is height, then width.
 typedef struct {
     int rows, height, width, taps_across, stride[2], dilation[2], corner[2];
+    gpu_divisor across, down; // the places or patches of an image, where taps share a slab
 } gpu_tile_arguments;
 
 // A matrix as it lies in memory.

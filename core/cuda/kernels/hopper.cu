@@ -121,7 +121,7 @@ inline void run_prologue_on(const Block &block, const Tile &tile, int slab, int 
     // The blocks that share these rows take turns to store the prologue's result.
     T *kept = (T *)arguments.prologue.data[IS_KEPT ? prologue::LINK : 0] + channel;
     if (IS_KEPT && slab % arguments.across == block.left / WIDTH)
-        batch.keep(kept, arguments.depth, has_channel);
+        batch.keep(tile, kept, arguments.depth, has_channel);
 }
 
 // A thread meets other channels in every slab, so their coefficients wait in shared memory.
@@ -159,7 +159,7 @@ struct Multiplier {
                 if (streams_filters || turn == 0)
                     barriers.filters_landed[filters.slot].wait(filters.lap);
                 const unsigned a = shared_address(block.input(inputs.slot)) +
-                                   Tile::first_row(half, tap) * ROW_BYTES;
+                                   Tile::first_row(block.arguments.tile, half, tap) * ROW_BYTES;
                 const unsigned b = shared_address(block.filters(filters.slot));
                 begin_products();
                 UNROLLED (int i = 0; i < DEPTH / 16; i++)

@@ -86,7 +86,7 @@ inline void multiply(const Block &block, int group) {
         const unsigned x = shared_address(block.x(ring.slot, 0));
         begin_products();
         UNROLLED (int i = 0; i < TILE_ROWS / 16; i++) {
-            const unsigned half = x + Tile::first_row(i / 4, first_tap) * ROW_BYTES;
+            const unsigned half = x + Tile::first_row(arguments.tile, i / 4, first_tap) * ROW_BYTES;
             product.multiply<true, true>(
                 describe<true>(dy, i),
                 describe<true>(half, i % 4, Tile::PITCH, HAS_TAPS ? ROW_BYTES : X_BYTES),

@@ -42,9 +42,9 @@ template <int FIRST, int STEPS> struct PrologueBatch {
     }
 
     // Stores the results in the tile's middle to the thread's channels of a tensor.
-    void keep(T *kept, int pitch, bool has_channel) const {
+    void keep(const Tile &tile, T *kept, int pitch, bool has_channel) const {
         UNROLLED (int step = 0; step < STEPS; step++) {
-            const int to = __shfl_sync(~0u, Tile::is_own(row) ? place : -1, 4 * step + lane() / 8);
+            const int to = __shfl_sync(~0u, tile.is_own(row) ? place : -1, 4 * step + lane() / 8);
             if (to >= 0 && has_channel) chunks[step].store(kept + (i64)to * pitch);
         }
     }

@@ -32,7 +32,7 @@ struct Rows {
         copy(to, other, channel, 0, landed);
     }
 
-    static int first_row(int half, int) { return half * 64; }
+    static int first_row(const gpu_tile_arguments &, int half, int) { return half * 64; }
     int result_row(int row) const { return top + row < arguments.rows ? top + row : -1; }
     int input_row(int row) const { return result_row(row); }
     static bool is_own(int) { return true; }
@@ -58,78 +58,101 @@ struct Windows : Rows {
     }
 };
 
+inline unsigned quotient(unsigned number, const gpu_divisor &by) {
+    return (unsigned long long)number * by.multiplier >> by.shift;
+}
+
+// Where a Line's place or a patch is. The sizes are not constants, so that a net that trains at
+// many sizes compiles these kernels once.
+struct Place {
+    unsigned image, y, x;
+
+    Place(const gpu_tile_arguments &given, unsigned number) {
+        const unsigned line = quotient(number, given.across);
+        image = quotient(line, given.down);
+        y = line - image * given.down.value, x = number - line * given.across.value;
+    }
+};
+
 // A 3x3 window on small images. Each image gets a row of zeros above it and a column to its left,
 // and all places are numbered in a line. A tap is then a constant distance along that line, so the
 // nine of them read one slab. The results at the zeros are dropped.
-template <int H, int W> struct Line {
-    static constexpr int AREA = (H + 1) * (W + 1), MARGIN = W + 2, TAPS = 9, PITCH = 8;
-    static constexpr int ROWS = (TILE_ROWS + 2 * MARGIN + 7) / 8 * 8, BYTES = ROWS * ROW_BYTES;
+template <int SLAB_ROWS> struct Line {
+    static constexpr int ROWS = SLAB_ROWS, BYTES = ROWS * ROW_BYTES, TAPS = 9, PITCH = 8;
     const gpu_tile_arguments &arguments;
     unsigned start;
 
     Line(const gpu_tile_arguments &given, int tile) : arguments(given), start(tile * TILE_ROWS) {}
 
+    int margin() const { return arguments.width + 2; }
+
     void copy(u8 *to, const gpu_tensor_map &input, int channel, int, Barrier &landed) const {
-        copy_pixels(to, input, channel, start % (W + 1) - 1, start % AREA / (W + 1) - 1,
-                    start / AREA, 0, 0, landed);
+        const Place at(arguments, start);
+        copy_pixels(to, input, channel, at.x - 1, at.y - 1, at.image, 0, 0, landed);
     }
 
     void copy_middle(u8 *to, const gpu_tensor_map &other, int channel, Barrier &landed) const {
         Line middle = *this;
-        middle.start += MARGIN;
+        middle.start += margin();
         middle.copy(to, other, channel, 0, landed);
     }
 
-    static int first_row(int half, int tap) { return half * 64 + tap / 3 * (W + 1) + tap % 3; }
-    int result_row(int row) const { return input_row(MARGIN + row); }
-
-    int input_row(int row) const {
-        const unsigned line = (start + row) / (W + 1), x = (start + row) % (W + 1);
-        const unsigned image = line / (H + 1), y = line % (H + 1);
-        const int pixel = (line - image - 1) * W + x - 1;
-        return x > 0 && y > 0 && pixel < arguments.rows ? pixel : -1;
+    static int first_row(const gpu_tile_arguments &given, int half, int tap) {
+        return half * 64 + tap / 3 * given.across.value + tap % 3;
     }
 
-    static bool is_own(int row) { return row >= MARGIN && row < MARGIN + TILE_ROWS; }
+    int result_row(int row) const { return input_row(margin() + row); }
+
+    int input_row(int row) const {
+        const Place at(arguments, start + row);
+        const int pixel = (at.image * arguments.height + at.y - 1) * arguments.width + at.x - 1;
+        return at.x > 0 && at.y > 0 && pixel < arguments.rows ? pixel : -1;
+    }
+
+    bool is_own(int row) const { return (unsigned)(row - margin()) < TILE_ROWS; }
 };
 
 // A 3x3 window on large images. Each half is a patch of 8 x 8 pixels, and comes with its border.
-template <int H, int W> struct Patches {
-    static constexpr int ACROSS = (W + 7) / 8, EACH = (H + 7) / 8 * ACROSS, TAPS = 9, PITCH = 10;
-    static constexpr int HALF = GPU_HOPPER_PATCH_ROWS, ROWS = 2 * HALF;
+struct Patches {
+    static constexpr int HALF = GPU_HOPPER_PATCH_ROWS, ROWS = 2 * HALF, TAPS = 9, PITCH = 10;
     static constexpr int BYTES = 2 * PITCH * PITCH * ROW_BYTES;
     const gpu_tile_arguments &arguments;
     unsigned first;
 
     Patches(const gpu_tile_arguments &given, int tile) : arguments(given), first(2 * tile) {}
 
-    static int left(unsigned patch) { return patch % ACROSS * 8; }
-    static int top(unsigned patch) { return patch % EACH / ACROSS * 8; }
-
     void copy(u8 *to, const gpu_tensor_map &input, int channel, int, Barrier &landed) const {
-        UNROLLED (int half = 0; half < 2; half++)
-            copy_box(to + half * HALF * ROW_BYTES, input, channel, left(first + half) - 1,
-                     top(first + half) - 1, (first + half) / EACH, landed);
+        UNROLLED (int half = 0; half < 2; half++) {
+            const Place patch(arguments, first + half);
+            copy_box(to + half * HALF * ROW_BYTES, input, channel, 8 * patch.x - 1, 8 * patch.y - 1,
+                     patch.image, landed);
+        }
     }
 
     void copy_middle(u8 *to, const gpu_tensor_map &other, int channel, Barrier &landed) const {
-        UNROLLED (int half = 0; half < 2; half++)
-            copy_box(to + half * PANEL_BYTES, other, channel, left(first + half), top(first + half),
-                     (first + half) / EACH, landed);
+        UNROLLED (int half = 0; half < 2; half++) {
+            const Place patch(arguments, first + half);
+            copy_box(to + half * PANEL_BYTES, other, channel, 8 * patch.x, 8 * patch.y, patch.image,
+                     landed);
+        }
     }
 
-    int pixel_at(unsigned patch, int down, int right) const {
-        const unsigned x = left(patch) + right, y = top(patch) + down;
-        const int pixel = (patch / EACH * H + y) * W + x;
-        return x < W && y < H && pixel < arguments.rows ? pixel : -1;
+    int pixel_at(unsigned half, int down, int right) const {
+        const Place patch(arguments, first + half);
+        const unsigned x = 8 * patch.x + right, y = 8 * patch.y + down;
+        const int pixel = (patch.image * arguments.height + y) * arguments.width + x;
+        return x < arguments.width && y < arguments.height && pixel < arguments.rows ? pixel : -1;
     }
 
-    static int first_row(int half, int tap) { return half * HALF + tap / 3 * PITCH + tap % 3; }
-    int result_row(unsigned row) const { return pixel_at(first + row / 64, row / 8 % 8, row % 8); }
+    static int first_row(const gpu_tile_arguments &, int half, int tap) {
+        return half * HALF + tap / 3 * PITCH + tap % 3;
+    }
+
+    int result_row(unsigned row) const { return pixel_at(row / 64, row / 8 % 8, row % 8); }
 
     int input_row(unsigned row) const {
         const int down = row % HALF / PITCH, right = row % HALF % PITCH;
-        return down < PITCH ? pixel_at(first + row / HALF, down - 1, right - 1) : -1;
+        return down < PITCH ? pixel_at(row / HALF, down - 1, right - 1) : -1;
     }
 
     static bool is_own(unsigned row) {
