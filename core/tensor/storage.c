@@ -121,8 +121,9 @@ void dnn_storage_release(dnn_storage *storage) {
     dnn_device *device = storage->device;
     dnn_pool *pool = &device->pool;
     pool->used -= storage->bytes;
-    int index = storage->data ? size_class(&storage->bytes) : -1;
-    if (index < 0) {
+    size_t rounded = storage->bytes;
+    int index = storage->data ? size_class(&rounded) : -1;
+    if (index < 0 || rounded != storage->bytes) {
         device->backend->free(device, storage->data);
         free(storage);
         return;
@@ -132,8 +133,10 @@ void dnn_storage_release(dnn_storage *storage) {
     pool->cached += storage->bytes;
 }
 
+// A memory limit counts on getting what was planned, so only a slab's cuts grow to their class.
 static dnn_status refill(dnn_storage *storage, size_t bytes) {
-    size_class(&bytes);
+    bytes = (size_t)dnn_round_up((int64_t)bytes, SMALLEST_BLOCK);
+    if (is_cut(storage->device, bytes)) size_class(&bytes);
     trim_beyond(storage->device, storage->device->pool.used);
     DNN_TRY(allocate(storage->device, bytes, &storage->data));
     storage->bytes = bytes;
@@ -156,6 +159,6 @@ dnn_status dnn_storage_reserve(dnn_storage *storage, size_t bytes) {
 }
 
 dnn_status dnn_reserve_workspace(dnn_device *device, size_t bytes) {
-    if (!device->workspace) return dnn_storage_new(device, bytes, &device->workspace);
+    if (!device->workspace) DNN_TRY(dnn_storage_new(device, 0, &device->workspace));
     return dnn_storage_reserve(device->workspace, bytes);
 }

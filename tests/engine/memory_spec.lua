@@ -1,3 +1,4 @@
+local Recomputer = require "dnnlua.compile.recompute"
 local budget = require "dnnlua.compile.budget"
 local build = require "dnnlua.compile.build"
 local core = require "dnnlua.core"
@@ -76,6 +77,20 @@ describe("recomputing", function()
     assert.is_true(thrifty.memory.arena < 0.6 * plain.memory.arena)
     assert.is_true(thrifty.memory.extra_work > 0 and thrifty.memory.extra_work <= 0.3)
     assert.equal(0, plain.memory.extra_work)
+  end)
+
+  on_cpu("tries several drops at once in a long program", function()
+    local wanted, plain = train { precision = "fp32", recompute = false }
+    local try, tries = Recomputer.try, 0
+    local _ <close> = scope.set(Recomputer, "try", function(...)
+      tries = tries + 1
+      return try(...)
+    end)
+    local _ <close> = scope.set(Recomputer, "MOST_EFFORT", 20 * #plain.latest.build.steps)
+    local got, thrifty = train { precision = "fp32", recompute = true }
+    expect_same(got, wanted)
+    assert.is_true(thrifty.memory.arena < 0.8 * plain.memory.arena)
+    assert.is_true(tries <= 20 * 5) -- A group gets one try in the first round, and two in the others.
   end)
 
   it("takes back the drops that make a whole stage be rerun at once", function()
@@ -166,6 +181,20 @@ describe("a memory limit", function()
     local step = make_step(net, { precision = "fp32" })
     step(x)
     assert.is_true(step.memory.small_workspace and step.memory.needed <= cap)
+  end)
+
+  on_cpu("counts the copy of the filters that a convolution takes", function()
+    local net, x = nn.Conv2d(500, 520, 3), dnn.zeros(2, 500, 8, 8)
+    local planned = least_plan(net, x).workspace
+    local step = make_step(net, { precision = "fp32" })
+    step(x)
+    local taken = step.latest.build.program:workspace()
+    assert.is_true(taken <= planned and planned < 16 * MIB)
+  end)
+
+  everywhere("is not passed by rounding the arena up", function(device)
+    local arena = core.empty(device, "u8", { 1 })
+    assert.equal(65 * MIB, core.reserve(arena, 65 * MIB))
   end)
 
   everywhere("is met by a smaller workspace first, and then by recomputing", function()

@@ -6,6 +6,7 @@ local exchange = require "dnnlua.compile.exchange"
 local overlap = require "dnnlua.compile.overlap"
 local plan = require "dnnlua.compile.plan"
 local prologues = require "dnnlua.compile.prologues"
+local shapes = require "dnnlua.graph.shape"
 
 local budget = {}
 
@@ -57,6 +58,25 @@ local function take_stock(device, wishes, shared)
   }
 end
 
+---The CPU's convolutions cannot do without a copy of their filters, in blocks of channels.
+---@param device dnn.Device
+---@param kernels dnn.Kernel[]
+---@return integer bytes
+local function least_workspace(device, kernels)
+  local BLOCK, most = 16, 0
+  if devices.is_gpu(device) then return most end
+  for _, kernel in ipairs(kernels) do
+    local call = kernel.call
+    if call and call.step.kind:find "^conv" then
+      local filters = call.operands[call.step.kind == "conv_filter" and 3 or 2] --[[@as dnn.Value]]
+      local outputs, inputs, height, width = table.unpack(filters.shape)
+      local blocks = math.ceil(outputs / BLOCK) * math.ceil(inputs / BLOCK)
+      most = math.max(most, blocks * BLOCK * BLOCK * height * width * shapes.BYTES.f32)
+    end
+  end
+  return most
+end
+
 ---What kernels may take beyond their workspace, where that makes them clearly faster. Half of what
 ---is free stays so, for the tensors and programs that come later.
 ---@param free number bytes
@@ -97,7 +117,7 @@ end
 function budget.fit(device, kernels, outputs, stored, wishes, shared)
   local recomputer, memory =
     Recomputer.new(kernels, outputs, stored), take_stock(device, wishes, shared)
-  local blocks, scheduled
+  local least, blocks, scheduled = least_workspace(device, kernels), nil, nil
   local function fits()
     if scheduled ~= recomputer.best.kernels then
       scheduled = recomputer.best.kernels
@@ -109,7 +129,7 @@ function budget.fit(device, kernels, outputs, stored, wishes, shared)
     blocks = plan.blocks(kernels, outputs, stored)
     memory.arena = plan.pack(blocks)
     local ample = math.max(32 * MIB, memory.arena // (2048 * MIB) * 16 * MIB)
-    memory.workspace = memory.small_workspace and SMALL_WORKSPACE or ample
+    memory.workspace = math.max(memory.small_workspace and SMALL_WORKSPACE or ample, least)
     memory.needed = memory.tensors + memory.arena + memory.workspace
     return memory.needed <= memory.limit
   end

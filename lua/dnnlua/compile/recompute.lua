@@ -31,6 +31,9 @@ local NORM = 16
 local Recomputer = {}
 Recomputer.__index = Recomputer
 
+---Each try walks the whole schedule, so this bounds a round's groups times the kernels.
+Recomputer.MOST_EFFORT = 1500000
+
 ---@param kernels dnn.Kernel[]
 ---@param stored dnn.InMemory
 ---@return number
@@ -54,22 +57,22 @@ function Recomputer:assess(kernels)
   return { kernels = kernels, peak = peak, strain = math.log(sum) / NORM, work = work }
 end
 
----Changes how a value is dropped, if the outcome is better.
----@param value dnn.Value
----@param drop? dnn.Drop nil keeps the value
+---Changes what becomes of some values, if the outcome is better.
+---@param group dnn.Drop[]
+---@param fate "kept"|"dropped"|"fleeting"
 ---@param is_better fun(outcome: dnn.Recomputed): boolean
 ---@return boolean changed
 ---@package
-function Recomputer:try(value, drop, is_better)
-  local before = self.chosen[value]
-  self.chosen[value] = drop
-  local outcome = self:assess(drops.schedule(self.original, self.chosen))
-  if is_better(outcome) then
-    self.best = outcome
-  else
-    self.chosen[value] = before
+function Recomputer:try(group, fate, is_better)
+  local chosen = options.merge(self.chosen)
+  for _, drop in ipairs(group) do
+    if fate == "fleeting" then drop = options.merge(drop, { is_fleeting = true }) end
+    chosen[drop.value] = fate ~= "kept" and drop or nil
   end
-  return self.best == outcome
+  local outcome = self:assess(drops.schedule(self.original, chosen))
+  if not is_better(outcome) then return false end
+  self.best, self.chosen = outcome, chosen
+  return true
 end
 
 ---Drops the values of at least `bytes` that cost only one more write: those that an op calls cheap,
@@ -79,7 +82,7 @@ function Recomputer:drop_cheap(bytes)
   for _, drop in ipairs(self.possible) do
     local is_cheap = drop.value.is_cheap
     if drop.bytes >= bytes and (is_cheap or not drop.kernel.call) then
-      self:try(drop.value, drop, function(outcome)
+      self:try({ drop }, "dropped", function(outcome)
         local best = self.best
         return outcome.strain < best.strain
           and outcome.peak <= best.peak
@@ -89,15 +92,31 @@ function Recomputer:drop_cheap(bytes)
   end
 end
 
----Tries the choices next to a value's present one, in the order kept, dropped, fleeting.
----@param drop dnn.Drop
+---The drops that matter, each alone or, in a very long program, several to a group.
+---@return dnn.Drop[][]
+---@package
+function Recomputer:groups()
+  local large, groups = {}, {}
+  for _, drop in ipairs(self.possible) do
+    if drop.bytes > self.best.peak / 4096 then table.insert(large, drop) end
+  end
+  local size = #large * #self.original // Recomputer.MOST_EFFORT + 1
+  for first = 1, #large, size do
+    table.insert(groups, table.move(large, first, first + size - 1, 1, {}))
+  end
+  return groups
+end
+
+---Tries the fates next to a group's present one, in the order kept, dropped, fleeting.
+---@param group dnn.Drop[]
 ---@param is_better fun(outcome: dnn.Recomputed): boolean
 ---@package
-function Recomputer:reconsider(drop, is_better)
-  if self.chosen[drop.value] ~= drop then
-    self:try(drop.value, drop, is_better)
-  elseif not self:try(drop.value, nil, is_better) then
-    self:try(drop.value, options.merge(drop, { is_fleeting = true }), is_better)
+function Recomputer:reconsider(group, is_better)
+  local present = self.chosen[group[1].value]
+  if not present or present.is_fleeting then
+    self:try(group, "dropped", is_better)
+  elseif not self:try(group, "kept", is_better) then
+    self:try(group, "fleeting", is_better)
   end
 end
 
@@ -106,15 +125,15 @@ end
 ---@param work number the most to add
 ---@package
 function Recomputer:search(prices, bytes, work)
-  local negligible = self.best.peak / 4096
+  local groups = self:groups()
   for _, price in ipairs(prices) do
     local function is_better(outcome)
       local saved, added = self.best.strain - outcome.strain, outcome.work - self.best.work
       return saved > price * added and outcome.work <= work
     end
-    for _, drop in ipairs(self.possible) do
+    for _, group in ipairs(groups) do
       if self.best.peak <= bytes then return end
-      if drop.bytes > negligible then self:reconsider(drop, is_better) end
+      self:reconsider(group, is_better)
     end
   end
 end
