@@ -116,10 +116,10 @@ static void read_step(lua_State *L, int table, dnn_device *device, dnn_step *ste
         read_attached(L, lua_gettop(L), device, step);
 }
 
-static void check_step(lua_State *L, const dnn_device *device, const dnn_step *step) {
-    bind_check(L, dnn_op_check(&step->op, device->is_host));
+static void check_step(lua_State *L, const dnn_step *step, bool can_read) {
+    bind_check(L, dnn_op_check(&step->op, can_read));
     for (int i = 0; i < DNN_MOST_ATTACHED; i++)
-        if (step->attached[i]) check_step(L, device, step->attached[i]);
+        if (step->attached[i]) check_step(L, step->attached[i], can_read);
 }
 
 static size_t read_bytes(lua_State *L, int table, const char *name) {
@@ -138,9 +138,8 @@ static dnn_wishes read_wishes(lua_State *L, int table) {
     return wishes;
 }
 
-// Whether the backend has a kernel for all of a step. That belongs to a program, so that an error
-// leaks nothing.
-static int has_kernel(lua_State *L) {
+// Reads a device and a step without memory. That belongs to a program, so an error leaks nothing.
+static dnn_program *read_unplaced(lua_State *L) {
     dnn_device *device = bind_device(L, 1);
     luaL_checktype(L, 2, LUA_TTABLE);
     dnn_program *program = bind_new(L, PROGRAM, sizeof *program);
@@ -151,6 +150,23 @@ static int has_kernel(lua_State *L) {
     read_step(L, lua_gettop(L), device, step);
     dnn_wishes wishes = read_wishes(L, 2);
     dnn_step_wish(step, &wishes);
+    return program;
+}
+
+static int workspace_of(lua_State *L) {
+    dnn_program *program = read_unplaced(L);
+    check_step(L, program->steps, false);
+    BIND_RETRY(L, dnn_program_prepare(program));
+    lua_pushinteger(L, (lua_Integer)program->workspace);
+    dnn_program_release(program);
+    return 1;
+}
+
+// Whether the backend has a kernel for all of a step.
+static int has_kernel(lua_State *L) {
+    dnn_program *program = read_unplaced(L);
+    dnn_device *device = program->device;
+    const dnn_step *step = program->steps;
     const dnn_backend *backend = device->backend;
     bool has_one;
     if (dnn_step_has_attached(step)) {
@@ -178,7 +194,7 @@ static int new_program(lua_State *L) {
     for (int i = 0; i < count; i++) {
         lua_rawgeti(L, 2, i + 1);
         read_step(L, top + 1, device, &program->steps[i]);
-        check_step(L, device, &program->steps[i]);
+        check_step(L, &program->steps[i], device->is_host);
         dnn_step_wish(&program->steps[i], &wishes);
         lua_settop(L, top);
     }
@@ -264,4 +280,6 @@ void bind_open_program(lua_State *L) {
     lua_setfield(L, -2, "program");
     lua_pushcfunction(L, has_kernel);
     lua_setfield(L, -2, "has_kernel");
+    lua_pushcfunction(L, workspace_of);
+    lua_setfield(L, -2, "workspace_of");
 }

@@ -186,6 +186,12 @@ function core.program(device, steps, wishes) end
 ---@return boolean
 function core.has_kernel(device, step) end
 
+---The workspace that a step would take. Its kernel is prepared, which is slow on a GPU.
+---@param device dnn.Device
+---@param step table a call, whose operands need no memory
+---@return integer bytes
+function core.workspace_of(device, step) end
+
 ---@param device dnn.Device
 ---@param rule table
 ---@return dnn.core.Optimizer optimizer

@@ -90,7 +90,8 @@ describe("recomputing", function()
     local got, thrifty = train { precision = "fp32", recompute = true }
     expect_same(got, wanted)
     assert.is_true(thrifty.memory.arena < 0.8 * plain.memory.arena)
-    assert.is_true(tries <= 20 * 5) -- A group gets one try in the first round, and two in the others.
+    -- A group gets one try in the first round, and two in each of the others.
+    assert.is_true(tries <= 20 * 5)
   end)
 
   it("takes back the drops that make a whole stage be rerun at once", function()
@@ -183,13 +184,20 @@ describe("a memory limit", function()
     assert.is_true(step.memory.small_workspace and step.memory.needed <= cap)
   end)
 
-  on_cpu("counts the copy of the filters that a convolution takes", function()
-    local net, x = nn.Conv2d(500, 520, 3), dnn.zeros(2, 500, 8, 8)
-    local planned = least_plan(net, x).workspace
-    local step = make_step(net, { precision = "fp32" })
-    step(x)
-    local taken = step.latest.build.program:workspace()
-    assert.is_true(taken <= planned and planned < 16 * MIB)
+  on_cpu("counts the workspace that the CPU's kernels take, and no more", function()
+    local function sorting(x) return (x:reshape(1, -1):sort()) end
+    for _, case in ipairs {
+      { nn.Conv2d(500, 520, 3), { 2, 500, 8, 8 } },
+      { nn.Conv2d(3, 768, 32, { stride = 32 }), { 1, 3, 64, 64 } },
+      { nn.Conv2d(768, 768, 7, { pad = 3, groups = 768 }), { 2, 768, 7, 7 } },
+      { nn.Sequential { nn.Conv2d(1, 8, 1), sorting }, { 1, 1, 200, 200 } },
+    } do
+      local net, x = case[1], dnn.zeros(case[2])
+      local planned = least_plan(net, x).workspace
+      local step = make_step(net, { precision = "fp32" })
+      step(x)
+      assert.equal(math.max(step.latest.build.program:workspace(), 4 * MIB), planned)
+    end
   end)
 
   everywhere("is not passed by rounding the arena up", function(device)

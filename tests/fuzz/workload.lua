@@ -84,6 +84,7 @@ local function use_attached_sweeps(cpu)
   step(dnn.ones(3, 3))
   local build = step.latest.build
   core.has_kernel(cpu, build.steps[1])
+  core.workspace_of(cpu, build.steps[#build.steps])
   return build.program:kernel(1),
     build.program:survey(1),
     dnn.ops.upsample(dnn.ones(1, 1, 2, 2), { size = 3, mode = "bilinear" })

@@ -1,12 +1,13 @@
 -- Makes a program fit in memory before any of it is allocated: first with a smaller workspace for
 -- the libraries, then by recomputing.
 local Recomputer = require "dnnlua.compile.recompute"
+local core = require "dnnlua.core"
 local devices = require "dnnlua.device"
+local emit = require "dnnlua.compile.emit"
 local exchange = require "dnnlua.compile.exchange"
 local overlap = require "dnnlua.compile.overlap"
 local plan = require "dnnlua.compile.plan"
 local prologues = require "dnnlua.compile.prologues"
-local shapes = require "dnnlua.graph.shape"
 
 local budget = {}
 
@@ -58,20 +59,18 @@ local function take_stock(device, wishes, shared)
   }
 end
 
----The CPU's convolutions cannot do without a copy of their filters, in blocks of channels.
+---The CPU has one kernel for each call, so its workspace cannot be made smaller. oneDNN's
+---convolutions, for example, copy their filters.
 ---@param device dnn.Device
 ---@param kernels dnn.Kernel[]
+---@param stored dnn.InMemory
 ---@return integer bytes
-local function least_workspace(device, kernels)
-  local BLOCK, most = 16, 0
+local function least_workspace(device, kernels, stored)
+  local most = 0
   if devices.is_gpu(device) then return most end
   for _, kernel in ipairs(kernels) do
-    local call = kernel.call
-    if call and call.step.kind:find "^conv" then
-      local filters = call.operands[call.step.kind == "conv_filter" and 3 or 2] --[[@as dnn.Value]]
-      local outputs, inputs, height, width = table.unpack(filters.shape)
-      local blocks = math.ceil(outputs / BLOCK) * math.ceil(inputs / BLOCK)
-      most = math.max(most, blocks * BLOCK * BLOCK * height * width * shapes.BYTES.f32)
+    if kernel.call then
+      most = math.max(most, core.workspace_of(device, emit.unplaced(kernel, stored)))
     end
   end
   return most
@@ -117,7 +116,8 @@ end
 function budget.fit(device, kernels, outputs, stored, wishes, shared)
   local recomputer, memory =
     Recomputer.new(kernels, outputs, stored), take_stock(device, wishes, shared)
-  local least, blocks, scheduled = least_workspace(device, kernels), nil, nil
+  local least = wishes.memory_limit and least_workspace(device, kernels, stored) or 0
+  local blocks, scheduled
   local function fits()
     if scheduled ~= recomputer.best.kernels then
       scheduled = recomputer.best.kernels
