@@ -143,7 +143,7 @@ function budget.fit(device, kernels, outputs, stored, wishes, shared)
     memory.small_workspace = not fits()
   end
   -- The arena has gaps between its blocks, so a peak that seemed low enough may not be.
-  local can_drop = memory.small_workspace and wishes.recompute ~= false
+  local can_drop = wishes.recompute ~= false
   while memory.small_workspace and not fits() and can_drop do
     can_drop = recomputer:drop_until(recomputer.best.peak - (memory.needed - memory.limit))
   end
