@@ -64,25 +64,23 @@ end
 ---@return string
 local function sweep_key(value) return value.stage .. shapes.format(value.shape) end
 
----For each sweep that would evaluate `value`, the memory that it reads in any case.
+---The sinks of each sweep that would evaluate `value`, apart from the one that would write it.
 ---@param graph dnn.Graph
 ---@param stored dnn.InMemory
 ---@param value dnn.Value
----@return table<dnn.Value, true>[] sweeps
----@return table<string, table> by_key
-local function find_sweeps(graph, stored, value)
-  local sweeps, by_key = {}, {}
+---@return table<string, dnn.Value[]>
+local function find_readers(graph, stored, value)
+  local sweeps, first = {}, nil
   for _, sink in ipairs(find_sinks(graph, stored, value)) do
     local key = sweep_key(expressions.top(sink))
-    if not by_key[key] then
-      by_key[key] = {}
-      table.insert(sweeps, by_key[key])
-    end
-    for _, load in ipairs(expressions.of(sink, stored, value).loads) do
-      by_key[key][load] = true
-    end
+    sweeps[key], first = sweeps[key] or {}, first or key
+    table.insert(sweeps[key], sink)
   end
-  return sweeps, by_key
+  -- One sweep evaluates it either way. A mask can be written by the forward sweep of its stage.
+  local writer = sweep_key(value)
+  if first and not (sweeps[writer] or value.is_mask) then writer = first end
+  sweeps[writer] = nil
+  return sweeps
 end
 
 ---How many fewer bytes move if `bytes` are written once and read back, than by recomputing.
@@ -93,17 +91,18 @@ end
 ---@param is_free table<dnn.Value, true> what prologues read, which no sweep passes over on the way
 ---@return number
 local function saving(graph, stored, value, bytes, is_free)
-  local sweeps, by_key = find_sweeps(graph, stored, value)
-  -- One sweep evaluates it either way. A mask can be written by the forward sweep of its stage.
-  local writer = by_key[sweep_key(value)] or not value.is_mask and sweeps[1]
-  local loads, saved = expressions.of(value, stored).loads, -bytes
-  for _, reads_anyway in ipairs(sweeps) do
-    if reads_anyway ~= writer then
-      saved = saved - bytes
-      for _, load in ipairs(loads) do
-        if not (reads_anyway[load] or is_free[load]) then
-          saved = saved + expressions.bytes(load, stored)
-        end
+  local saved, loads = -bytes, nil
+  for _, sinks in pairs(find_readers(graph, stored, value)) do
+    local reads_anyway = {}
+    for _, sink in ipairs(sinks) do
+      for _, load in ipairs(expressions.of(sink, stored, value).loads) do
+        reads_anyway[load] = true
+      end
+    end
+    saved, loads = saved - bytes, loads or expressions.of(value, stored).loads
+    for _, load in ipairs(loads) do
+      if not (reads_anyway[load] or is_free[load]) then
+        saved = saved + expressions.bytes(load, stored)
       end
     end
   end
