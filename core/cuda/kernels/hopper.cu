@@ -142,6 +142,9 @@ inline void run_prologue(const Block &block) {
     }
 }
 
+// Unrolling the taps takes a third of the compiler's time, and wide products hide a loop's work.
+constexpr int TAPS_UNROLLED = COLUMNS < 128 ? Tile::TAPS : 1;
+
 struct Multiplier {
     const Block &block;
     const int half;
@@ -155,7 +158,8 @@ struct Multiplier {
         int last_input = 0, last_filters = 0;
         ROLLED (int step = 0; step < steps; step++, inputs.next()) {
             (HAS_PROLOGUE ? barriers.ready : barriers.landed)[inputs.slot].wait(inputs.lap);
-            UNROLLED (int tap = 0; tap < Tile::TAPS; tap++, filters.next()) {
+#pragma unroll TAPS_UNROLLED
+            for (int tap = 0; tap < Tile::TAPS; tap++, filters.next()) {
                 if (streams_filters || turn == 0)
                     barriers.filters_landed[filters.slot].wait(filters.lap);
                 const unsigned a = shared_address(block.input(inputs.slot)) +
