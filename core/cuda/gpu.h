@@ -109,6 +109,18 @@ static inline gpu_arguments gpu_operands(const dnn_op *op, int64_t items) {
     return arguments;
 }
 
+// The multiplier is too large by less than 1, which changes no quotient of a number below 2^31.
+static inline gpu_divisor gpu_divisor_of(int64_t value) {
+    unsigned shift = 31;
+    while ((int64_t)1 << (shift - 31) < value) shift++;
+    int64_t multiplier = dnn_ceil_div((int64_t)1 << shift, value);
+    return (gpu_divisor){(unsigned)value, (unsigned)multiplier, shift};
+}
+
+static inline gpu_plane gpu_plane_of(int64_t height, int64_t width) {
+    return (gpu_plane){gpu_divisor_of(height), gpu_divisor_of(width)};
+}
+
 // How many channels of a dense image one aligned access of up to 16 bytes can cover.
 static inline int gpu_channels_each(const dnn_tensor *images) {
     int64_t bits = images->shape[1] | 16 / dnn_dtype_bytes(images->dtype, 1);

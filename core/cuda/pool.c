@@ -12,22 +12,21 @@ static dnn_status prepare(dnn_device *device, dnn_step *step) {
     const dnn_window *window = &op->window;
     const dnn_pool_roles t = dnn_pool_operands(op);
     const dnn_tensor *x = t.x, *y = t.y;
-    if (dnn_max(dnn_tensor_count(x), dnn_tensor_count(y)) / x->shape[0] > INT32_MAX)
-        return dnn_fail("an image is too large to pool");
+    const int64_t elements = dnn_max(dnn_tensor_count(x), dnn_tensor_count(y));
+    if (elements / x->shape[0] > INT32_MAX) return dnn_fail("an image is too large to pool");
     dnn_dtype index = t.places ? t.places->dtype : DNN_U8;
     dnn_text source = {0};
     dnn_text_add(&source, "#include \"cuda/kernels/pack.cuh\"\n#define POOL %s\n", names[op->kind]);
     dnn_text_add(&source, "typedef %s T;\ntypedef %s Index;\n", dnn_dtype_names[x->dtype],
                  dnn_dtype_names[index]);
+    dnn_text_add(&source, "typedef %s Offset;\n", elements > INT32_MAX ? "i64" : "unsigned");
     dnn_text_add(&source, "constexpr int C = %d, V = %d, COUNT_PAD = %d;\n", (int)x->shape[1],
                  gpu_channels_each(x), window->count_pad);
     dnn_text_add(&source, "constexpr bool HAS_VECTORS = %d;\n", t.signs || t.slope);
     for (int i = 0; i < 2; i++) {
-        char axis = "YX"[i], side = "HW"[i];
-        dnn_text_add(&source, "constexpr int IN_%c = %d, OUT_%c = %d, ", side, (int)x->shape[2 + i],
-                     side, (int)y->shape[2 + i]);
-        dnn_text_add(&source, "SIZE_%c = %d, STRIDE_%c = %d, ", axis, window->size[i], axis,
-                     window->stride[i]);
+        char axis = "YX"[i];
+        dnn_text_add(&source, "constexpr int SIZE_%c = %d, STRIDE_%c = %d, ", axis, window->size[i],
+                     axis, window->stride[i]);
         dnn_text_add(&source, "BEFORE_%c = %d, AFTER_%c = %d;\n", axis, window->pad_before[i], axis,
                      window->pad_after[i]);
     }
@@ -38,10 +37,11 @@ static dnn_status run(dnn_device *device, const dnn_step *step, void *workspace)
     const dnn_op *op = &step->op;
     const dnn_pool_roles t = dnn_pool_operands(op);
     const dnn_tensor *written = t.is_backward ? t.x : t.y;
-    gpu_arguments arguments =
-        gpu_operands(op, dnn_tensor_count(written) / gpu_channels_each(written));
-    return gpu_launch(gpu_enter(device), step->plan, "pool", gpu_grid_for(arguments.items),
-                      &arguments);
+    const int64_t items = dnn_tensor_count(written) / gpu_channels_each(written);
+    gpu_pool_arguments arguments = {gpu_operands(op, items),
+                                    gpu_plane_of(t.x->shape[2], t.x->shape[3]),
+                                    gpu_plane_of(t.y->shape[2], t.y->shape[3])};
+    return gpu_launch(gpu_enter(device), step->plan, "pool", gpu_grid_for(items), &arguments);
 }
 
 const dnn_primitive gpu_pool = {.prepare = prepare, .run = run};

@@ -11,8 +11,7 @@ static dnn_status prepare(dnn_device *device, dnn_step *step) {
     const dnn_op *op = &step->op;
     const dnn_tensor *from = &op->operands[0], *to = &op->operands[2];
     dnn_text source = {0};
-    dnn_text_add(&source, "constexpr int C = %d, H = %d, W = %d, ROWS = %d;\n", (int)to->shape[1],
-                 (int)to->shape[2], (int)to->shape[3], rows_each(to));
+    dnn_text_add(&source, "constexpr int C = %d, ROWS = %d;\n", (int)to->shape[1], rows_each(to));
     dnn_text_add(&source, "constexpr int HOLDS_FLOATS = %d, SHARED_WIDTH = %d;\n",
                  from->dtype == DNN_F32, op->resample.is_shared ? (int)from->shape[3] : 0);
     dnn_text_add(&source, "constexpr float FILL = %a;\n", (double)(float)op->resample.fill);
@@ -21,10 +20,11 @@ static dnn_status prepare(dnn_device *device, dnn_step *step) {
 
 static dnn_status run(dnn_device *device, const dnn_step *step, void *workspace) {
     const dnn_tensor *to = &step->op.operands[2];
-    int64_t items = to->shape[0] * dnn_ceil_div(to->shape[2], rows_each(to)) * to->shape[3];
-    gpu_arguments arguments = gpu_operands(&step->op, items);
-    return gpu_launch(gpu_enter(device), step->plan, "resample", gpu_grid_for(arguments.items),
-                      &arguments);
+    const int64_t down = dnn_ceil_div(to->shape[2], rows_each(to)), across = to->shape[3];
+    const int64_t items = to->shape[0] * down * across;
+    gpu_resample_arguments arguments = {gpu_operands(&step->op, items), gpu_plane_of(down, across),
+                                        (int)to->shape[2]};
+    return gpu_launch(gpu_enter(device), step->plan, "resample", gpu_grid_for(items), &arguments);
 }
 
 const dnn_primitive gpu_resample = {.prepare = prepare, .run = run};

@@ -67,28 +67,20 @@ static gpu_tiling choose_tiling(const dnn_window *window, const int64_t *image) 
     return line < patches ? GPU_LINE : GPU_PATCHES;
 }
 
-// The multiplier is too large by less than 1, which changes no quotient of a number below 2^31.
-static gpu_divisor divisor_of(int64_t value) {
-    unsigned shift = 31;
-    while ((int64_t)1 << (shift - 31) < value) shift++;
-    int64_t multiplier = dnn_ceil_div((int64_t)1 << shift, value);
-    return (gpu_divisor){(unsigned)value, (unsigned)multiplier, shift};
-}
-
 static void count_tiles(int64_t images, const int64_t *image, gpu_tiles *tiles) {
-    int64_t places = images * image[0] * image[1], margin = image[1] + 2;
+    int64_t down = image[0], across = image[1], places = images * down * across;
     tiles->slab_rows = GPU_TILE_ROWS;
     if (tiles->tiling == GPU_LINE) {
+        const int64_t margin = image[1] + 2;
         places = images * places_in_line(image) - margin;
         tiles->slab_rows = (int)dnn_round_up(GPU_TILE_ROWS + 2 * margin, LINE_ROWS_STEP);
-        tiles->arguments.down = divisor_of(image[0] + 1);
-        tiles->arguments.across = divisor_of(image[1] + 1);
+        down++, across++;
     } else if (tiles->tiling == GPU_PATCHES) {
         places = images * places_in_patches(image);
         tiles->slab_rows = 2 * GPU_HOPPER_PATCH_ROWS;
-        tiles->arguments.down = divisor_of(dnn_ceil_div(image[0], PATCH));
-        tiles->arguments.across = divisor_of(dnn_ceil_div(image[1], PATCH));
+        down = dnn_ceil_div(down, PATCH), across = dnn_ceil_div(across, PATCH);
     }
+    tiles->arguments.places = gpu_plane_of(down, across);
     tiles->count = (int)dnn_ceil_div(places, GPU_TILE_ROWS);
 }
 

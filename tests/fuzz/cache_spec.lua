@@ -109,6 +109,22 @@ describe("the cache of kernels", function()
     run "diff -r one cache/kernels"
   end)
 
+  with_nvrtc("gains nothing when a convolution and pools meet another size of image", function()
+    local script = [[
+      dnn.use(require("dnnlua.core").open_device "dry:90")
+      local function layers(x, w)
+        local y = dnn.ops.conv2d(x, w, nil, { pad = 1 }):relu()
+        return dnn.ops.max_pool2d(y, 2), dnn.ops.avg_pool2d(y, 2)
+      end
+      local step, w = dnn.compile(layers), dnn.zeros({ 64, 64, 3, 3 }, { dtype = "bf16" })
+      for _, side in ipairs { 64, 96 } do
+        step(dnn.zeros({ 16, 64, side, side }, { dtype = "bf16" }), w)
+        print(#require("dnnlua.util.files").list "cache/kernels")
+      end]]
+    local result = box:run { "DNNLUA_CACHE=cache", shell.dnnlua, "-e", script }
+    assert.matches("^([1-9]%d*)\n%1\n$", result.out)
+  end)
+
   with_nvrtc("is done without if it cannot be written", function()
     box:write("cache", "not a folder")
     run(COMPILE)

@@ -1,3 +1,4 @@
+local dnn = require "dnnlua"
 local driver = require "tests.ops.driver"
 local gpu = require "tests.support.gpu"
 local scope = require "dnnlua.util.scope"
@@ -27,4 +28,22 @@ describe("the GPU agrees with the CPU #gpu", function()
       )
     end
   end
+end)
+
+describe("pooling on the GPU #gpu", function()
+  it(
+    "reaches the last of more than 2^31 pixels",
+    gpu.test(function(device)
+      if device:memory().free < 32 << 30 then return pending "no GPU with 32 GiB free" end
+      local count = 2200
+      local x = (dnn.range(1, count):reshape { count, 1, 1, 1 } % 7 + dnn.rand { 1, 1, 1000, 1001 })
+      x = x:to "bf16"
+      for _, pool in ipairs { dnn.ops.max_pool2d, dnn.ops.avg_pool2d } do
+        local last = pool(x, 3, { stride = 1, pad = 1 }):slice(1, count, count)
+        local alone = pool(x:slice(1, count, count):clone(), 3, { stride = 1, pad = 1 })
+        assert.is_true(alone:max():item() > 2)
+        assert.equal(0, (last - alone):abs():max():item())
+      end
+    end)
+  )
 end)

@@ -9,6 +9,27 @@ typedef struct {
     long long items;
 } gpu_arguments;
 
+// A number below 2^31 is divided by `value` with one product and a shift.
+typedef struct {
+    unsigned value, multiplier, shift;
+} gpu_divisor;
+
+// The height and the width of images.
+typedef struct {
+    gpu_divisor down, across;
+} gpu_plane;
+
+typedef struct {
+    gpu_arguments operands;
+    gpu_plane x, y;
+} gpu_pool_arguments;
+
+typedef struct {
+    gpu_arguments operands;
+    gpu_plane threads; // of one image
+    int height;
+} gpu_resample_arguments;
+
 typedef struct {
     gpu_arguments operands;
     float k, share, beta; // share is alpha / size
@@ -88,15 +109,10 @@ typedef struct __attribute__((aligned(64))) {
     unsigned long long opaque[16];
 } gpu_tensor_map;
 
-// A number below 2^31 is divided by `value` with one product and a shift.
-typedef struct {
-    unsigned value, multiplier, shift;
-} gpu_divisor;
-
 // The result's rows, and for images their size and the window. Each pair is height, then width.
 typedef struct {
     int rows, height, width, taps_across, stride[2], dilation[2], corner[2];
-    gpu_divisor across, down; // the places or patches of an image, where taps share a slab
+    gpu_plane places; // an image's pixels, or its places in a Line, or its patches
 } gpu_tile_arguments;
 
 // A matrix as it lies in memory.

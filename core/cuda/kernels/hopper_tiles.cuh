@@ -12,6 +12,7 @@
 #pragma once
 
 #include "cuda/kernels/functions.cuh"
+#include "cuda/kernels/place.cuh"
 #include "cuda/kernels/wgmma.cuh"
 
 constexpr int TILE_ROWS = GPU_TILE_ROWS;
@@ -44,10 +45,9 @@ struct Windows : Rows {
     int x, y, image;
 
     Windows(const gpu_tile_arguments &given, int tile) : Rows(given, tile) {
-        const unsigned line = (unsigned)top / given.width;
-        x = (top - line * given.width) * given.stride[1] + given.corner[1];
-        image = line / given.height;
-        y = (line - image * given.height) * given.stride[0] + given.corner[0];
+        const Place at(given.places, top);
+        x = at.x * given.stride[1] + given.corner[1], y = at.y * given.stride[0] + given.corner[0];
+        image = at.image;
     }
 
     void copy(u8 *to, const gpu_tensor_map &input, int channel, unsigned tap,
@@ -55,22 +55,6 @@ struct Windows : Rows {
         const int down = tap / arguments.taps_across, right = tap - down * arguments.taps_across;
         copy_pixels(to, input, channel, x, y, image, right * arguments.dilation[1],
                     down * arguments.dilation[0], landed);
-    }
-};
-
-inline unsigned quotient(unsigned number, const gpu_divisor &by) {
-    return (unsigned long long)number * by.multiplier >> by.shift;
-}
-
-// Where a Line's place or a patch is. The sizes are not constants, so that a net that trains at
-// many sizes compiles these kernels once.
-struct Place {
-    unsigned image, y, x;
-
-    Place(const gpu_tile_arguments &given, unsigned number) {
-        const unsigned line = quotient(number, given.across);
-        image = quotient(line, given.down);
-        y = line - image * given.down.value, x = number - line * given.across.value;
     }
 };
 
@@ -87,7 +71,7 @@ template <int SLAB_ROWS> struct Line {
     int margin() const { return arguments.width + 2; }
 
     void copy(u8 *to, const gpu_tensor_map &input, int channel, int, Barrier &landed) const {
-        const Place at(arguments, start);
+        const Place at(arguments.places, start);
         copy_pixels(to, input, channel, at.x - 1, at.y - 1, at.image, 0, 0, landed);
     }
 
@@ -98,13 +82,13 @@ template <int SLAB_ROWS> struct Line {
     }
 
     static int first_row(const gpu_tile_arguments &given, int half, int tap) {
-        return half * 64 + tap / 3 * given.across.value + tap % 3;
+        return half * 64 + tap / 3 * given.places.across.value + tap % 3;
     }
 
     int result_row(int row) const { return input_row(margin() + row); }
 
     int input_row(int row) const {
-        const Place at(arguments, start + row);
+        const Place at(arguments.places, start + row);
         const int pixel = (at.image * arguments.height + at.y - 1) * arguments.width + at.x - 1;
         return at.x > 0 && at.y > 0 && pixel < arguments.rows ? pixel : -1;
     }
@@ -123,7 +107,7 @@ struct Patches {
 
     void copy(u8 *to, const gpu_tensor_map &input, int channel, int, Barrier &landed) const {
         UNROLLED (int half = 0; half < 2; half++) {
-            const Place patch(arguments, first + half);
+            const Place patch(arguments.places, first + half);
             copy_box(to + half * HALF * ROW_BYTES, input, channel, 8 * patch.x - 1, 8 * patch.y - 1,
                      patch.image, landed);
         }
@@ -131,14 +115,14 @@ struct Patches {
 
     void copy_middle(u8 *to, const gpu_tensor_map &other, int channel, Barrier &landed) const {
         UNROLLED (int half = 0; half < 2; half++) {
-            const Place patch(arguments, first + half);
+            const Place patch(arguments.places, first + half);
             copy_box(to + half * PANEL_BYTES, other, channel, 8 * patch.x, 8 * patch.y, patch.image,
                      landed);
         }
     }
 
     int pixel_at(unsigned half, int down, int right) const {
-        const Place patch(arguments, first + half);
+        const Place patch(arguments.places, first + half);
         const unsigned x = 8 * patch.x + right, y = 8 * patch.y + down;
         const int pixel = (patch.image * arguments.height + y) * arguments.width + x;
         return x < arguments.width && y < arguments.height && pixel < arguments.rows ? pixel : -1;
