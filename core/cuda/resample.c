@@ -10,6 +10,8 @@ static int rows_each(const dnn_tensor *to) {
 static dnn_status prepare(dnn_device *device, dnn_step *step) {
     const dnn_op *op = &step->op;
     const dnn_tensor *from = &op->operands[0], *to = &op->operands[2];
+    if (to->shape[2] * to->shape[3] > INT32_MAX)
+        return dnn_fail("an image is too large to resample");
     dnn_text source = {0};
     dnn_text_add(&source, "constexpr int C = %d, ROWS = %d;\n", (int)to->shape[1], rows_each(to));
     dnn_text_add(&source, "constexpr int HOLDS_FLOATS = %d, SHARED_WIDTH = %d;\n",

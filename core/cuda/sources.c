@@ -9,7 +9,7 @@
     X(arguments, "cuda/kernels/arguments.h") \
     X(pack, "cuda/kernels/pack.cuh") \
     X(functions, "cuda/kernels/functions.cuh") \
-    X(place, "cuda/kernels/place.cuh") \
+    X(coordinates, "cuda/kernels/coordinates.cuh") \
     X(operands, "cuda/kernels/operands.cuh") \
     X(rows, "cuda/kernels/rows.cu") \
     X(sweep, "cuda/kernels/sweep.cu") \

@@ -114,11 +114,11 @@ describe("the cache of kernels", function()
       dnn.use(require("dnnlua.core").open_device "dry:90")
       local function layers(x, w)
         local y = dnn.ops.conv2d(x, w, nil, { pad = 1 }):relu()
-        return dnn.ops.max_pool2d(y, 2), dnn.ops.avg_pool2d(y, 2)
+        dnn.ops.avg_pool2d(dnn.ops.max_pool2d(y, 2), 2):sum():backward()
       end
-      local step, w = dnn.compile(layers), dnn.zeros({ 64, 64, 3, 3 }, { dtype = "bf16" })
       for _, side in ipairs { 64, 96 } do
-        step(dnn.zeros({ 16, 64, side, side }, { dtype = "bf16" }), w)
+        local w = dnn.parameter(dnn.zeros { 64, 64, 3, 3 })
+        dnn.compile(layers)(dnn.zeros({ 16, 64, side, side }, { dtype = "bf16" }), w)
         print(#require("dnnlua.util.files").list "cache/kernels")
       end]]
     local result = box:run { "DNNLUA_CACHE=cache", shell.dnnlua, "-e", script }

@@ -32,11 +32,11 @@ end)
 
 describe("pooling on the GPU #gpu", function()
   it(
-    "reaches the last of more than 2^31 pixels",
+    "reaches the last of more than 2^32 pixels",
     gpu.test(function(device)
-      if device:memory().free < 32 << 30 then return pending "no GPU with 32 GiB free" end
-      local count = 2200
-      local x = (dnn.range(1, count):reshape { count, 1, 1, 1 } % 7 + dnn.rand { 1, 1, 1000, 1001 })
+      if device:memory().free < 40 << 30 then return pending "no GPU with 40 GiB free" end
+      local count = 4200
+      local x = (dnn.range(1, count):reshape { count, 1, 1, 1 } % 7 + dnn.rand { 1, 1, 1000, 1023 })
       x = x:to "bf16"
       for _, pool in ipairs { dnn.ops.max_pool2d, dnn.ops.avg_pool2d } do
         local last = pool(x, 3, { stride = 1, pad = 1 }):slice(1, count, count)

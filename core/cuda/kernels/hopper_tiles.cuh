@@ -11,8 +11,8 @@
 //   is_own        whether this tile, and not a neighbour, has that row in its middle
 #pragma once
 
+#include "cuda/kernels/coordinates.cuh"
 #include "cuda/kernels/functions.cuh"
-#include "cuda/kernels/place.cuh"
 #include "cuda/kernels/wgmma.cuh"
 
 constexpr int TILE_ROWS = GPU_TILE_ROWS;
@@ -45,7 +45,7 @@ struct Windows : Rows {
     int x, y, image;
 
     Windows(const gpu_tile_arguments &given, int tile) : Rows(given, tile) {
-        const Place at(given.places, top);
+        const Coordinates at(given.places, top);
         x = at.x * given.stride[1] + given.corner[1], y = at.y * given.stride[0] + given.corner[0];
         image = at.image;
     }
@@ -71,7 +71,7 @@ template <int SLAB_ROWS> struct Line {
     int margin() const { return arguments.width + 2; }
 
     void copy(u8 *to, const gpu_tensor_map &input, int channel, int, Barrier &landed) const {
-        const Place at(arguments.places, start);
+        const Coordinates at(arguments.places, start);
         copy_pixels(to, input, channel, at.x - 1, at.y - 1, at.image, 0, 0, landed);
     }
 
@@ -88,7 +88,7 @@ template <int SLAB_ROWS> struct Line {
     int result_row(int row) const { return input_row(margin() + row); }
 
     int input_row(int row) const {
-        const Place at(arguments.places, start + row);
+        const Coordinates at(arguments.places, start + row);
         const int pixel = (at.image * arguments.height + at.y - 1) * arguments.width + at.x - 1;
         return at.x > 0 && at.y > 0 && pixel < arguments.rows ? pixel : -1;
     }
@@ -107,7 +107,7 @@ struct Patches {
 
     void copy(u8 *to, const gpu_tensor_map &input, int channel, int, Barrier &landed) const {
         UNROLLED (int half = 0; half < 2; half++) {
-            const Place patch(arguments.places, first + half);
+            const Coordinates patch(arguments.places, first + half);
             copy_box(to + half * HALF * ROW_BYTES, input, channel, 8 * patch.x - 1, 8 * patch.y - 1,
                      patch.image, landed);
         }
@@ -115,14 +115,14 @@ struct Patches {
 
     void copy_middle(u8 *to, const gpu_tensor_map &other, int channel, Barrier &landed) const {
         UNROLLED (int half = 0; half < 2; half++) {
-            const Place patch(arguments.places, first + half);
+            const Coordinates patch(arguments.places, first + half);
             copy_box(to + half * PANEL_BYTES, other, channel, 8 * patch.x, 8 * patch.y, patch.image,
                      landed);
         }
     }
 
     int pixel_at(unsigned half, int down, int right) const {
-        const Place patch(arguments.places, first + half);
+        const Coordinates patch(arguments.places, first + half);
         const unsigned x = 8 * patch.x + right, y = 8 * patch.y + down;
         const int pixel = (patch.image * arguments.height + y) * arguments.width + x;
         return x < arguments.width && y < arguments.height && pixel < arguments.rows ? pixel : -1;

@@ -1,8 +1,8 @@
 // Max and average pooling and their gradients. A thread writes V channels of one pixel, so the
 // gradients gather from the windows that cover it and need no atomics. pool.c defines the types,
 // the channels and the window, which turns every loop bound into a constant.
+#include "cuda/kernels/coordinates.cuh"
 #include "cuda/kernels/pack.cuh"
-#include "cuda/kernels/place.cuh"
 
 #define EACH_LANE(i) UNROLLED (int i = 0; i < V; i++)
 
@@ -17,8 +17,8 @@ struct Pixel {
     int row, column, channel;
 
     Pixel(const gpu_plane &plane, Offset item) : channel(item % VECTORS * V) {
-        const Place place(plane, item / VECTORS);
-        image = place.image, row = place.y, column = place.x;
+        const Coordinates own(plane, item / VECTORS);
+        image = own.image, row = own.y, column = own.x;
     }
 
     // The same image and channels at another pixel, of other images.

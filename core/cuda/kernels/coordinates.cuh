@@ -8,11 +8,12 @@ inline unsigned quotient(unsigned number, const gpu_divisor &by) {
     return (unsigned long long)number * by.multiplier >> by.shift;
 }
 
-struct Place {
-    unsigned image = 0, y, x;
+// One image has fewer than 2^31 pixels. So has the batch, unless `Number` has 64 bits.
+template <class Number> struct Coordinates {
+    Number image = 0;
+    unsigned y, x;
 
-    // One image has fewer than 2^31 pixels. A number beyond that needs a type of 64 bits.
-    template <class Number> Place(const gpu_plane &plane, Number number) {
+    Coordinates(const gpu_plane &plane, Number number) {
         if constexpr (sizeof number > 4) {
             const unsigned each = plane.down.value * plane.across.value;
             image = number / each, number %= each;
