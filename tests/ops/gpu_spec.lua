@@ -36,12 +36,14 @@ describe("pooling on the GPU #gpu", function()
     gpu.test(function(device)
       if device:memory().free < 40 << 30 then return pending "no GPU with 40 GiB free" end
       local count = 4200
-      local x = (dnn.range(1, count):reshape { count, 1, 1, 1 } % 7 + dnn.rand { 1, 1, 1000, 1023 })
+      local x = (
+        dnn.range(1, count):reshape { count, 1, 1, 1 } % 11 + dnn.rand { 1, 1, 1000, 1023 }
+      )
       x = x:to "bf16"
       for _, pool in ipairs { dnn.ops.max_pool2d, dnn.ops.avg_pool2d } do
         local last = pool(x, 3, { stride = 1, pad = 1 }):slice(1, count, count)
         local alone = pool(x:slice(1, count, count):clone(), 3, { stride = 1, pad = 1 })
-        assert.is_true(alone:max():item() > 2)
+        assert.is_true(alone:max():item() > count % 11)
         assert.equal(0, (last - alone):abs():max():item())
       end
     end)
