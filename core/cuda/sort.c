@@ -2,7 +2,7 @@
 #include "cuda/gpu.h"
 
 enum {
-    SHARED_BYTES = 32 << 10,
+    SHARED_BYTES = 16 << 10, // Longer runs leave processors idle where rows are few.
     LEAST_HELD = 1024,
     MOST_PICKED = 16, // Up to so many places, picking is faster than sorting.
 };
@@ -69,7 +69,7 @@ static dnn_status run(dnn_device *device, const dnn_step *step, void *workspace)
         void *written = pass.to;
         pass = merged(pass, op->operands[1].shape[1]);
         pass.to = pass.from, pass.from = written;
-        grid = gpu_grid_for(pass.rows * pass.runs * 2 * pass.from_kept);
+        grid = gpu_grid_for(pass.rows * pass.runs * dnn_ceil_div(pass.kept, GPU_MERGE_EACH));
         DNN_TRY(gpu_launch(gpu, step->plan, "merge", grid, &pass));
     }
     return DNN_OK;

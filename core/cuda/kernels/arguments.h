@@ -41,6 +41,8 @@ typedef struct {
     const int *order; // for a scatter: the picks in order of their places, or NULL if all differ
 } gpu_gather_arguments;
 
+enum { GPU_MERGE_EACH = 8 }; // the entries that a thread of a merge writes
+
 // A kernel leaves `runs` sorted runs of `kept` entries for each row, and a merge starts from more.
 typedef struct {
     const void *keys;

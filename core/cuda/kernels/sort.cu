@@ -143,23 +143,41 @@ KERNEL __launch_bounds__(THREADS) pick_least(const gpu_sort_arguments arguments)
     }
 }
 
-// A thread takes one entry, and counts those of the other run of its pair that come before it.
-// Among the fillers, which are equal, the first run's do.
+// A run that is being merged. Fillers follow its end.
+struct Run {
+    const Entry *entries;
+    i64 length;
+
+    Entry operator[](i64 i) const { return i < length ? entries[i] : filler(); }
+};
+
+// How many of the first `count` merged entries come from `a`.
+inline i64 share_of(Run a, Run b, i64 count) {
+    i64 low = max(count - b.length, 0ll), high = min(count, a.length);
+    while (low < high) {
+        const i64 middle = (low + high) / 2;
+        if (b.entries[count - 1 - middle] < a.entries[middle]) high = middle;
+        else low = middle + 1;
+    }
+    return low;
+}
+
+// A thread searches a pair of runs for where its part of the result starts, and merges from there.
 KERNEL merge(const gpu_sort_arguments arguments) {
-    const i64 length = arguments.from_kept, item = thread_item(), pair = item / (2 * length);
+    const i64 parts = (arguments.kept + GPU_MERGE_EACH - 1) / GPU_MERGE_EACH;
+    const i64 pair = thread_item() / parts, start = thread_item() % parts * GPU_MERGE_EACH;
     if (pair >= arguments.rows * arguments.runs) return;
-    const i64 first = pair % arguments.runs * 2, within = item % length;
-    const int side = item / length % 2;
+    const i64 length = arguments.from_kept, first = pair % arguments.runs * 2;
     const Entry *runs = (const Entry *)arguments.from +
                         (pair / arguments.runs * arguments.from_runs + first) * length;
-    if (first + 1 == arguments.from_runs)
-        return write_entry(arguments, pair, side * length + within, side ? filler() : runs[within]);
-    const Entry own = runs[side * length + within], *others = runs + (1 - side) * length;
-    int low = 0, high = length;
-    while (low < high) {
-        const int middle = low + (high - low) / 2;
-        if (side ? !(own < others[middle]) : others[middle] < own) low = middle + 1;
-        else high = middle;
+    const Run a = {runs, length}, b = {runs + length, first + 1 < arguments.from_runs ? length : 0};
+    i64 i = share_of(a, b, start), j = start - i;
+    Entry merged[GPU_MERGE_EACH];
+    UNROLLED (Entry &next : merged) {
+        const Entry of_a = a[i], of_b = b[j];
+        if (of_b < of_a) next = of_b, j++;
+        else next = of_a, i++;
     }
-    write_entry(arguments, pair, within + low, own);
+    UNROLLED (int k = 0; k < GPU_MERGE_EACH; k++)
+        write_entry(arguments, pair, start + k, merged[k]);
 }
