@@ -88,17 +88,27 @@ describe("a first layer is packed", function()
 end)
 
 describe("channels are padded", function()
-  it("for a linear layer with many rows", function()
-    local _ <close> = scope.set(switches, "large", 1)
-    local steps = check({ { 2, 2048, 3 }, { 5, 3 }, { 5 } }, ops.linear)
-    assert.equal(
-      3,
-      count(
-        steps,
-        function(step) return step.kind == "matmul" and step.operands[2].shape[3] == 8 end
-      )
-    )
-  end)
+  local function is_odd(step)
+    if step.kind ~= "matmul" then return false end
+    local a, b = step.operands[1].shape, step.operands[2].shape
+    return (a[2] | a[3] | b[3]) % 8 ~= 0
+  end
+  local function matmul(x, w) return x:matmul(w) end
+  local function tied(x, w) return x:matmul(w:transpose()) end
+  for _, case in ipairs {
+    { "for a linear layer with many rows", { { 2, 256, 3 }, { 5, 3 }, { 5 } }, ops.linear, 0 },
+    { "for a linear layer with many inputs", { { 8, 1025 }, { 3, 1025 }, { 3 } }, ops.linear, 0 },
+    { "for a linear layer with many outputs", { { 8, 8 }, { 1027, 8 } }, ops.linear, 0 },
+    { "for a product with one matrix", { { 2, 4, 1025 }, { 1025, 3 } }, matmul, 0 },
+    { "for a product with a transposed matrix", { { 8, 5 }, { 1027, 5 } }, tied, 0 },
+    { "but not for a small product", { { 8, 5 }, { 5, 3 } }, matmul, 3 },
+    { "but not for a single row", { { 1, 1025 }, { 3, 1025 } }, ops.linear, 3 },
+  } do
+    it(case[1], function()
+      local _ <close> = scope.set(switches, "large", 1)
+      assert.equal(case[4], count(check(case[2], case[3]), is_odd))
+    end)
+  end
 
   for _, case in ipairs {
     { { 2, 5, 6, 7 }, { 11, 5, 3, 3 }, { pad = 1 }, { 16, 8 } },

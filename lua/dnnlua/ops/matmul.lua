@@ -10,9 +10,6 @@ local state = require "dnnlua.tensor.state"
 
 local ops = {}
 
--- With fewer rows, padding a linear layer's weight costs more than its faster products gain.
-local LEAST_PADDED_ROWS = 4096
-
 ---Copies a batch of matrices unless each lies row by row, or column by column.
 ---@param batch dnn.Value [B, rows, columns]
 ---@return dnn.Value
@@ -75,6 +72,28 @@ end
 ---@return dnn.Value
 local function transposed(x) return x:original():transpose(#x.shape - 1, #x.shape) end
 
+---The product of rows and one matrix, at the widths that are fast.
+---@param x dnn.Value [..., inputs]
+---@param matrix dnn.Value [inputs, outputs]
+---@return dnn.Value? y unless they have those widths already
+---@return (fun(dy: dnn.Value): dnn.Value, dnn.Value)? backward
+local function padded_product(x, matrix)
+  local inputs, outputs, last = matrix.shape[1], matrix.shape[2], #x.shape
+  local count, resized = x:count() // inputs, padding.resized
+  local wide_inputs, wide_outputs = padding.product_widths(count, inputs, outputs, x.dtype)
+  if wide_inputs == inputs and wide_outputs == outputs then return nil end
+  local rows = resized(x:reshape { count, inputs }, 2, 1, wide_inputs)
+  local wide = padding.resized_matrix(matrix, wide_inputs, wide_outputs)
+  local y = product(rows, wide, nil, shapes.with(x.shape, last, wide_outputs))
+  return resized(y, last, 1, outputs),
+    function(dy)
+      local by_row = resized(dy:reshape { count, outputs }, 2, 1, wide_outputs)
+      local dx = product(by_row, transposed(wide), nil, shapes.with(x.shape, last, wide_inputs))
+      return resized(dx, last, 1, inputs),
+        padding.resized_matrix(product(transposed(rows), by_row), inputs, outputs)
+    end
+end
+
 ---The matrix product. A vector counts as a row on the left and as a column on the right, and
 ---dimensions before the last two broadcast.
 ---@type fun(a: dnn.Tensor, b: dnn.Tensor): dnn.Tensor
@@ -94,6 +113,11 @@ ops.matmul = define("matmul", { "tensor", "tensor" }, function(a, b)
       shapes.format(a_shape),
       shapes.format(b_shape)
     )
+  end
+  local _, strides = left:layout()
+  if #a_shape > 1 and #b_shape == 2 and strides[#strides] == 1 then
+    local y, backward = padded_product(left, right)
+    if y then return y, backward end
   end
   local y = product(left, right)
   local full, shape = y.shape, shapes.copy(y.shape)
@@ -120,16 +144,9 @@ ops.linear = define("linear", { "tensor", "tensor", "optional" }, function(x, we
   local gradient_dtype = weight.dtype == "f32" and dtype ~= "f64" and "f32" or dtype
   local rows, w =
     x:cast(dtype):reshape { x:count() // inputs, inputs }, state.converted(weight, dtype)
-  local wide_inputs, wide_outputs = inputs, outputs
-  if
-    padding.pays(dtype, rows.shape[1] * math.max(inputs, outputs))
-    and rows.shape[1] >= LEAST_PADDED_ROWS
-  then
-    wide_inputs, wide_outputs = padding.fast_widths(weight.shape, 1, dtype)
-  end
+  local wide_inputs, wide_outputs = padding.product_widths(rows.shape[1], inputs, outputs, dtype)
   local resized, last = padding.resized, #shape
-  rows, w =
-    resized(rows, 2, 1, wide_inputs), resized(resized(w, 2, 1, wide_inputs), 1, 1, wide_outputs)
+  rows, w = resized(rows, 2, 1, wide_inputs), padding.resized_matrix(w, wide_outputs, wide_inputs)
   local y = product(rows, transposed(w), nil, shapes.with(shape, last, wide_outputs))
   y = resized(y, last, 1, outputs)
   if bias and not shapes.equal(bias.shape, { outputs }) then
@@ -141,7 +158,7 @@ ops.linear = define("linear", { "tensor", "tensor", "optional" }, function(x, we
       local by_row = resized(dy:reshape { rows.shape[1], outputs }, 2, 1, wide_outputs)
       local dx = product(by_row, w, nil, shapes.with(shape, last, wide_inputs))
       local dw = product(transposed(by_row), rows, gradient_dtype)
-      return resized(dx, last, 1, inputs), resized(resized(dw, 2, 1, inputs), 1, 1, outputs), dy
+      return resized(dx, last, 1, inputs), padding.resized_matrix(dw, outputs, inputs), dy
     end
 end)
 

@@ -45,6 +45,12 @@ add(
 
 add("linear", { { 5, 20 }, weight { 3, 20 }, weight { 3 } }, ops.linear, { at_once = true })
 add("linear in multiples of 8", { { 16, 136 }, weight { 24, 136 }, weight { 24 } }, ops.linear)
+add("linear with a long odd sum", { { 4, 1025 }, weight { 3, 1025 }, weight { 3 } }, ops.linear)
+add(
+  "matmul with a long odd matrix, either way round",
+  { { 2, 3, 5 }, weight { 1027, 5 } },
+  function(x, w) return x:matmul(w:transpose()):tanh():matmul(w) end
+)
 add("linear without a bias", { { 2, 3, 12 }, weight { 5, 12 } }, ops.linear)
 add("linear of a vector", { { 7 }, weight { 1, 7 }, weight { 1 } }, ops.linear)
 add("linear of four dimensions", { { 2, 3, 4, 5 }, weight { 8, 5 }, weight { 8 } }, ops.linear)

@@ -2,6 +2,7 @@
 -- slower kernels, or is copied by the library before each of its three forms. Here its tensors get
 -- zero channels instead: once each, and written by the sweep that computes them.
 local Value = require "dnnlua.graph.value"
+local autograd = require "dnnlua.tensor.autograd"
 local primitive = require "dnnlua.ops.primitive"
 local shapes = require "dnnlua.graph.shape"
 local switches = require "dnnlua.compile.switches"
@@ -17,7 +18,7 @@ function padding.is_for_tensor_cores(dtype)
 end
 
 ---@param dtype dnn.Dtype
----@param elements integer of a layer's activations
+---@param elements number of a layer's activations
 ---@return boolean
 function padding.pays(dtype, elements)
   return trace.active ~= nil
@@ -68,6 +69,20 @@ function padding.resized(value, dim, groups, width)
   return of_each_group(result, dim, groups, 1, kept):assign(source)
 end
 
+---As `resized`, in both dimensions. A matrix that lies column by column stays so.
+---@param matrix dnn.Value
+---@param rows integer
+---@param columns integer
+---@return dnn.Value
+function padding.resized_matrix(matrix, rows, columns)
+  if shapes.equal(matrix.shape, { rows, columns }) then return matrix end
+  local _, strides = matrix:layout()
+  if strides[1] == 1 and strides[2] > 1 then
+    return padding.resized_matrix(matrix:transpose(1, 2), columns, rows):transpose(1, 2)
+  end
+  return padding.resized(padding.resized(matrix, 2, 1, columns), 1, 1, rows)
+end
+
 ---As `resized`, but a trace makes each only once.
 ---@param value dnn.Value
 ---@param dim integer
@@ -102,6 +117,24 @@ function padding.fast_widths(filters, groups, dtype)
     width = 2 * width
   end
   return width, width
+end
+
+---The widths at which rows are best multiplied by a matrix. Padding copies the matrix, which many
+---rows repay. So does one long sum, since cuBLASLt's kernels for odd widths do not share it out.
+---@param rows integer
+---@param inputs integer
+---@param outputs integer
+---@param dtype dnn.Dtype
+---@return integer inputs
+---@return integer outputs
+function padding.product_widths(rows, inputs, outputs, dtype)
+  local MANY_ROWS, LONG_SUM = 512, 1024
+  local longest = autograd.enabled and math.max(rows, inputs, outputs) or inputs
+  local has_many = rows >= MANY_ROWS and padding.pays(dtype, rows * math.max(inputs, outputs))
+  local has_long = longest >= LONG_SUM and padding.pays(dtype, math.huge)
+  local has_vector = math.min(rows, inputs, outputs) == 1 -- Those have kernels of their own.
+  if has_vector or not (has_many or has_long) then return inputs, outputs end
+  return padding.fast_widths({ outputs, inputs }, 1, dtype)
 end
 
 return padding
