@@ -2,7 +2,7 @@
 #include "cuda/gpu.h"
 
 enum {
-    SHARED_BYTES = 16 << 10, // Longer runs leave processors idle where rows are few.
+    SHARED_BYTES = 32 << 10,
     LEAST_HELD = 1024,
     MOST_PICKED = 16, // Up to so many places, picking is faster than sorting.
 };
@@ -19,6 +19,8 @@ static sort_shape shape_of(const dnn_op *op) {
     sort_shape self = {.entry_bytes = dtype == DNN_F64 ? 16 : 8};
     if ((dtype == DNN_F16 || dtype == DNN_BF16) && keys[1] < UINT16_MAX) self.entry_bytes = 4;
     self.span = dnn_min(dnn_floor_power(2 * keys[1] - 1), SHARED_BYTES / self.entry_bytes);
+    // Where there are merges anyway, shorter runs keep more processors busy.
+    if (self.span < keys[1]) self.span /= 2;
     self.picks = wanted <= MOST_PICKED && self.span >= 256;
     self.held = self.picks ? self.span : dnn_max(self.span, LEAST_HELD);
     self.threads = self.picks ? dnn_max(self.held / 16, 32) : self.held / 8;

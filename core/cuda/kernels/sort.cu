@@ -151,7 +151,7 @@ struct Run {
     Entry operator[](i64 i) const { return i < length ? entries[i] : filler(); }
 };
 
-// How many of the first `count` merged entries come from `a`.
+// How many of the first `count` merged entries come from `a`, with its fillers.
 inline i64 share_of(Run a, Run b, i64 count) {
     i64 low = max(count - b.length, 0ll), high = min(count, a.length);
     while (low < high) {
