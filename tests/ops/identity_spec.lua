@@ -94,6 +94,7 @@ describe("channels are padded", function()
     return (a[2] | a[3] | b[3]) % 8 ~= 0
   end
   local function matmul(x, w) return x:matmul(w) end
+  local function einsum(x, w) return dnn.einsum("ij,jk->ki", x, w) end
   local function tied(x, w) return x:matmul(w:transpose()) end
   for _, case in ipairs {
     { "for a linear layer with many rows", { { 2, 256, 3 }, { 5, 3 }, { 5 } }, ops.linear, 0 },
@@ -101,6 +102,7 @@ describe("channels are padded", function()
     { "for a linear layer with many outputs", { { 8, 8 }, { 1027, 8 } }, ops.linear, 0 },
     { "for a product with one matrix", { { 2, 4, 1025 }, { 1025, 3 } }, matmul, 0 },
     { "for a product with a transposed matrix", { { 8, 5 }, { 1027, 5 } }, tied, 0 },
+    { "for an einsum with one matrix", { { 8, 1025 }, { 1025, 3 } }, einsum, 0 },
     { "but not for a small product", { { 8, 5 }, { 5, 3 } }, matmul, 3 },
     { "but not for a single row", { { 1, 1025 }, { 3, 1025 } }, ops.linear, 3 },
   } do
@@ -109,6 +111,20 @@ describe("channels are padded", function()
       assert.equal(case[4], count(check(case[2], case[3]), is_odd))
     end)
   end
+
+  it("once for a weight that is used again", function()
+    local function is_copy(step) return step.kind == "sweep" and step.operands[1].shape[1] == 1027 end
+    local function copies(uses)
+      local steps = check({ { 8, 5 }, { 1027, 5 } }, function(x, w)
+        for _ = 1, uses do
+          x = ops.linear(x, w):slice(2, 1, 5):tanh()
+        end
+        return x
+      end)
+      return count(steps, is_copy)
+    end
+    assert.same({ 2, 2 }, { copies(1), copies(3) }) -- The other sweep is for the gradient.
+  end)
 
   for _, case in ipairs {
     { { 2, 5, 6, 7 }, { 11, 5, 3, 3 }, { pad = 1 }, { 16, 8 } },

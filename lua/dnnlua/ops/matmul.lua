@@ -75,23 +75,41 @@ local function transposed(x) return x:original():transpose(#x.shape - 1, #x.shap
 ---The product of rows and one matrix, at the widths that are fast.
 ---@param x dnn.Value [..., inputs]
 ---@param matrix dnn.Value [inputs, outputs]
----@return dnn.Value? y unless they have those widths already
----@return (fun(dy: dnn.Value): dnn.Value, dnn.Value)? backward
-local function padded_product(x, matrix)
+---@param gradient_dtype? dnn.Dtype the matrix's
+---@return dnn.Value y
+---@return fun(dy: dnn.Value): dnn.Value, dnn.Value backward the matrix's gradient lies as it does
+local function times_matrix(x, matrix, gradient_dtype)
   local inputs, outputs, last = matrix.shape[1], matrix.shape[2], #x.shape
   local count, resized = x:count() // inputs, padding.resized
   local wide_inputs, wide_outputs = padding.product_widths(count, inputs, outputs, x.dtype)
-  if wide_inputs == inputs and wide_outputs == outputs then return nil end
   local rows = resized(x:reshape { count, inputs }, 2, 1, wide_inputs)
-  local wide = padding.resized_matrix(matrix, wide_inputs, wide_outputs)
+  local wide = padding.padded_matrix(matrix, wide_inputs, wide_outputs)
   local y = product(rows, wide, nil, shapes.with(x.shape, last, wide_outputs))
   return resized(y, last, 1, outputs),
     function(dy)
       local by_row = resized(dy:reshape { count, outputs }, 2, 1, wide_outputs)
       local dx = product(by_row, transposed(wide), nil, shapes.with(x.shape, last, wide_inputs))
-      return resized(dx, last, 1, inputs),
-        padding.resized_matrix(product(transposed(rows), by_row), inputs, outputs)
+      local dw = padding.lies_by_columns(matrix)
+          and transposed(product(transposed(by_row), rows, gradient_dtype))
+        or product(transposed(rows), by_row, gradient_dtype)
+      return resized(dx, last, 1, inputs), resized(resized(dw, 2, 1, outputs), 1, 1, inputs)
     end
+end
+
+---Whether a product is one of rows and a single matrix, which `times_matrix` would pad. Rows that
+---lie column by column are left alone, since padding would have to turn them.
+---@param left dnn.Value
+---@param right dnn.Value
+---@return boolean
+local function gains_by_padding(left, right)
+  local rank, _, strides = #right.shape, left:layout()
+  local inputs, outputs = right.shape[rank - 1], right.shape[rank]
+  if rank > #strides or right:count() > inputs * outputs or strides[#strides] ~= 1 then
+    return false
+  end
+  local wide_inputs, wide_outputs =
+    padding.product_widths(left:count() // inputs, inputs, outputs, left.dtype)
+  return wide_inputs > inputs or wide_outputs > outputs
 end
 
 ---The matrix product. A vector counts as a row on the left and as a column on the right, and
@@ -114,10 +132,13 @@ ops.matmul = define("matmul", { "tensor", "tensor" }, function(a, b)
       shapes.format(b_shape)
     )
   end
-  local _, strides = left:layout()
-  if #a_shape > 1 and #b_shape == 2 and strides[#strides] == 1 then
-    local y, backward = padded_product(left, right)
-    if y then return y, backward end
+  if gains_by_padding(left, right) then
+    local y, backward = times_matrix(left, right:reshape { table.unpack(b_shape, #b_shape - 1) })
+    return y,
+      function(dy)
+        local dx, dw = backward(dy)
+        return dx, dw:reshape(b_shape)
+      end
   end
   local y = product(left, right)
   local full, shape = y.shape, shapes.copy(y.shape)
@@ -142,23 +163,16 @@ ops.linear = define("linear", { "tensor", "tensor", "optional" }, function(x, we
   end
   local dtype = primitive.product_dtype(x)
   local gradient_dtype = weight.dtype == "f32" and dtype ~= "f64" and "f32" or dtype
-  local rows, w =
-    x:cast(dtype):reshape { x:count() // inputs, inputs }, state.converted(weight, dtype)
-  local wide_inputs, wide_outputs = padding.product_widths(rows.shape[1], inputs, outputs, dtype)
-  local resized, last = padding.resized, #shape
-  rows, w = resized(rows, 2, 1, wide_inputs), padding.resized_matrix(w, wide_outputs, wide_inputs)
-  local y = product(rows, transposed(w), nil, shapes.with(shape, last, wide_outputs))
-  y = resized(y, last, 1, outputs)
+  local y, backward =
+    times_matrix(x:cast(dtype), transposed(state.converted(weight, dtype)), gradient_dtype)
   if bias and not shapes.equal(bias.shape, { outputs }) then
     local message = "expects a bias of shape [%d] and got %s"
     errors.reject("linear", message, outputs, shapes.format(bias.shape))
   end
   return bias and (y + bias):cast(dtype) or y,
     function(dy)
-      local by_row = resized(dy:reshape { rows.shape[1], outputs }, 2, 1, wide_outputs)
-      local dx = product(by_row, w, nil, shapes.with(shape, last, wide_inputs))
-      local dw = product(transposed(by_row), rows, gradient_dtype)
-      return resized(dx, last, 1, inputs), padding.resized_matrix(dw, outputs, inputs), dy
+      local dx, dw = backward(dy)
+      return dx, transposed(dw), dy
     end
 end)
 

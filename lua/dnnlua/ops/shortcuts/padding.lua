@@ -1,6 +1,6 @@
--- Tensor cores read 16 bytes of a pixel at a time, so a convolution with other channel counts gets
--- slower kernels, or is copied by the library before each of its three forms. Here its tensors get
--- zero channels instead: once each, and written by the sweep that computes them.
+-- Tensor cores read 16 bytes of a pixel at a time, so a convolution or a matrix product with other
+-- channel counts gets slower kernels, or is copied by the library before each of its three forms.
+-- Here its tensors get zero channels instead: once each, and by the sweep that computes them.
 local Value = require "dnnlua.graph.value"
 local autograd = require "dnnlua.tensor.autograd"
 local primitive = require "dnnlua.ops.primitive"
@@ -18,7 +18,7 @@ function padding.is_for_tensor_cores(dtype)
 end
 
 ---@param dtype dnn.Dtype
----@param elements number of a layer's activations
+---@param elements integer of a layer's activations
 ---@return boolean
 function padding.pays(dtype, elements)
   return trace.active ~= nil
@@ -69,18 +69,14 @@ function padding.resized(value, dim, groups, width)
   return of_each_group(result, dim, groups, 1, kept):assign(source)
 end
 
----As `resized`, in both dimensions. A matrix that lies column by column stays so.
----@param matrix dnn.Value
----@param rows integer
----@param columns integer
----@return dnn.Value
-function padding.resized_matrix(matrix, rows, columns)
-  if shapes.equal(matrix.shape, { rows, columns }) then return matrix end
-  local _, strides = matrix:layout()
-  if strides[1] == 1 and strides[2] > 1 then
-    return padding.resized_matrix(matrix:transpose(1, 2), columns, rows):transpose(1, 2)
-  end
-  return padding.resized(padding.resized(matrix, 2, 1, columns), 1, 1, rows)
+---@param key any[]
+---@param make fun(): dnn.Value
+---@return dnn.Value value which a trace makes only once
+local function once(key, make)
+  local notes, name = trace.active.notes, table.concat(key, " ")
+  local known = notes[padding] or {}
+  notes[padding], known[name] = known, known[name] or make()
+  return known[name]
 end
 
 ---As `resized`, but a trace makes each only once.
@@ -90,11 +86,37 @@ end
 ---@param width integer
 ---@return dnn.Value
 function padding.padded(value, dim, groups, width)
-  local notes = trace.active.notes
-  notes[padding] = notes[padding] or {}
-  local known, key = notes[padding], table.concat({ value.id, dim, groups, width }, " ")
-  known[key] = known[key] or padding.resized(value, dim, groups, width)
-  return known[key]
+  return once(
+    { value.id, dim, groups, width },
+    function() return padding.resized(value, dim, groups, width) end
+  )
+end
+
+---@param matrix dnn.Value
+---@return boolean
+function padding.lies_by_columns(matrix)
+  local _, strides = matrix:layout()
+  return strides[1] == 1 and strides[2] > 1
+end
+
+---Adds zeros below a matrix and to its right, once for all its uses. It lies as it did.
+---@param matrix dnn.Value
+---@param rows integer
+---@param columns integer
+---@return dnn.Value
+function padding.padded_matrix(matrix, rows, columns)
+  local height, width = matrix.shape[1], matrix.shape[2]
+  if height == rows and width == columns then return matrix end
+  if padding.lies_by_columns(matrix) then
+    return padding.padded_matrix(matrix:transpose(1, 2), columns, rows):transpose(1, 2)
+  end
+  local root, strides, offset = matrix:layout()
+  return once({ root.id, offset, strides[1], strides[2], height, width, rows, columns }, function()
+    local result = Value.blank({ rows, columns }, matrix.dtype, matrix.device)
+    if rows > height then result = result:narrow(1, height + 1, rows - height):assign(0) end
+    if columns > width then result = result:narrow(2, width + 1, columns - width):assign(0) end
+    return result:narrow(1, 1, height):narrow(2, 1, width):assign(matrix)
+  end)
 end
 
 ---The widths of a group's input and output at which a convolution is fast.
@@ -119,8 +141,15 @@ function padding.fast_widths(filters, groups, dtype)
   return width, width
 end
 
+---cuBLASLt's kernels for odd widths leave each sum to one block. That takes longer than a copy of
+---the matrix, unless there are so many sums that they fill the card.
+---@param terms integer
+---@param sums integer for each row
+---@return boolean
+local function is_long(terms, sums) return terms >= 1024 and sums <= 8192 end
+
 ---The widths at which rows are best multiplied by a matrix. Padding copies the matrix, which many
----rows repay. So does one long sum, since cuBLASLt's kernels for odd widths do not share it out.
+---rows repay, or a long sum in either direction. A vector has kernels of its own.
 ---@param rows integer
 ---@param inputs integer
 ---@param outputs integer
@@ -128,13 +157,14 @@ end
 ---@return integer inputs
 ---@return integer outputs
 function padding.product_widths(rows, inputs, outputs, dtype)
-  local MANY_ROWS, LONG_SUM = 512, 1024
-  local longest = autograd.enabled and math.max(rows, inputs, outputs) or inputs
+  local MANY_ROWS = 512
+  local may_pad = trace.active and padding.is_for_tensor_cores(dtype)
+  if not may_pad or math.min(rows, inputs, outputs) == 1 then return inputs, outputs end
   local has_many = rows >= MANY_ROWS and padding.pays(dtype, rows * math.max(inputs, outputs))
-  local has_long = longest >= LONG_SUM and padding.pays(dtype, math.huge)
-  local has_vector = math.min(rows, inputs, outputs) == 1 -- Those have kernels of their own.
-  if has_vector or not (has_many or has_long) then return inputs, outputs end
-  return padding.fast_widths({ outputs, inputs }, 1, dtype)
+  if has_many or is_long(inputs, outputs) or autograd.enabled and is_long(outputs, inputs) then
+    return padding.fast_widths({ outputs, inputs }, 1, dtype)
+  end
+  return inputs, outputs
 end
 
 return padding
