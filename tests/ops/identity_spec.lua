@@ -103,6 +103,10 @@ describe("channels are padded", function()
     { "for a product with one matrix", { { 2, 4, 1025 }, { 1025, 3 } }, matmul, 0 },
     { "for a product with a transposed matrix", { { 8, 5 }, { 1027, 5 } }, tied, 0 },
     { "for an einsum with one matrix", { { 8, 1025 }, { 1025, 3 } }, einsum, 0 },
+    { "for a head with 1,001 classes", { { 8, 1024 }, { 1001, 1024 } }, ops.linear, 0 },
+    { "for a batch of one matrix", { { 2, 4, 1024 }, { 1, 1024, 10 } }, matmul, 0 },
+    { "for a matrix with odd rows", { { 8, 1024 }, { 1024, 10 } }, matmul, 0 },
+    { "but not for a head with few classes", { { 8, 1024 }, { 10, 1024 } }, ops.linear, 3 },
     { "but not for a small product", { { 8, 5 }, { 5, 3 } }, matmul, 3 },
     { "but not for a single row", { { 1, 1025 }, { 3, 1025 } }, ops.linear, 3 },
   } do

@@ -96,7 +96,7 @@ end
 ---@return boolean
 function padding.lies_by_columns(matrix)
   local _, strides = matrix:layout()
-  return strides[1] == 1 and strides[2] > 1
+  return strides[#strides - 1] == 1 and strides[#strides] > 1
 end
 
 ---Adds zeros below a matrix and to its right, once for all its uses. It lies as it did.
@@ -146,24 +146,27 @@ end
 ---@param terms integer
 ---@param sums integer for each row
 ---@return boolean
-local function is_long(terms, sums) return terms >= 1024 and sums <= 8192 end
+local function is_long(terms, sums) return terms > 1000 and sums <= 8192 end
 
 ---The widths at which rows are best multiplied by a matrix. Padding copies the matrix, which many
 ---rows repay, or a long sum in either direction. A vector has kernels of its own.
 ---@param rows integer
----@param inputs integer
----@param outputs integer
----@param dtype dnn.Dtype
+---@param matrix dnn.Value [..., inputs, outputs]
 ---@return integer inputs
 ---@return integer outputs
-function padding.product_widths(rows, inputs, outputs, dtype)
+function padding.product_widths(rows, matrix)
   local MANY_ROWS = 512
+  local shape, dtype = matrix.shape, matrix.dtype
+  local inputs, outputs = shape[#shape - 1], shape[#shape]
   local may_pad = trace.active and padding.is_for_tensor_cores(dtype)
   if not may_pad or math.min(rows, inputs, outputs) == 1 then return inputs, outputs end
+  local wide_inputs, wide_outputs = padding.fast_widths({ outputs, inputs }, 1, dtype)
   local has_many = rows >= MANY_ROWS and padding.pays(dtype, rows * math.max(inputs, outputs))
-  if has_many or is_long(inputs, outputs) or autograd.enabled and is_long(outputs, inputs) then
-    return padding.fast_widths({ outputs, inputs }, 1, dtype)
-  end
+  -- A classifier's head is fast as it is, since only what it writes has an odd width.
+  local reads_odd = wide_inputs > inputs or not padding.lies_by_columns(matrix)
+  local is_slow_forward = reads_odd and is_long(inputs, outputs)
+  local is_slow_backward = autograd.enabled and is_long(outputs, inputs)
+  if has_many or is_slow_forward or is_slow_backward then return wide_inputs, wide_outputs end
   return inputs, outputs
 end
 
