@@ -1,6 +1,7 @@
 // Max and average pooling and their gradients. A thread writes V channels of one pixel, so the
 // gradients gather from the windows that cover it and need no atomics. pool.c defines the types,
-// the channels and the window, which turns every loop bound into a constant.
+// the channels and the window, which turns every loop bound into a constant. Where windows are
+// large and few, SHARES threads along y each take a stretch of a window's taps.
 #include "cuda/kernels/coordinates.cuh"
 #include "cuda/kernels/pack.cuh"
 
@@ -37,13 +38,28 @@ inline float divisor(const gpu_plane &input, int top, int left) {
            extent(left, SIZE_X, input.across.value, AFTER_X);
 }
 
-// Calls visit(place in the window, offset in x) for the taps within the image.
+// Calls visit(place in the window, offset in x) for the thread's taps within the image.
 template <class Visit> void each_tap(const Pixel &self, const gpu_plane &input, Visit visit) {
     const int top = self.row * STRIDE_Y - BEFORE_Y, left = self.column * STRIDE_X - BEFORE_X;
-    _Pragma("unroll 9") for (int tap = 0; tap < SIZE_Y * SIZE_X; tap++) {
+    constexpr int TAPS = SIZE_Y * SIZE_X, EACH = (TAPS + SHARES - 1) / SHARES;
+    _Pragma("unroll 9") for (int i = 0; i < EACH; i++) {
+        const int tap = SHARES > 1 ? threadIdx.y * EACH + i : i;
         const int y = top + tap / SIZE_X, x = left + tap % SIZE_X;
-        if (is_inside(input, y, x)) visit(tap, self.at(input, y, x));
+        if (tap < TAPS && is_inside(input, y, x)) visit(tap, self.at(input, y, x));
     }
+}
+
+// Calls join(what later taps gave) until one thread has the whole window's, and tells that thread.
+template <class Part, class Join> bool join_shares(const Part &own, Join join) {
+    if constexpr (SHARES > 1) {
+        __shared__ Part parts[SHARES][ITEMS];
+        for (int gap = 1; gap < SHARES; gap *= 2) {
+            if (threadIdx.y % (2 * gap) == gap) parts[threadIdx.y][threadIdx.x] = own;
+            __syncthreads();
+            if (threadIdx.y % (2 * gap) == 0) join(parts[threadIdx.y + gap][threadIdx.x]);
+        }
+    }
+    return SHARES == 1 || threadIdx.y == 0;
 }
 
 // Calls visit(place in the window, offset in y, divisor) for the windows that cover a pixel.
@@ -65,25 +81,34 @@ inline Pack<f32, V> per_channel(const void *vector, int channel) {
     return HAS_VECTORS ? Pack<f32, V>::load((const f32 *)vector + channel) : Pack<f32, V>();
 }
 
-// The first of equal maxima wins, and so does NaN.
+struct Maxima {
+    float values[V];
+    int places[V];
+
+    // The first of equal maxima wins, and so does NaN.
+    void offer(int i, float value, int place) {
+        if (value > values[i] || value != value) values[i] = value, places[i] = place;
+    }
+};
+
 inline void max_pool(void *const *data, const gpu_plane &input, const gpu_plane &output,
                      Offset item) {
     const Pixel self(output, item);
     const int first =
         max(BEFORE_Y - self.row * STRIDE_Y, 0) * SIZE_X + max(BEFORE_X - self.column * STRIDE_X, 0);
-    float best[V];
-    int places[V];
-    EACH_LANE (i) best[i] = -__uint_as_float(0x7f800000), places[i] = first;
+    Maxima best;
+    EACH_LANE (i) best.values[i] = -__uint_as_float(0x7f800000), best.places[i] = first;
     const auto signs = per_channel(data[1], self.channel);
     each_tap(self, input, [&](int tap, Offset offset) {
         const auto x = Pack<T, V>::load((const T *)data[0] + offset);
-        EACH_LANE (i) {
-            const float value = HAS_VECTORS ? x[i] * signs[i] : x[i];
-            if (value > best[i] || value != value) best[i] = value, places[i] = tap;
-        }
+        EACH_LANE (i) best.offer(i, HAS_VECTORS ? x[i] * signs[i] : x[i], tap);
     });
-    Pack<T, V>::of(best).store((T *)data[2] + item * V);
-    Pack<Index, V>::of(places).store((Index *)data[3] + item * V);
+    const bool is_whole = join_shares(best, [&](const Maxima &later) {
+        EACH_LANE (i) best.offer(i, later.values[i], later.places[i]);
+    });
+    if (!is_whole) return;
+    Pack<T, V>::of(best.values).store((T *)data[2] + item * V);
+    Pack<Index, V>::of(best.places).store((Index *)data[3] + item * V);
 }
 
 inline void max_pool_grad(void *const *data, const gpu_plane &input, const gpu_plane &output,
@@ -107,15 +132,21 @@ inline void max_pool_grad(void *const *data, const gpu_plane &input, const gpu_p
 inline void avg_pool(void *const *data, const gpu_plane &input, const gpu_plane &output,
                      Offset item) {
     const Pixel self(output, item);
-    float sums[V] = {};
+    struct Sums {
+        float of[V];
+    } sums = {};
     each_tap(self, input, [&](int, Offset offset) {
         const auto x = Pack<T, V>::load((const T *)data[0] + offset);
-        EACH_LANE (i) sums[i] += x[i];
+        EACH_LANE (i) sums.of[i] += x[i];
     });
+    const bool is_whole = join_shares(sums, [&](const Sums &later) {
+        EACH_LANE (i) sums.of[i] += later.of[i];
+    });
+    if (!is_whole) return;
     const float share =
         1 / divisor(input, self.row * STRIDE_Y - BEFORE_Y, self.column * STRIDE_X - BEFORE_X);
-    EACH_LANE (i) sums[i] *= share;
-    Pack<T, V>::of(sums).store((T *)data[1] + item * V);
+    EACH_LANE (i) sums.of[i] *= share;
+    Pack<T, V>::of(sums.of).store((T *)data[1] + item * V);
 }
 
 inline void avg_pool_grad(void *const *data, const gpu_plane &input, const gpu_plane &output,
@@ -130,6 +161,11 @@ inline void avg_pool_grad(void *const *data, const gpu_plane &input, const gpu_p
 }
 
 KERNEL pool(const gpu_pool_arguments arguments) {
-    if (thread_item() < arguments.operands.items)
+    // Threads that share windows all have to reach the barriers, so spare ones repeat the last
+    // item.
+    const i64 last = arguments.operands.items - 1;
+    if (SHARES > 1)
+        POOL(arguments.operands.data, arguments.x, arguments.y, min(thread_item(), last));
+    else if (thread_item() <= last)
         POOL(arguments.operands.data, arguments.x, arguments.y, thread_item());
 }
