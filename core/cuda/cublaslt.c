@@ -128,6 +128,49 @@ static dnn_status open_library(gpu_device *gpu) {
     return check(status, "cublasLtCreate");
 }
 
+static bool is_aligned(const gpu_matrices *t) {
+    return (alignment(&t->a) | alignment(&t->b) | alignment(&t->c)) % 16 == 0;
+}
+
+static bool can_split(const cublasLtMatmulAlgo_t *algorithm) {
+    uint32_t schemes = 0;
+    cublasLtMatmulAlgoCapGetAttribute(algorithm, CUBLASLT_ALGO_CAP_REDUCTION_SCHEME_MASK, &schemes,
+                                      sizeof schemes, &(size_t){0});
+    return schemes & CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
+}
+
+// The heuristic may leave long sums to a few blocks where rows are not aligned, or results are
+// tiny.
+static bool may_need_splits(const dnn_op *op, const gpu_matrices *t) {
+    enum { FEW_SUMS = 1 << 15 };
+    return !is_aligned(t) || (op->kind == DNN_MATMUL && dnn_tensor_count(&t->c) <= FEW_SUMS);
+}
+
+// Adds one of the heuristic's algorithms again, with its sums split among more and more blocks.
+static dnn_status add_splits(gpu_device *gpu, const dnn_op *op, const gpu_matrices *t,
+                             matmul_plan plan, int number, bool absorbs, gpu_list *list) {
+    enum { LEAST_TERMS = 96, MOST_SPLITS = 256, SUMS_EACH = 64 * 64 };
+    const int64_t blocks = dnn_ceil_div(dnn_tensor_count(&t->c), SUMS_EACH);
+    const int64_t most = dnn_min(t->a.shape[2] / LEAST_TERMS, 8 * gpu->processors / blocks);
+    for (int splits = 4; splits <= dnn_min(most, MOST_SPLITS); splits *= 4) {
+        gpu_candidate *candidate =
+            gpu_propose(list, &gpu_cublaslt, absorbs, "%d/%d", number, splits);
+        if (!candidate) continue;
+        SET(MatmulAlgoConfig, &plan.algorithm, ALGO_CONFIG_SPLITK_NUM, int32_t, splits);
+        SET(MatmulAlgoConfig, &plan.algorithm, ALGO_CONFIG_REDUCTION_SCHEME, uint32_t,
+            CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+        cublasLtMatmulHeuristicResult_t result;
+        cublasStatus_t status =
+            cublasLtMatmulAlgoCheck(gpu->cublas, &plan.product, &plan.layouts[1], &plan.layouts[0],
+                                    &plan.layouts[2], &plan.layouts[2], &plan.algorithm, &result);
+        if (status != CUBLAS_STATUS_SUCCESS || result.workspaceSize > op->wishes.workspace)
+            continue;
+        candidate->workspace = result.workspaceSize;
+        DNN_TRY(gpu_add(list, &plan, sizeof plan));
+    }
+    return DNN_OK;
+}
+
 // A dry device has no heuristic to ask, and takes one algorithm on trust.
 static dnn_status add_algorithms(gpu_device *gpu, const dnn_op *op, const gpu_matrices *t,
                                  const gpu_bias_epilogue *epilogue, gpu_list *list) {
@@ -151,6 +194,14 @@ static dnn_status add_algorithms(gpu_device *gpu, const dnn_op *op, const gpu_ma
         candidate->workspace = results[i].workspaceSize;
         DNN_TRY(gpu_add(list, &plan, sizeof plan));
     }
+    if (gpu->dry || list->breadth == GPU_FIRST || !may_need_splits(op, t)) return DNN_OK;
+    // Not every algorithm can be split, and the first two that can are enough.
+    for (int i = 0, left = 2; i < found && left > 0; i++) {
+        if (results[i].state != CUBLAS_STATUS_SUCCESS || !can_split(&results[i].algo)) continue;
+        left--;
+        plan.algorithm = results[i].algo;
+        DNN_TRY(add_splits(gpu, op, t, plan, i + 1, epilogue != NULL, list));
+    }
     return DNN_OK;
 }
 
@@ -159,8 +210,7 @@ static dnn_status list(gpu_device *gpu, const dnn_step *step, gpu_list *out) {
     gpu_bias_epilogue epilogue;
     if (!gpu_as_product(&step->op, &t)) return DNN_OK;
     // Rows that are not aligned get its older kernels, which cuDNN's may beat.
-    out->has_held_back |= step->op.kind != DNN_MATMUL &&
-                          (alignment(&t.a) | alignment(&t.b) | alignment(&t.c)) % 16 != 0;
+    out->has_held_back |= step->op.kind != DNN_MATMUL && !is_aligned(&t);
     if (read_epilogue(step, &t, &epilogue)) {
         dnn_status status = add_algorithms(gpu, &step->op, &t, &epilogue, out);
         if (gpu->dry) DNN_TRY(status); // On a card, the epilogue can run apart instead.

@@ -98,28 +98,28 @@ describe("channels are padded", function()
   local function tied(x, w) return x:matmul(w:transpose()) end
   for _, case in ipairs {
     { "for a linear layer with many rows", { { 2, 256, 3 }, { 5, 3 }, { 5 } }, ops.linear, 0 },
-    { "for a linear layer with many inputs", { { 8, 1025 }, { 3, 1025 }, { 3 } }, ops.linear, 0 },
-    { "for a linear layer with many outputs", { { 8, 8 }, { 1027, 8 } }, ops.linear, 0 },
-    { "for a product with one matrix", { { 2, 4, 1025 }, { 1025, 3 } }, matmul, 0 },
-    { "for a product with a transposed matrix", { { 8, 5 }, { 1027, 5 } }, tied, 0 },
-    { "for an einsum with one matrix", { { 8, 1025 }, { 1025, 3 } }, einsum, 0 },
-    { "for a head with 1,001 classes", { { 8, 1024 }, { 1001, 1024 } }, ops.linear, 0 },
-    { "for a batch of one matrix", { { 2, 4, 1024 }, { 1, 1024, 10 } }, matmul, 0 },
-    { "for a matrix with odd rows", { { 8, 1024 }, { 1024, 10 } }, matmul, 0 },
-    { "but not for a head with few classes", { { 8, 1024 }, { 10, 1024 } }, ops.linear, 3 },
-    { "but not for a small product", { { 8, 5 }, { 5, 3 } }, matmul, 3 },
-    { "but not for a single row", { { 1, 1025 }, { 3, 1025 } }, ops.linear, 3 },
+    { "for a linear layer with odd inputs", { { 32, 9 }, { 8, 9 }, { 8 } }, ops.linear, 0 },
+    { "for a head with few rows", { { 8, 16 }, { 11, 16 } }, ops.linear, 0 },
+    { "for a product with one matrix", { { 2, 16, 25 }, { 25, 3 } }, matmul, 0 },
+    { "for a product with a transposed matrix", { { 32, 5 }, { 27, 5 } }, tied, 0 },
+    { "for an einsum with one matrix", { { 32, 25 }, { 25, 3 } }, einsum, 0 },
+    { "for a batch of one matrix", { { 2, 4, 24 }, { 1, 24, 10 } }, matmul, 0 },
+    { "for a matrix with odd rows", { { 8, 24 }, { 24, 10 } }, matmul, 0 },
+    { "but not for few rows of odd inputs", { { 8, 1025 }, { 8, 1025 } }, ops.linear, 3 },
+    { "but not for a small product", { { 64, 5 }, { 5, 3 } }, matmul, 3, large = switches.large },
+    { "but not for a single row", { { 1, 1024 }, { 3, 1024 } }, ops.linear, 3 },
   } do
     it(case[1], function()
-      local _ <close> = scope.set(switches, "large", 1)
+      local _ <close> = scope.set(switches, "large", case.large or 1)
       assert.equal(case[4], count(check(case[2], case[3]), is_odd))
     end)
   end
 
   it("once for a weight that is used again", function()
+    local _ <close> = scope.set(switches, "large", 1)
     local function is_copy(step) return step.kind == "sweep" and step.operands[1].shape[1] == 1027 end
     local function copies(uses)
-      local steps = check({ { 8, 5 }, { 1027, 5 } }, function(x, w)
+      local steps = check({ { 32, 5 }, { 1027, 5 } }, function(x, w)
         for _ = 1, uses do
           x = ops.linear(x, w):slice(2, 1, 5):tanh()
         end

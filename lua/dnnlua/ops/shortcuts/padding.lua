@@ -141,33 +141,34 @@ function padding.fast_widths(filters, groups, dtype)
   return width, width
 end
 
----cuBLASLt's kernels for odd widths leave each sum to one block. That takes longer than a copy of
----the matrix, unless there are so many sums that they fill the card.
----@param terms integer
----@param sums integer for each row
----@return boolean
-local function is_long(terms, sums) return terms > 1000 and sums <= 8192 end
+---The multiplications from which a product repays the launches that pad it. Odd inputs take more
+---of those than odd outputs do, and inference has only one product to repay them, not three.
+---@param has_odd_inputs boolean
+---@return integer
+local function least_work(has_odd_inputs)
+  local work = has_odd_inputs and 32 * switches.large or switches.large // 2
+  return autograd.enabled and work or 6 * work
+end
 
----The widths at which rows are best multiplied by a matrix. Padding copies the matrix, which many
----rows repay, or a long sum in either direction. A vector has kernels of its own.
+---The widths at which rows are best multiplied by a matrix. A vector has kernels of its own.
 ---@param rows integer
 ---@param matrix dnn.Value [..., inputs, outputs]
 ---@return integer inputs
 ---@return integer outputs
 function padding.product_widths(rows, matrix)
-  local MANY_ROWS = 512
+  local FEW_ROWS, TILE_ROWS = 32, 64
   local shape, dtype = matrix.shape, matrix.dtype
   local inputs, outputs = shape[#shape - 1], shape[#shape]
   local may_pad = trace.active and padding.is_for_tensor_cores(dtype)
   if not may_pad or math.min(rows, inputs, outputs) == 1 then return inputs, outputs end
   local wide_inputs, wide_outputs = padding.fast_widths({ outputs, inputs }, 1, dtype)
-  local has_many = rows >= MANY_ROWS and padding.pays(dtype, rows * math.max(inputs, outputs))
-  -- A classifier's head is fast as it is, since only what it writes has an odd width.
-  local reads_odd = wide_inputs > inputs or not padding.lies_by_columns(matrix)
-  local is_slow_forward = reads_odd and is_long(inputs, outputs)
-  local is_slow_backward = autograd.enabled and is_long(outputs, inputs)
-  if has_many or is_slow_forward or is_slow_backward then return wide_inputs, wide_outputs end
-  return inputs, outputs
+  local has_odd_inputs = wide_inputs > inputs
+  -- With few rows, copying the matrix takes as long as the product. Only a gradient that sums over
+  -- odd outputs is slower still.
+  if rows < FEW_ROWS and (has_odd_inputs or not autograd.enabled) then return inputs, outputs end
+  local work = math.max(rows, TILE_ROWS) * inputs * outputs
+  if work < least_work(has_odd_inputs) then return inputs, outputs end
+  return wide_inputs, wide_outputs
 end
 
 return padding
