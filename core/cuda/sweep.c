@@ -37,6 +37,22 @@ static int choose_width(const dnn_op *op, const dnn_walk *walk) {
     return width;
 }
 
+// A thread with a single lane would load what belongs to a row, such as a softmax's sum, for every
+// element. So long rows of such lanes become groups, within which that stays in registers.
+static void make_groups_of_rows(const dnn_op *op, gpu_sweep_shape *shape) {
+    enum { LONG = 2048 };
+    dnn_walk *walk = &shape->walk;
+    if (shape->width > 2 || walk->lanes < LONG || op->sweep->fold_count > 0) return;
+    int gain = 0;
+    for (int i = 0; i < op->count; i++)
+        gain += (walk->stride[i].lane == 0) - (walk->stride[i].row == 0);
+    if (walk->rows == 1 || gain <= 0) return;
+    for (int i = 0; i < op->count; i++)
+        walk->stride[i].outer[walk->outer_rank] = walk->stride[i].row;
+    walk->outer_shape[walk->outer_rank++] = walk->rows;
+    walk->kept_groups *= walk->rows, walk->rows = 1;
+}
+
 // With only one row, threads would have nothing to loop over. So the lanes are cut into rows.
 static void fold_lanes_into_rows(const dnn_op *op, gpu_sweep_shape *shape) {
     dnn_walk *walk = &shape->walk;
@@ -145,6 +161,7 @@ static dnn_status prepare(dnn_device *device, dnn_step *step) {
     if (dnn_has_lane_folds(op->sweep)) {
         shape_row_blocks(op, plan);
     } else {
+        make_groups_of_rows(op, &plan->shape);
         fold_lanes_into_rows(op, &plan->shape);
         shape_blocks(gpu, op, plan);
     }

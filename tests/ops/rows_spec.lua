@@ -19,6 +19,13 @@ add(
   { { 3, 19, 33, 20 }, integers({ 3, 33, 20 }, 1, 19) },
   ops.cross_entropy
 )
+for _, classes in ipairs { 5001, 5002 } do
+  add(
+    ("a loss over %d classes"):format(classes),
+    { { 5, classes }, integers({ 5 }, 1, classes) },
+    ops.cross_entropy
+  )
+end
 
 for _, shape in ipairs { { 3, 300 }, { 2, 4096 }, { 1, 13000 }, { 5000, 2 }, { 700, 40 } } do
   local dim = shape[1] > shape[2] and 1 or 2

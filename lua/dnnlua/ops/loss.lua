@@ -137,7 +137,9 @@ ops.cross_entropy = define(
     local x = logits:widened()
     local wanted, sample_weights = weigh_classes(x, target, settings)
     local shifted = x - x:max { 2 }
-    local log_sum, mass = shifted:exp():sum({ 2 }):log(), wanted:sum { 2 }
+    local log_sum = shifted:exp():sum({ 2 }):log()
+    -- What a label wants adds up to its sample's weight, unless classes have weights of their own.
+    local mass = not settings.class_weights and sample_weights or wanted:sum { 2 }
     local losses = mass * log_sum - wanted:eq(0):where(0, wanted * shifted):sum { 2 }
     local loss, spread = reduce(losses, settings.reduction, samples, sample_weights)
     return loss,
