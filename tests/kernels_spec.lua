@@ -32,10 +32,15 @@ local function every_kernel(x, indices, weights, optimizer)
     z = z[name](z)
   end
   z = (z ^ z):minimum(z):le(z):ne(z:isfinite()):where(z, 1)
+  local many = dnn.ones({ 5000 }, { dtype = "i32", device = x.device })
   return z:to "u8",
     z:cumsum(2):argsort(),
     z:to("f64"):argsort(),
     z:to("f16"):argsort(),
+    z:flatten():index_select(1, many):argsort(),
+    z:to("f64"):flatten():index_select(1, many):argsort(),
+    z:flatten():index_select(1, many):argsort(1, { count = 20 }),
+    ops.global_max_pool(x),
     (z:to "f64" + dnn.range(1, 8)):to "i32"
 end
 

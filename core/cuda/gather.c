@@ -42,13 +42,20 @@ static dnn_status run_gather(dnn_device *device, const dnn_step *step, void *wor
 
 const dnn_primitive gpu_gather = {.prepare = prepare_gather, .run = run_gather};
 
-// A scatter first sorts its indices, and keeps their order at the start of the workspace.
+// A scatter first sorts its indices, and keeps their order at the start of the workspace. The rest
+// serves the sort, and then holds the sums of bundles.
 typedef struct {
     gpu_module *module;
     dnn_step sort;
     dnn_tensor operands[2];
     dnn_storage order;
 } scatter_plan;
+
+// Few picks do not repay a launch for their bundles.
+static int64_t count_bundled(const dnn_op *op) {
+    const int64_t *y = op->operands[0].shape, bundles = y[1] / GPU_BUNDLE;
+    return op->is_distinct || bundles < 4 ? 0 : y[0] * bundles * y[2];
+}
 
 static dnn_status prepare_scatter(dnn_device *device, dnn_step *step) {
     const dnn_tensor *indices = &step->op.operands[1];
@@ -62,7 +69,9 @@ static dnn_status prepare_scatter(dnn_device *device, dnn_step *step) {
     plan->operands[1] = (dnn_tensor){&plan->order, 0, DNN_I32, 3, {1, indices->shape[0], 1}, {0}};
     plan->sort.op = (dnn_op){.kind = DNN_SORT, .count = 2, .operands = plan->operands};
     DNN_TRY(gpu_sort.prepare(device, &plan->sort));
-    step->workspace = plan->order.bytes + plan->sort.workspace;
+    step->workspace =
+        plan->order.bytes + (size_t)dnn_max((int64_t)plan->sort.workspace,
+                                            dnn_dtype_bytes(DNN_F32, count_bundled(&step->op)));
     return DNN_OK;
 }
 
@@ -75,9 +84,16 @@ static dnn_status run_scatter(dnn_device *device, const dnn_step *step, void *wo
         DNN_TRY(gpu_sort.run(device, &plan->sort, (char *)workspace + plan->order.bytes));
     }
     const dnn_tensor *x = &step->op.operands[2];
-    if (!gpu->dry)
-        CU(cuMemsetD32Async((CUdeviceptr)dnn_tensor_data(x), 0, (size_t)dnn_tensor_count(x),
-                            gpu->stream));
+    if (count_bundled(&step->op) > 0) {
+        arguments.bundles = (float *)((char *)workspace + plan->order.bytes);
+        gpu_gather_arguments bundling = arguments;
+        bundling.operands.items = count_bundled(&step->op) / vector_width(x);
+        DNN_TRY(gpu_launch(gpu, plan->module, "sum_bundles", gpu_grid_for(bundling.operands.items),
+                           &bundling));
+    }
+    const bool fills_all = step->op.is_distinct && arguments.picks == arguments.places;
+    if (!gpu->dry && !fills_all)
+        CU(cuMemsetD8Async((CUdeviceptr)dnn_tensor_data(x), 0, dnn_tensor_bytes(x), gpu->stream));
     return gpu_launch(gpu, plan->module, "scatter", gpu_grid_for(arguments.operands.items),
                       &arguments);
 }

@@ -1,80 +1,138 @@
-// Launches kernels/sort.cu.
+// Launches the sorts: kernels/sort.cu for rows that are short, or that selections can make short,
+// and kernels/radix.cu for the others.
 #include "cuda/gpu.h"
 
 enum {
     SHARED_BYTES = 32 << 10,
     LEAST_HELD = 1024,
     MOST_PICKED = 16, // Up to so many places, picking is faster than sorting.
+    MOST_SELECTED = GPU_SELECTED_SPAN / 4,
+    MOST_PARTS = 256, // Each block of a radix sort reads the counts of all parts of its row.
 };
 
 typedef struct {
-    int64_t entry_bytes, span, held, threads;
-    bool picks;
-    gpu_sort_arguments first; // the sizes of the first kernel
+    enum { BY_NETWORK, BY_PICKING, BY_RADIX } method;
+    int64_t key_bytes, entry_bytes, held, threads;
+    int selections;
+    size_t to_bytes, from_bytes, count_bytes; // the parts of the workspace
+    gpu_sort_arguments sizes;
 } sort_shape;
 
-static sort_shape shape_of(const dnn_op *op) {
-    const int64_t *keys = op->operands[0].shape, wanted = op->operands[1].shape[1];
-    const dnn_dtype dtype = op->operands[0].dtype;
-    sort_shape self = {.entry_bytes = dtype == DNN_F64 ? 16 : 8};
-    if ((dtype == DNN_F16 || dtype == DNN_BF16) && keys[1] < UINT16_MAX) self.entry_bytes = 4;
-    self.span = dnn_min(dnn_floor_power(2 * keys[1] - 1), SHARED_BYTES / self.entry_bytes);
-    // Where there are merges anyway, shorter runs keep more processors busy.
-    if (self.span < keys[1]) self.span /= 2;
-    self.picks = wanted <= MOST_PICKED && self.span >= 256;
-    self.held = self.picks ? self.span : dnn_max(self.span, LEAST_HELD);
-    self.threads = self.picks ? dnn_max(self.held / 16, 32) : self.held / 8;
-    self.first = (gpu_sort_arguments){.rows = keys[0] * keys[2],
-                                      .length = keys[1],
-                                      .runs = dnn_ceil_div(keys[1], self.span),
-                                      .kept = dnn_min(wanted, self.span)};
+static int64_t selected_length(int64_t length, int64_t kept) {
+    return length / GPU_SELECTED_SPAN * kept + dnn_min(length % GPU_SELECTED_SPAN, kept);
+}
+
+// Gives the length of the rows that the selections leave.
+static int64_t shape_selections(sort_shape *self) {
+    const int64_t kept = self->sizes.kept, row_bytes = self->sizes.rows * self->entry_bytes;
+    const int64_t short_enough = kept <= MOST_PICKED ? 2048 : dnn_max(2 * kept, 512);
+    int64_t length = self->sizes.length;
+    for (; kept <= MOST_SELECTED && length > short_enough; self->selections++) {
+        length = selected_length(length, kept);
+        if (self->selections == 0) self->to_bytes = (size_t)(length * row_bytes);
+        if (self->selections == 1) self->from_bytes = (size_t)(length * row_bytes);
+    }
+    return length;
+}
+
+static void shape_radix(const gpu_device *gpu, sort_shape *self) {
+    enum { TILE = GPU_RADIX * GPU_RADIX_EACH, BLOCKS_WANTED_EACH = 4, LEAST_TILES = 2 };
+    gpu_sort_arguments *sizes = &self->sizes;
+    self->method = BY_RADIX, self->threads = GPU_RADIX;
+    int64_t wanted = (int64_t)gpu->processors * BLOCKS_WANTED_EACH / sizes->rows;
+    wanted = dnn_clamp(wanted, 1, MOST_PARTS);
+    sizes->span = TILE * dnn_max(dnn_ceil_div(sizes->length, wanted * TILE), LEAST_TILES);
+    sizes->parts = dnn_ceil_div(sizes->length, sizes->span);
+    const size_t bytes = (size_t)(sizes->rows * sizes->length * self->entry_bytes);
+    if (self->key_bytes > 1) self->to_bytes = bytes;
+    if (self->key_bytes > 2) self->from_bytes = bytes;
+    if (sizes->parts > 1)
+        self->count_bytes = (size_t)(sizes->rows * sizes->parts) * GPU_RADIX * sizeof(int);
+}
+
+static sort_shape shape_of(const gpu_device *gpu, const dnn_op *op) {
+    const int64_t *keys = op->operands[0].shape, kept = op->operands[1].shape[1];
+    const int64_t key_bytes = dnn_dtype_bytes(op->operands[0].dtype, 1);
+    sort_shape self = {.key_bytes = key_bytes,
+                       .entry_bytes = key_bytes == 8 ? 16 : 8,
+                       .sizes = {.rows = keys[0] * keys[2], .length = keys[1], .kept = kept}};
+    if (key_bytes == 2 && keys[1] < UINT16_MAX) self.entry_bytes = 4;
+    const int64_t span = self.sizes.span = dnn_floor_power(2 * shape_selections(&self) - 1);
+    // A network's work for each entry grows with the row, and that of a radix sort with the keys.
+    if (span > 2048 && (key_bytes < 4 || span * self.entry_bytes > SHARED_BYTES)) {
+        shape_radix(gpu, &self);
+    } else if (kept <= MOST_PICKED && span >= 256) {
+        self.method = BY_PICKING, self.held = span, self.threads = dnn_max(span / 16, 32);
+    } else {
+        self.method = BY_NETWORK, self.held = dnn_max(span, LEAST_HELD);
+        self.threads = self.held / 8;
+    }
     return self;
 }
 
-static gpu_sort_arguments merged(gpu_sort_arguments sizes, int64_t wanted) {
-    sizes.from_runs = sizes.runs, sizes.from_kept = sizes.kept;
-    sizes.runs = dnn_ceil_div(sizes.runs, 2), sizes.kept = dnn_min(2 * sizes.kept, wanted);
-    return sizes;
-}
-
-// Merges go back and forth between two halves of the workspace.
 static dnn_status prepare(dnn_device *device, dnn_step *step) {
+    gpu_device *gpu = gpu_enter(device);
     const dnn_op *op = &step->op;
-    sort_shape shape = shape_of(op);
-    int64_t most = 0;
-    for (gpu_sort_arguments pass = shape.first; pass.runs > 1;
-         pass = merged(pass, op->operands[1].shape[1]))
-        most = dnn_max(most, pass.rows * pass.runs * pass.kept);
-    step->workspace = (size_t)(2 * most * shape.entry_bytes);
+    const sort_shape shape = shape_of(gpu, op);
+    step->workspace = shape.to_bytes + shape.from_bytes + shape.count_bytes;
     dnn_text source = {0};
     dnn_text_add(&source, "#include \"cuda/kernels/pack.cuh\"\ntypedef %s T;\n",
                  dnn_dtype_names[op->operands[0].dtype]);
-    dnn_text_add(&source, "constexpr int SPAN = %d, HELD = %d, THREADS = %d, IS_DESCENDING = %d;\n",
-                 (int)shape.span, (int)shape.held, (int)shape.threads, op->is_reversed);
-    dnn_text_add(&source, "constexpr int ENTRY_BYTES = %d, IS_ONE_RUN = %d;\n",
-                 (int)shape.entry_bytes, shape.first.runs == 1);
+    dnn_text_add(&source, "constexpr int ENTRY_BYTES = %d, IS_DESCENDING = %d;\n",
+                 (int)shape.entry_bytes, op->is_reversed);
     dnn_text_add(&source, "constexpr i64 INNER = %lld;\n", (long long)op->operands[0].shape[2]);
-    return gpu_request(gpu_enter(device), &source, "sort.cu", (gpu_module **)&step->plan);
+    if (shape.method == BY_RADIX)
+        return gpu_request(gpu, &source, "radix.cu", (gpu_module **)&step->plan);
+    dnn_text_add(&source, "constexpr int SPAN = %d, HELD = %d, THREADS = %d;\n",
+                 (int)shape.sizes.span, (int)shape.held, (int)shape.threads);
+    dnn_text_add(&source, "#define SELECTS %d\n", shape.selections > 0);
+    return gpu_request(gpu, &source, "sort.cu", (gpu_module **)&step->plan);
+}
+
+static gpu_grid grid_of(int64_t blocks, int64_t threads) {
+    return (gpu_grid){blocks, .threads = {(unsigned)threads, 1, 1}};
+}
+
+static dnn_status run_radix(gpu_device *gpu, const gpu_module *module, const sort_shape *shape,
+                            gpu_sort_arguments pass) {
+    const gpu_grid grid = grid_of(pass.rows * pass.parts, shape->threads);
+    if (pass.parts == 1) return gpu_launch(gpu, module, "sort_whole", grid, &pass);
+    for (; pass.pass < shape->key_bytes; pass.pass++) {
+        DNN_TRY(gpu_launch(gpu, module, "count_parts", grid, &pass));
+        DNN_TRY(gpu_launch(gpu, module, "move_parts", grid, &pass));
+    }
+    return DNN_OK;
+}
+
+// The first launch reads the keys, and each later one the entries that the one before has left.
+static dnn_status run_short(gpu_device *gpu, const gpu_module *module, const sort_shape *shape,
+                            gpu_sort_arguments pass) {
+    void *spare = pass.from;
+    pass.from = NULL;
+    for (int i = 0; i < shape->selections; i++) {
+        pass.parts = dnn_ceil_div(pass.length, GPU_SELECTED_SPAN);
+        pass.next_length = selected_length(pass.length, pass.kept);
+        DNN_TRY(gpu_launch(gpu, module, "select_least", grid_of(pass.rows * pass.parts, GPU_RADIX),
+                           &pass));
+        pass.from = pass.to, pass.to = spare, spare = pass.from;
+        pass.length = pass.next_length;
+    }
+    const gpu_grid grid = grid_of(dnn_ceil_div(pass.rows, shape->held / pass.span), shape->threads);
+    return gpu_launch(gpu, module, shape->method == BY_PICKING ? "pick_least" : "sort_short", grid,
+                      &pass);
 }
 
 static dnn_status run(dnn_device *device, const dnn_step *step, void *workspace) {
     gpu_device *gpu = gpu_enter(device);
     const dnn_op *op = &step->op;
-    sort_shape shape = shape_of(op);
-    gpu_sort_arguments pass = shape.first;
+    const sort_shape shape = shape_of(gpu, op);
+    gpu_sort_arguments pass = shape.sizes;
     pass.keys = dnn_tensor_data(&op->operands[0]), pass.places = dnn_tensor_data(&op->operands[1]);
-    pass.to = workspace, pass.from = (char *)workspace + step->workspace / 2;
-    gpu_grid grid = {dnn_ceil_div(pass.rows * pass.runs, shape.held / shape.span),
-                     .threads = {(unsigned)shape.threads, 1, 1}};
-    DNN_TRY(gpu_launch(gpu, step->plan, shape.picks ? "pick_least" : "sort_runs", grid, &pass));
-    while (pass.runs > 1) {
-        void *written = pass.to;
-        pass = merged(pass, op->operands[1].shape[1]);
-        pass.to = pass.from, pass.from = written;
-        grid = gpu_grid_for(pass.rows * pass.runs * dnn_ceil_div(pass.kept, GPU_MERGE_EACH));
-        DNN_TRY(gpu_launch(gpu, step->plan, "merge", grid, &pass));
+    if (workspace) {
+        pass.to = workspace, pass.from = (char *)workspace + shape.to_bytes;
+        pass.counts = (int *)((char *)pass.from + shape.from_bytes);
     }
-    return DNN_OK;
+    return (shape.method == BY_RADIX ? run_radix : run_short)(gpu, step->plan, &shape, pass);
 }
 
 const dnn_primitive gpu_sort = {.prepare = prepare, .run = run};

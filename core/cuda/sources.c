@@ -31,7 +31,11 @@
     X(pool, "cuda/kernels/pool.cu") \
     X(lrn, "cuda/kernels/lrn.cu") \
     X(gather, "cuda/kernels/gather.cu") \
+    X(entries, "cuda/kernels/entries.cuh") \
+    X(digits, "cuda/kernels/digits.cuh") \
+    X(select, "cuda/kernels/select.cuh") \
     X(sort, "cuda/kernels/sort.cu") \
+    X(radix, "cuda/kernels/radix.cu") \
     X(scan, "cuda/kernels/scan.cu") \
     X(resample, "cuda/kernels/resample.cu") \
     X(update, "cuda/kernels/update.cu")

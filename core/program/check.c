@@ -139,7 +139,7 @@ static bool sort_fits(const dnn_op *op) {
 
 static bool scan_fits(const dnn_op *op) {
     const dnn_tensor *x = op->operands, *y = x + 1;
-    return is_block(x, x->dtype, 3) && is_block(y, x->dtype, 3) && agree(x, y, 3);
+    return is_block(x, x->dtype, 3) && is_block(y, y->dtype, 3) && agree(x, y, 3);
 }
 
 // What the views say is checked when they are used.

@@ -21,10 +21,10 @@ typedef enum {
     DNN_LRN,            // x -> y
     DNN_LRN_GRAD,       // x, dy -> dx
     DNN_GATHER,         // x [A, N, B], indices [M] -> y [A, M, B]; indices are 1-based and clamped
-    DNN_SCATTER,        // y [A, M, B], indices [M] -> x [A, N, B], summing in order
+    DNN_SCATTER,        // y [A, M, B], indices [M] -> x [A, N, B], summing in a fixed order
     DNN_BLEND,      // x [A, N, B], indices and f32 or f64 weights [M, K] -> y [A, M, B], sums of K
     DNN_SORT,       // x [A, N, B] -> the 1-based places [A, M, B] of the first M in a stable order
-    DNN_SCAN,       // x [A, N, B] -> its running sums along N, in f32, f64 or i32
+    DNN_SCAN,       // x [A, N, B] -> its running sums along N, which may have another dtype
     DNN_RESAMPLE,   // u8 or f32 pixels, views [N, ...] -> f32 y [N, C, H, W]; see resample.h
     DNN_UPDATE,     // see optim/update.h
     DNN_ALL_REDUCE, // any number of terms -> the sum of each over the ranks

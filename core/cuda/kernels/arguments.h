@@ -39,19 +39,28 @@ typedef struct {
     gpu_arguments operands;
     long long places, picks, terms; // x is [outer, places, inner] and y [outer, picks, inner]
     const int *order; // for a scatter: the picks in order of their places, or NULL if all differ
+    float *bundles;   // its sums of GPU_BUNDLE neighbours in that order, or NULL if picks are few
 } gpu_gather_arguments;
 
-enum { GPU_MERGE_EACH = 8 }; // the entries that a thread of a merge writes
+enum { GPU_BUNDLE = 32 };
 
-// A kernel leaves `runs` sorted runs of `kept` entries for each row, and a merge starts from more.
+enum {
+    GPU_RADIX = 256,          // the values of a byte
+    GPU_RADIX_EACH = 8,       // a thread's entries of a radix sort's tile
+    GPU_SELECTED_SPAN = 4096, // the entries from which a block selects
+};
+
+// A block takes one of a row's `parts`, of `span` entries. The first `kept` places are wanted.
 typedef struct {
     const void *keys;
     void *from, *to;
-    int *places;
-    long long rows, length, runs, kept, from_runs, from_kept;
+    int *places, *counts;
+    long long rows, length, parts, span, kept;
+    long long next_length; // of the rows that a selection leaves
+    int pass;              // of a radix sort
 } gpu_sort_arguments;
 
-enum { GPU_SCAN_THREADS = 256, GPU_SCAN_EACH = 8 };
+enum { GPU_SCAN_WARPS = 8, GPU_SCAN_EACH = 8 };
 
 typedef struct {
     const void *x;

@@ -2,6 +2,7 @@
 local Value = require "dnnlua.graph.value"
 local arguments = require "dnnlua.ops.arguments"
 local define = require "dnnlua.ops.define"
+local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
 local indexing = require "dnnlua.ops.indices"
 local options = require "dnnlua.util.options"
@@ -55,9 +56,11 @@ ops.gather = define("gather", { "tensor" }, function(x, dim, indices)
     flat = flat + (d == dim and indices:cast "f64" - 1 or places(wanted, d)) * stride
   end
   flat = flat:cast("i32"):reshape { indices:count() }
+  -- A GPU's scatter adds in f32 whatever it reads. The CPU's has no 16-bit form.
+  local dtype = devices.is_gpu(x.device) and x.dtype or x:widened().dtype
   return move_slices("gather", x:reshape { count }, 1, flat, flat:count()):reshape(wanted),
     function(dy)
-      local shares = dy:widened():expand(wanted):reshape(flat.shape)
+      local shares = dy:cast(dtype):expand(wanted):original():reshape(flat.shape)
       return move_slices("scatter", shares, 1, flat, count, is_from_sort):reshape(shape)
     end
 end)
@@ -99,12 +102,12 @@ end)
 ---@type fun(x: dnn.Tensor, dim: integer): dnn.Tensor
 ops.cumsum = define("cumsum", { "tensor" }, function(x, dim)
   dim = arguments.dim("cumsum", dim, #x.shape)
-  local shape, terms = x.shape, x:is_float() and x:widened() or x:cast "i32"
-  local dtype = terms.dtype
+  local shape, terms = x.shape, x:is_float() and x or x:cast "i32"
+  local own, dtype = terms.dtype, x:is_float() and x:widened().dtype or "i32"
   return primitive.along({ kind = "scan" }, terms, dim, shape[dim], dtype),
     function(dy)
       local step = { kind = "scan", is_reversed = true }
-      return primitive.along(step, dy:cast(dtype):expand(shape), dim, shape[dim], dtype)
+      return primitive.along(step, dy:cast(dtype):expand(shape), dim, shape[dim], own)
     end
 end)
 
