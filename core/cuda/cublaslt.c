@@ -139,34 +139,56 @@ static bool can_split(const cublasLtMatmulAlgo_t *algorithm) {
     return schemes & CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
 }
 
-// The heuristic may leave long sums to a few blocks where rows are not aligned, or results are
-// tiny.
-static bool may_need_splits(const dnn_op *op, const gpu_matrices *t) {
-    enum { FEW_SUMS = 1 << 15 };
-    return !is_aligned(t) || (op->kind == DNN_MATMUL && dnn_tensor_count(&t->c) <= FEW_SUMS);
+// The parts into which the sums are split: `least`, four times as many, and so on to `most`.
+typedef struct {
+    int64_t least, most;
+} split_range;
+
+// The heuristic may leave long sums to a few blocks, where rows are not aligned or the result is
+// tiny. A step that is not timed gets a split only where that is sure to be faster.
+static split_range choose_splits(const gpu_device *gpu, const dnn_op *op, const gpu_matrices *t,
+                                 gpu_breadth breadth) {
+    enum { SUMS_EACH = 64 * 64, FEW_BLOCKS = 8, LEAST_TERMS = 96, LONG = 2048, MOST_SPLITS = 256 };
+    const int64_t blocks = dnn_ceil_div(dnn_tensor_count(&t->c), SUMS_EACH), terms = t->a.shape[2];
+    const int64_t most =
+        dnn_min(dnn_min(terms / LEAST_TERMS, 8 * gpu->processors / blocks), MOST_SPLITS);
+    const split_range none = {1, 0};
+    if (gpu->dry || most < 4) return none;
+    if (breadth != GPU_FIRST) {
+        const bool is_tiny = op->kind == DNN_MATMUL && blocks <= FEW_BLOCKS;
+        return is_tiny || !is_aligned(t) ? (split_range){4, most} : none;
+    }
+    const bool has_tensor_cores = t->a.dtype != DNN_F32 || op->tf32;
+    const bool is_vector = dnn_min(t->c.shape[1], t->c.shape[2]) == 1;
+    if (is_aligned(t) || !has_tensor_cores || is_vector || terms < LONG) return none;
+    const int64_t splits = dnn_floor_power(most / 2);
+    return (split_range){splits, splits};
 }
 
-// Adds one of the heuristic's algorithms again, with its sums split among more and more blocks.
-static dnn_status add_splits(gpu_device *gpu, const dnn_op *op, const gpu_matrices *t,
-                             matmul_plan plan, int number, bool absorbs, gpu_list *list) {
-    enum { LEAST_TERMS = 96, MOST_SPLITS = 256, SUMS_EACH = 64 * 64 };
-    const int64_t blocks = dnn_ceil_div(dnn_tensor_count(&t->c), SUMS_EACH);
-    const int64_t most = dnn_min(t->a.shape[2] / LEAST_TERMS, 8 * gpu->processors / blocks);
-    for (int splits = 4; splits <= dnn_min(most, MOST_SPLITS); splits *= 4) {
-        gpu_candidate *candidate =
-            gpu_propose(list, &gpu_cublaslt, absorbs, "%d/%d", number, splits);
-        if (!candidate) continue;
-        SET(MatmulAlgoConfig, &plan.algorithm, ALGO_CONFIG_SPLITK_NUM, int32_t, splits);
-        SET(MatmulAlgoConfig, &plan.algorithm, ALGO_CONFIG_REDUCTION_SCHEME, uint32_t,
-            CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
-        cublasLtMatmulHeuristicResult_t result;
-        cublasStatus_t status =
-            cublasLtMatmulAlgoCheck(gpu->cublas, &plan.product, &plan.layouts[1], &plan.layouts[0],
-                                    &plan.layouts[2], &plan.layouts[2], &plan.algorithm, &result);
-        if (status != CUBLAS_STATUS_SUCCESS || result.workspaceSize > op->wishes.workspace)
-            continue;
-        candidate->workspace = result.workspaceSize;
-        DNN_TRY(gpu_add(list, &plan, sizeof plan));
+// Adds the heuristic's first algorithms that can split their sums among blocks, doing so.
+static dnn_status add_splits(gpu_device *gpu, const dnn_op *op, matmul_plan plan,
+                             const cublasLtMatmulHeuristicResult_t *results, int found,
+                             split_range range, bool absorbs, gpu_list *list) {
+    for (int i = 0, left = list->breadth == GPU_FIRST ? 1 : 2; i < found && left > 0; i++) {
+        if (results[i].state != CUBLAS_STATUS_SUCCESS || !can_split(&results[i].algo)) continue;
+        left--;
+        plan.algorithm = results[i].algo;
+        for (int splits = (int)range.least; splits <= range.most; splits *= 4) {
+            gpu_candidate *candidate =
+                gpu_propose(list, &gpu_cublaslt, absorbs, "split %d/%d", i + 1, splits);
+            if (!candidate) continue;
+            SET(MatmulAlgoConfig, &plan.algorithm, ALGO_CONFIG_SPLITK_NUM, int32_t, splits);
+            SET(MatmulAlgoConfig, &plan.algorithm, ALGO_CONFIG_REDUCTION_SCHEME, uint32_t,
+                CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+            cublasLtMatmulHeuristicResult_t result;
+            cublasStatus_t status = cublasLtMatmulAlgoCheck(
+                gpu->cublas, &plan.product, &plan.layouts[1], &plan.layouts[0], &plan.layouts[2],
+                &plan.layouts[2], &plan.algorithm, &result);
+            if (status != CUBLAS_STATUS_SUCCESS || result.workspaceSize > op->wishes.workspace)
+                continue;
+            candidate->workspace = result.workspaceSize;
+            DNN_TRY(gpu_add(list, &plan, sizeof plan));
+        }
     }
     return DNN_OK;
 }
@@ -177,7 +199,9 @@ static dnn_status add_algorithms(gpu_device *gpu, const dnn_op *op, const gpu_ma
     matmul_plan plan = {0};
     cublasLtMatmulPreferenceOpaque_t wishes;
     cublasLtMatmulHeuristicResult_t results[GPU_USUAL_CANDIDATES] = {0};
-    int found = 1, wanted = list->breadth == GPU_FIRST ? 1 : GPU_USUAL_CANDIDATES;
+    const split_range splits = choose_splits(gpu, op, t, list->breadth);
+    const bool wants_one = list->breadth == GPU_FIRST, may_split = splits.most > 0;
+    int found = 1, wanted = wants_one && !may_split ? 1 : GPU_USUAL_CANDIDATES;
     DNN_TRY(describe_product(op, t, &plan));
     if (epilogue) DNN_TRY(describe_epilogue(epilogue, t, &plan.product));
     DNN_TRY(describe_preference(op, t, &wishes));
@@ -187,22 +211,19 @@ static dnn_status add_algorithms(gpu_device *gpu, const dnn_op *op, const gpu_ma
                                               &plan.layouts[0], &plan.layouts[2], &plan.layouts[2],
                                               &wishes, wanted, results, &found));
     }
-    for (int i = 0; i < found; i++) {
+    const int before = list->count;
+    // The list starts with the likeliest candidate.
+    if (may_split && wants_one)
+        DNN_TRY(add_splits(gpu, op, plan, results, found, splits, epilogue != NULL, list));
+    for (int i = 0; i < found && !(wants_one && list->count > before); i++) {
         gpu_candidate *candidate = gpu_propose(list, &gpu_cublaslt, epilogue != NULL, "%d", i + 1);
         if (!candidate || results[i].state != CUBLAS_STATUS_SUCCESS) continue;
         plan.algorithm = results[i].algo;
         candidate->workspace = results[i].workspaceSize;
         DNN_TRY(gpu_add(list, &plan, sizeof plan));
     }
-    if (gpu->dry || list->breadth == GPU_FIRST || !may_need_splits(op, t)) return DNN_OK;
-    // Not every algorithm can be split, and the first two that can are enough.
-    for (int i = 0, left = 2; i < found && left > 0; i++) {
-        if (results[i].state != CUBLAS_STATUS_SUCCESS || !can_split(&results[i].algo)) continue;
-        left--;
-        plan.algorithm = results[i].algo;
-        DNN_TRY(add_splits(gpu, op, t, plan, i + 1, epilogue != NULL, list));
-    }
-    return DNN_OK;
+    if (!may_split || wants_one) return DNN_OK;
+    return add_splits(gpu, op, plan, results, found, splits, epilogue != NULL, list);
 }
 
 static dnn_status list(gpu_device *gpu, const dnn_step *step, gpu_list *out) {

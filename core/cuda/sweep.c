@@ -37,7 +37,7 @@ static int choose_width(const dnn_op *op, const dnn_walk *walk) {
     return width;
 }
 
-// A thread with a single lane would load what belongs to a row, such as a softmax's sum, for every
+// A thread with a lane or two would load what belongs to a row, such as a softmax's sum, for every
 // element. So long rows of such lanes become groups, within which that stays in registers.
 static void make_groups_of_rows(const dnn_op *op, gpu_sweep_shape *shape) {
     enum { LONG = 2048 };

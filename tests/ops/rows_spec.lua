@@ -82,6 +82,15 @@ describe("along rows,", function()
     end
   end)
 
+  everywhere("compiled running sums do not round what is computed for them", function()
+    local half, weights = dnn.tensor({ 300, 300 }):to "f16", dnn.parameter(dnn.zeros { 1000 })
+    local sums = dnn.compile(function(x)
+      weights:to("bf16"):cumsum(1):sum():backward()
+      return (x * x):cumsum(1)
+    end)(half)
+    assert.same({ 180000, 999 }, { sums[2]:item(), weights.grad[2]:item() })
+  end)
+
   everywhere("running sums of integers are exact", function()
     local count = 50000
     local sums = dnn.range(1, count):to("i32"):cumsum(1)

@@ -80,11 +80,34 @@ describe("the GPU gives exactly the CPU's", function()
     end
   end)
 
+  on_gpu("order of long rows with NaN, infinities and both zeros", function(device)
+    local special = dnn.tensor(
+      { 0 / 0, math.huge, -math.huge, 0.0, -0.0, 1, -1 },
+      { device = "cpu" }
+    )
+    local x = special:index_select(1, whole({ 9000 }, 1, 7, "i32"))
+    local function orders(own)
+      return own:argsort(),
+        own:argsort(1, { count = 900 }),
+        own:argsort(1, { descending = true, count = 900 })
+    end
+    for _, dtype in ipairs { "bf16", "f16", "f32", "f64" } do
+      agrees(device, orders, x:to(dtype), dtype)
+    end
+  end)
+
   on_gpu("gradient of a sort in 16 bits", function(device)
     for _, count in ipairs { 3001, 77 } do
-      local function first(x) return (x:sort(2, { count = count })) end
+      local first = dnn.compile(function(x)
+        local values = x:sort(2, { count = count })
+        values:backward { gradient = values:detach() }
+        return values
+      end)
       local x = whole({ 3, 3001 }, -200, 200, "bf16")
-      agrees(device, function(own) return gradient(first, own) end, x, count .. " places")
+      agrees(device, function(own)
+        local leaf = dnn.parameter(own:clone())
+        return first(leaf), leaf.grad
+      end, x, count .. " places")
     end
   end)
 
@@ -99,7 +122,7 @@ describe("the GPU gives exactly the CPU's", function()
     end
   end)
 
-  -- The first two have their sums split among blocks, and the others are padded.
+  -- A step that is not tuned splits the sums of the first two among blocks. The others are padded.
   for _, sizes in ipairs { { 8, 25087, 10 }, { 70, 4099, 37 }, { 8, 512, 1001 }, { 99, 1001, 1003 } } do
     on_gpu("products of the odd sizes " .. spell(sizes), function(device)
       local rows, inputs, outputs = table.unpack(sizes)
@@ -112,7 +135,7 @@ describe("the GPU gives exactly the CPU's", function()
           local result = ops.linear(own, weight, bias)
           result:backward { gradient = given }
           return result
-        end, { precision = "fp16" })(dy:to(x.device))
+        end, { precision = "fp16", tune = false })(dy:to(x.device))
         return y, own.grad, weight.grad, bias.grad
       end, whole({ rows, inputs }, -1, 1, "f16"), spell(sizes))
     end)

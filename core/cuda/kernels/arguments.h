@@ -50,7 +50,8 @@ enum {
     GPU_SELECTED_SPAN = 4096, // the entries from which a block selects
 };
 
-// A block takes one of a row's `parts`, of `span` entries. The first `kept` places are wanted.
+// The first `kept` places of each row are wanted. Blocks share a long row out in `parts`, which in
+// a radix sort have `span` entries each.
 typedef struct {
     const void *keys;
     void *from, *to;

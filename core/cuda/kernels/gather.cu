@@ -81,8 +81,8 @@ KERNEL sum_bundles(IN_PLACE gpu_gather_arguments arguments) {
     Pack<f32, V>::of(self.sums).store(self.bundle(self.pick));
 }
 
-// The thread of a place's first pick adds them all up, so the sums need no atomics. Places that
-// nothing picks have been cleared.
+// The thread of a place's first pick adds up its picks and bundles, so the sums need no atomics.
+// Places that nothing picks have been cleared.
 KERNEL scatter(IN_PLACE gpu_gather_arguments arguments) {
     if (thread_item() >= arguments.operands.items) return;
     Scatterer self(arguments, arguments.picks);

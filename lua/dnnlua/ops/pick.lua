@@ -21,6 +21,12 @@ local check_indices, move_slices = indexing.check, indexing.move
 ---@return dnn.Value
 local function places(shape, dim) return Value.index(shape, dim):cast "f64" end
 
+---The dtype in which a primitive reads `x` and writes its gradient. What is yet to be computed
+---stays in f32, as it does for a sum, since 16 bits would round it.
+---@param x dnn.Value
+---@return dnn.Dtype
+local function exact_dtype(x) return x:root().kind == "map" and x:widened().dtype or x.dtype end
+
 ---The entries of `dim` that a vector of indices names, in its order. With the option
 ---`checked = false`, indices out of range are clamped, and fractions are dropped.
 ---@type fun(x: dnn.Tensor, dim: integer, indices: dnn.Tensor, options?: table): dnn.Tensor
@@ -56,8 +62,8 @@ ops.gather = define("gather", { "tensor" }, function(x, dim, indices)
     flat = flat + (d == dim and indices:cast "f64" - 1 or places(wanted, d)) * stride
   end
   flat = flat:cast("i32"):reshape { indices:count() }
-  -- A GPU's scatter adds in f32 whatever it reads. The CPU's has no 16-bit form.
-  local dtype = devices.is_gpu(x.device) and x.dtype or x:widened().dtype
+  -- A sort's gradient sums nothing, so it may stay in 16 bits, for which only a GPU has a scatter.
+  local dtype = is_from_sort and devices.is_gpu(x.device) and exact_dtype(x) or x:widened().dtype
   return move_slices("gather", x:reshape { count }, 1, flat, flat:count()):reshape(wanted),
     function(dy)
       local shares = dy:cast(dtype):expand(wanted):original():reshape(flat.shape)
@@ -102,7 +108,7 @@ end)
 ---@type fun(x: dnn.Tensor, dim: integer): dnn.Tensor
 ops.cumsum = define("cumsum", { "tensor" }, function(x, dim)
   dim = arguments.dim("cumsum", dim, #x.shape)
-  local shape, terms = x.shape, x:is_float() and x or x:cast "i32"
+  local shape, terms = x.shape, x:cast(x:is_float() and exact_dtype(x) or "i32")
   local own, dtype = terms.dtype, x:is_float() and x:widened().dtype or "i32"
   return primitive.along({ kind = "scan" }, terms, dim, shape[dim], dtype),
     function(dy)

@@ -141,8 +141,8 @@ function padding.fast_widths(filters, groups, dtype)
   return width, width
 end
 
----The multiplications from which a product repays the launches that pad it. Odd inputs take more
----of those than odd outputs do, and inference has only one product to repay them, not three.
+---The least number of multiplications at which padding pays. Odd inputs take more launches
+---to pad than odd outputs do, and inference has only one product to repay them, not three.
 ---@param has_odd_inputs boolean
 ---@return integer
 local function least_work(has_odd_inputs)
