@@ -29,14 +29,14 @@ local function evaluate(f, parameters)
 end
 
 -- Compares, and returns the steps of the compiled program.
-local function check(shapes, f)
+local function check(shapes, f, wishes)
   dnn.use "cpu"
   dnn.seed(1)
   local parameters = draw(shapes)
   local wanted = evaluate(f, parameters)
   local _ <close> = scope.set(build, "poisons", true)
   local _ <close> = scope.set(switches, "restates_f64", true)
-  local compiled = dnn.compile(evaluate)
+  local compiled = dnn.compile(evaluate, wishes)
   for i, got in ipairs(compiled(f, parameters)) do
     local miss, size = (got - wanted[i]):norm():item(), wanted[i]:norm():item()
     assert(miss <= 1e-10 * (size + 1), ("tensor %d misses by %g of %g"):format(i, miss, size))
@@ -114,6 +114,11 @@ describe("channels are padded", function()
       assert.equal(case[4], count(check(case[2], case[3]), is_odd))
     end)
   end
+
+  it("for few rows of odd inputs, where kernels are not timed", function()
+    local steps = check({ { 8, 1025 }, { 24, 1025 } }, ops.linear, { deterministic = true })
+    assert.equal(0, count(steps, is_odd))
+  end)
 
   it("once for a weight that is used again", function()
     local _ <close> = scope.set(switches, "large", 1)

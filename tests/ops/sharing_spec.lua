@@ -122,7 +122,7 @@ describe("the GPU gives exactly the CPU's", function()
     end
   end)
 
-  -- A step that is not tuned splits the sums of the first two among blocks. The others are padded.
+  -- Training pads these. Inference that is not tuned splits the sums of the first two among blocks.
   for _, sizes in ipairs { { 8, 25087, 10 }, { 70, 4099, 37 }, { 8, 512, 1001 }, { 99, 1001, 1003 } } do
     on_gpu("products of the odd sizes " .. spell(sizes), function(device)
       local rows, inputs, outputs = table.unpack(sizes)
@@ -136,7 +136,12 @@ describe("the GPU gives exactly the CPU's", function()
           result:backward { gradient = given }
           return result
         end, { precision = "fp16", tune = false })(dy:to(x.device))
-        return y, own.grad, weight.grad, bias.grad
+        local inference = dnn.compile(ops.linear, { precision = "fp16", tune = false })
+        return y,
+          dnn.no_grad(function() return inference(own, weight, bias) end),
+          own.grad,
+          weight.grad,
+          bias.grad
       end, whole({ rows, inputs }, -1, 1, "f16"), spell(sizes))
     end)
   end

@@ -209,6 +209,11 @@ local arenas = setmetatable({}, { __mode = "v" })
 ---@field arena dnn.Tensor
 ---@field slot fun(value: dnn.Value): dnn.Tensor? an input's or output's memory, if it is used
 
+---Timings, and so the choice of kernels, differ from run to run.
+---@param wishes dnn.CompileOptions
+---@return boolean
+function build.is_tuned(wishes) return wishes.tune ~= false and not wishes.deterministic end
+
 ---Builds a tuned program to run many times, unless it does not fit.
 ---@param device dnn.Device
 ---@param outputs dnn.Value[]
@@ -237,8 +242,7 @@ function build.reusable(device, outputs, effects, wishes)
   local locate_at = locator(blocks, stored)
   local steps = emit.steps(kernels, stored, locate_at)
   local program = core.program(device, steps, {
-    -- Timings, and so the choice, differ from run to run.
-    tune = wishes.tune ~= false and not wishes.deterministic,
+    tune = build.is_tuned(wishes),
     deterministic = wishes.deterministic,
     workspace = memory.workspace // memory.streams,
     spare = budget.spare(memory.limit - memory.needed) // memory.streams,

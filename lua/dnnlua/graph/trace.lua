@@ -15,6 +15,7 @@ local scope = require "dnnlua.util.scope"
 ---@field device dnn.Device
 ---@field precision dnn.Precision
 ---@field syncs_batch_norm? boolean
+---@field is_tuned? boolean its kernels will be chosen by timing
 ---@field contents table<dnn.Cell, dnn.Value> of the real tensors that it has touched
 ---@field written dnn.Cell[]
 ---@field guards { expected: any, read: fun(): any }[]

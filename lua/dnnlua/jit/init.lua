@@ -3,6 +3,7 @@ local Changes = require "dnnlua.jit.changes"
 local Variant = require "dnnlua.jit.variant"
 local arity = require "dnnlua.util.arity"
 local autograd = require "dnnlua.tensor.autograd"
+local builds = require "dnnlua.compile.build"
 local describe = require "dnnlua.compile.describe"
 local devices = require "dnnlua.device"
 local errors = require "dnnlua.util.errors"
@@ -117,6 +118,7 @@ function Compiled:__call(...)
     local function attempt(hides_nothing)
       local record = trace.new(device, precision.choose(self.wanted_precision, device))
       record.syncs_batch_norm, record.hides_nothing = self.wishes.sync_batch_norm, hides_nothing
+      record.is_tuned = builds.is_tuned(self.wishes)
       return Variant.new(self, arguments, inputs, record)
     end
     found = attempt(false) or attempt(true) --[[@as dnn.Variant]]

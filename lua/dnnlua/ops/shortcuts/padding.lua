@@ -141,12 +141,12 @@ function padding.fast_widths(filters, groups, dtype)
   return width, width
 end
 
----The least number of multiplications at which padding pays. Odd inputs take more launches
----to pad than odd outputs do, and inference has only one product to repay them, not three.
----@param has_odd_inputs boolean
+---The least number of multiplications at which padding pays. Inference has only one product to
+---repay it, not three.
+---@param is_costly boolean
 ---@return integer
-local function least_work(has_odd_inputs)
-  local work = has_odd_inputs and 32 * switches.large or switches.large // 2
+local function least_work(is_costly)
+  local work = is_costly and 32 * switches.large or switches.large // 2
   return autograd.enabled and work or 6 * work
 end
 
@@ -162,12 +162,14 @@ function padding.product_widths(rows, matrix)
   local may_pad = trace.active and padding.is_for_tensor_cores(dtype)
   if not may_pad or math.min(rows, inputs, outputs) == 1 then return inputs, outputs end
   local wide_inputs, wide_outputs = padding.fast_widths({ outputs, inputs }, 1, dtype)
-  local has_odd_inputs = wide_inputs > inputs
+  -- Odd inputs take more launches to pad than odd outputs do. But only timing finds good kernels
+  -- for their gradients: cuBLASLt's first choice can be many times slower.
+  local is_costly = wide_inputs > inputs and (trace.active.is_tuned or not autograd.enabled)
   -- With few rows, copying the matrix takes as long as the product. Only a gradient that sums over
   -- odd outputs is slower still.
-  if rows < FEW_ROWS and (has_odd_inputs or not autograd.enabled) then return inputs, outputs end
+  if rows < FEW_ROWS and (is_costly or not autograd.enabled) then return inputs, outputs end
   local work = math.max(rows, TILE_ROWS) * inputs * outputs
-  if work < least_work(has_odd_inputs) then return inputs, outputs end
+  if work < least_work(is_costly) then return inputs, outputs end
   return wide_inputs, wide_outputs
 end
 
