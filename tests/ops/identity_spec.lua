@@ -107,6 +107,7 @@ describe("channels are padded", function()
     { "for a matrix with odd rows", { { 8, 24 }, { 24, 10 } }, matmul, 0 },
     { "but not for few rows of odd inputs", { { 8, 1025 }, { 8, 1025 } }, ops.linear, 3 },
     { "but not for a small product", { { 64, 5 }, { 5, 3 } }, matmul, 3, large = switches.large },
+    { "but not for a thin matrix", { { 64, 58 }, { 16, 58 } }, ops.linear, 3 },
     { "but not for a single row", { { 1, 1024 }, { 3, 1024 } }, ops.linear, 3 },
   } do
     it(case[1], function()
@@ -118,6 +119,15 @@ describe("channels are padded", function()
   it("for few rows of odd inputs, where kernels are not timed", function()
     local steps = check({ { 8, 1025 }, { 24, 1025 } }, ops.linear, { deterministic = true })
     assert.equal(0, count(steps, is_odd))
+  end)
+
+  it("for a thin 1x1 convolution only if that takes no copy of its input", function()
+    local _ <close> = scope.set(switches, "large", 1)
+    local function inputs(f)
+      return first_conv(check({ { 2, 58, 3, 3 }, { 16, 58, 1, 1 } }, f)).operands[2].shape[2]
+    end
+    assert.equal(58, inputs(ops.conv2d))
+    assert.equal(64, inputs(function(x, w) return ops.conv2d(x:tanh(), w) end))
   end)
 
   it("once for a weight that is used again", function()

@@ -141,6 +141,20 @@ function padding.fast_widths(filters, groups, dtype)
   return width, width
 end
 
+---Whether a matrix is so thin that multiplying by it takes less time than copying the activations
+---of its odd side. Only timing finds the kernels for that.
+---@param inputs integer
+---@param outputs integer
+---@param dtype dnn.Dtype
+---@return boolean
+function padding.is_thin(inputs, outputs, dtype)
+  local wide_inputs, wide_outputs = padding.fast_widths({ outputs, inputs }, 1, dtype)
+  local function outweighs(odd, other) return odd > 32 and odd <= 512 and other <= 96 end
+  if not trace.active.is_tuned then return false end
+  return wide_inputs > inputs and outweighs(inputs, outputs)
+    or wide_outputs > outputs and outweighs(outputs, inputs)
+end
+
 ---The least number of multiplications at which padding pays. Inference has only one product to
 ---repay it, not three.
 ---@param is_costly boolean
@@ -161,6 +175,7 @@ function padding.product_widths(rows, matrix)
   local inputs, outputs = shape[#shape - 1], shape[#shape]
   local may_pad = trace.active and padding.is_for_tensor_cores(dtype)
   if not may_pad or math.min(rows, inputs, outputs) == 1 then return inputs, outputs end
+  if padding.is_thin(inputs, outputs, dtype) then return inputs, outputs end
   local wide_inputs, wide_outputs = padding.fast_widths({ outputs, inputs }, 1, dtype)
   -- Odd inputs take more launches to pad than odd outputs do. But only timing finds good kernels
   -- for their gradients: cuBLASLt's first choice can be many times slower.
