@@ -149,7 +149,7 @@ end
 ---@return boolean
 function padding.is_thin(inputs, outputs, dtype)
   local wide_inputs, wide_outputs = padding.fast_widths({ outputs, inputs }, 1, dtype)
-  local function outweighs(odd, other) return odd > 32 and odd <= 512 and other <= 96 end
+  local function outweighs(odd, other) return odd > 32 and odd <= 512 and other <= 128 end
   if not trace.active.is_tuned then return false end
   return wide_inputs > inputs and outweighs(inputs, outputs)
     or wide_outputs > outputs and outweighs(outputs, inputs)
