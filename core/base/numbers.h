@@ -18,3 +18,6 @@ static inline int64_t dnn_clamp(int64_t value, int64_t low, int64_t high) {
 static inline int64_t dnn_floor_power(int64_t value) {
     return (int64_t)1 << (63 - __builtin_clzll((uint64_t)value));
 }
+
+// The smallest power of two that is at least `value`, which must be positive.
+static inline int64_t dnn_ceil_power(int64_t value) { return dnn_floor_power(2 * value - 1); }

@@ -1,16 +1,14 @@
 // Launches kernels/scan.cu.
 #include "cuda/gpu.h"
 
-static int64_t ceil_power(int64_t count) { return dnn_floor_power(2 * count - 1); }
-
 // The lanes of a warp that share a row. Together with those of its neighbours, they should cover
 // whole sectors of memory.
 static int64_t lanes_along(const dnn_op *op) {
     enum { SECTOR = 8 };
     const int64_t length = op->operands[0].shape[1], inner = op->operands[0].shape[2];
     const int64_t across = dnn_floor_power(dnn_min(inner, 32));
-    const int64_t least = dnn_min(dnn_ceil_div(SECTOR, across), ceil_power(length));
-    return dnn_clamp(ceil_power(dnn_ceil_div(length, GPU_SCAN_EACH)), least, 32 / across);
+    const int64_t least = dnn_min(dnn_ceil_div(SECTOR, across), dnn_ceil_power(length));
+    return dnn_clamp(dnn_ceil_power(dnn_ceil_div(length, GPU_SCAN_EACH)), least, 32 / across);
 }
 
 static gpu_grid share_out(const gpu_device *gpu, const dnn_op *op, gpu_scan_arguments *sizes) {
@@ -20,7 +18,7 @@ static gpu_grid share_out(const gpu_device *gpu, const dnn_op *op, gpu_scan_argu
     const int64_t blocks_wanted = (int64_t)gpu->processors * BLOCKS_WANTED_EACH;
     int64_t down =
         dnn_floor_power(dnn_clamp(blocks_wanted * GPU_SCAN_WARPS / warps, 1, GPU_SCAN_WARPS));
-    down = dnn_min(down, ceil_power(dnn_ceil_div(shape[1], along * GPU_SCAN_EACH)));
+    down = dnn_min(down, dnn_ceil_power(dnn_ceil_div(shape[1], along * GPU_SCAN_EACH)));
     const int64_t deep = GPU_SCAN_WARPS / down, blocks = dnn_ceil_div(warps, deep);
     const int64_t tile = down * along * GPU_SCAN_EACH, wanted = dnn_max(blocks_wanted / blocks, 1);
     const int64_t segment = tile * dnn_max(dnn_ceil_div(shape[1], wanted * tile), LEAST_TILES);

@@ -57,7 +57,7 @@ static sort_shape shape_of(const gpu_device *gpu, const dnn_op *op) {
                        .entry_bytes = key_bytes == 8 ? 16 : 8,
                        .sizes = {.rows = keys[0] * keys[2], .length = keys[1], .kept = kept}};
     if (key_bytes == 2 && keys[1] < UINT16_MAX) self.entry_bytes = 4;
-    const int64_t span = self.sizes.span = dnn_floor_power(2 * shape_selections(&self) - 1);
+    const int64_t span = self.sizes.span = dnn_ceil_power(shape_selections(&self));
     // A network's work for each entry grows with the row, and that of a radix sort with the keys.
     if (span > 2048 && (key_bytes < 4 || span * self.entry_bytes > SHARED_BYTES)) {
         shape_radix(gpu, &self);

@@ -75,7 +75,7 @@ static void shape_blocks(const gpu_device *gpu, const dnn_op *op, sweep_plan *pl
     plan->vectors = walk->lanes / plan->shape.width;
     plan->groups = walk->kept_groups * walk->folded_groups;
     // With few rows, a block has to be wide to be full.
-    int64_t down = dnn_min(dnn_floor_power(2 * walk->rows - 1), GPU_BLOCK);
+    int64_t down = dnn_min(dnn_ceil_power(walk->rows), GPU_BLOCK);
     // A row that cannot be cut at aligned places is cut less often.
     int64_t widest = MOST_VECTORS_ACROSS;
     if (plan->vectors % widest != 0) widest *= plan->shape.width < 4 ? 4 : 2;
@@ -122,8 +122,8 @@ static void shape_row_blocks(const dnn_op *op, sweep_plan *plan) {
     const dnn_walk *walk = &plan->shape.walk;
     share_row(op, &plan->shape);
     int across = plan->shape.across;
-    int64_t down = dnn_clamp(dnn_floor_power(2 * walk->rows - 1), dnn_ceil_div(32, across),
-                             GPU_BLOCK / across);
+    int64_t down =
+        dnn_clamp(dnn_ceil_power(walk->rows), dnn_ceil_div(32, across), GPU_BLOCK / across);
     plan->vectors = walk->lanes / plan->shape.width;
     plan->tiles = 1;
     plan->group_blocks = plan->groups = walk->kept_groups * walk->folded_groups;
