@@ -96,7 +96,7 @@ end
 ---@return boolean
 function padding.lies_by_columns(matrix)
   local _, strides = matrix:layout()
-  return strides[#strides - 1] == 1 and strides[#strides] > 1
+  return strides[1] == 1 and strides[2] > 1
 end
 
 ---Adds zeros below a matrix and to its right, once for all its uses. It lies as it did.
@@ -148,9 +148,9 @@ end
 ---@param dtype dnn.Dtype
 ---@return boolean
 function padding.is_thin(inputs, outputs, dtype)
+  if not trace.active.is_tuned then return false end
   local wide_inputs, wide_outputs = padding.fast_widths({ outputs, inputs }, 1, dtype)
   local function outweighs(odd, other) return odd > 32 and odd <= 512 and other <= 128 end
-  if not trace.active.is_tuned then return false end
   return wide_inputs > inputs and outweighs(inputs, outputs)
     or wide_outputs > outputs and outweighs(outputs, inputs)
 end
@@ -166,13 +166,13 @@ end
 
 ---The widths at which rows are best multiplied by a matrix. A vector has kernels of its own.
 ---@param rows integer
----@param matrix dnn.Value [..., inputs, outputs]
+---@param inputs integer
+---@param outputs integer
+---@param dtype dnn.Dtype
 ---@return integer inputs
 ---@return integer outputs
-function padding.product_widths(rows, matrix)
+function padding.product_widths(rows, inputs, outputs, dtype)
   local FEW_ROWS, TILE_ROWS = 32, 64
-  local shape, dtype = matrix.shape, matrix.dtype
-  local inputs, outputs = shape[#shape - 1], shape[#shape]
   local may_pad = trace.active and padding.is_for_tensor_cores(dtype)
   if not may_pad or math.min(rows, inputs, outputs) == 1 then return inputs, outputs end
   if padding.is_thin(inputs, outputs, dtype) then return inputs, outputs end
