@@ -145,7 +145,7 @@ typedef struct {
 } split_range;
 
 // The heuristic may leave long sums to a few blocks, where rows are not aligned or the result is
-// tiny. A step that is not timed gets a split only where that is sure to be faster.
+// tiny. A step that is not timed gets a split only where its sums are long and unaligned.
 static split_range choose_splits(const gpu_device *gpu, const dnn_op *op, const gpu_matrices *t,
                                  gpu_breadth breadth) {
     enum { SUMS_EACH = 64 * 64, FEW_BLOCKS = 8, LEAST_TERMS = 96, LONG = 2048, MOST_SPLITS = 256 };
