@@ -7,14 +7,16 @@ enum {
     LEAST_HELD = 1024,
     MOST_PICKED = 16, // Up to so many places, picking is faster than sorting.
     MOST_SELECTED = GPU_SELECTED_SPAN / 4,
-    MOST_PARTS = 256, // Each block of a radix sort reads the counts of all parts of its row.
+    MOST_PARTS = 256,    // Each block of a radix sort reads the counts of all parts of its row.
+    LEAST_CUT = 1 << 20, // With fewer keys, finding the cutoff takes more launches than it repays.
 };
 
 typedef struct {
     enum { BY_NETWORK, BY_PICKING, BY_RADIX } method;
     int64_t key_bytes, entry_bytes, held, threads;
     int selections;
-    size_t to_bytes, from_bytes, count_bytes; // the parts of the workspace
+    bool is_cut;
+    size_t cutoff_bytes, count_bytes, to_bytes, from_bytes; // the parts of the workspace
     gpu_sort_arguments sizes;
 } sort_shape;
 
@@ -35,19 +37,33 @@ static int64_t shape_selections(sort_shape *self) {
     return length;
 }
 
-static void shape_radix(const gpu_device *gpu, sort_shape *self) {
+// Shares rows of this length out among the blocks of radix.cu.
+static gpu_sort_arguments in_parts(const gpu_device *gpu, gpu_sort_arguments sizes,
+                                   int64_t length) {
     enum { TILE = GPU_RADIX * GPU_RADIX_EACH, BLOCKS_WANTED_EACH = 4, LEAST_TILES = 2 };
-    gpu_sort_arguments *sizes = &self->sizes;
-    self->method = BY_RADIX, self->threads = GPU_RADIX;
-    int64_t wanted = (int64_t)gpu->processors * BLOCKS_WANTED_EACH / sizes->rows;
+    int64_t wanted = (int64_t)gpu->processors * BLOCKS_WANTED_EACH / sizes.rows;
     wanted = dnn_clamp(wanted, 1, MOST_PARTS);
-    sizes->span = TILE * dnn_max(dnn_ceil_div(sizes->length, wanted * TILE), LEAST_TILES);
-    sizes->parts = dnn_ceil_div(sizes->length, sizes->span);
-    const size_t bytes = (size_t)(sizes->rows * sizes->length * self->entry_bytes);
+    sizes.length = length;
+    sizes.span = TILE * dnn_max(dnn_ceil_div(length, wanted * TILE), LEAST_TILES);
+    sizes.parts = dnn_ceil_div(length, sizes.span);
+    return sizes;
+}
+
+static void shape_radix(const gpu_device *gpu, sort_shape *self) {
+    const gpu_sort_arguments sizes = self->sizes = in_parts(gpu, self->sizes, self->sizes.length);
+    self->method = BY_RADIX, self->threads = GPU_RADIX;
+    const bool is_large = sizes.rows * sizes.length >= LEAST_CUT;
+    self->is_cut = is_large && self->key_bytes > 1 && sizes.kept <= sizes.length / 4;
+    const int64_t sorted = self->is_cut ? sizes.kept : sizes.length;
+    const size_t bytes = (size_t)(sizes.rows * sorted * self->entry_bytes);
     if (self->key_bytes > 1) self->to_bytes = bytes;
-    if (self->key_bytes > 2) self->from_bytes = bytes;
-    if (sizes->parts > 1)
-        self->count_bytes = (size_t)(sizes->rows * sizes->parts) * GPU_RADIX * sizeof(int);
+    if (self->key_bytes > 2 || self->is_cut) self->from_bytes = bytes;
+    const size_t blocks = (size_t)(sizes.rows * sizes.parts);
+    // A search for the cutoff reads one pass's counts while it writes the next one's. The sort
+    // that follows has less than twice its blocks.
+    const size_t tables = self->is_cut ? 2 : sizes.parts > 1;
+    self->count_bytes = tables * blocks * GPU_RADIX * sizeof(int);
+    if (self->is_cut) self->cutoff_bytes = blocks * sizeof(gpu_cutoff);
 }
 
 static sort_shape shape_of(const gpu_device *gpu, const dnn_op *op) {
@@ -74,15 +90,17 @@ static dnn_status prepare(dnn_device *device, dnn_step *step) {
     gpu_device *gpu = gpu_enter(device);
     const dnn_op *op = &step->op;
     const sort_shape shape = shape_of(gpu, op);
-    step->workspace = shape.to_bytes + shape.from_bytes + shape.count_bytes;
+    step->workspace = shape.cutoff_bytes + shape.count_bytes + shape.to_bytes + shape.from_bytes;
     dnn_text source = {0};
     dnn_text_add(&source, "#include \"cuda/kernels/pack.cuh\"\ntypedef %s T;\n",
                  dnn_dtype_names[op->operands[0].dtype]);
     dnn_text_add(&source, "constexpr int ENTRY_BYTES = %d, IS_DESCENDING = %d;\n",
                  (int)shape.entry_bytes, op->is_reversed);
     dnn_text_add(&source, "constexpr i64 INNER = %lld;\n", (long long)op->operands[0].shape[2]);
-    if (shape.method == BY_RADIX)
+    if (shape.method == BY_RADIX) {
+        dnn_text_add(&source, "#define IS_CUT %d\n", shape.is_cut);
         return gpu_request(gpu, &source, "radix.cu", (gpu_module **)&step->plan);
+    }
     dnn_text_add(&source, "constexpr int SPAN = %d, HELD = %d, THREADS = %d;\n",
                  (int)shape.sizes.span, (int)shape.held, (int)shape.threads);
     dnn_text_add(&source, "#define SELECTS %d\n", shape.selections > 0);
@@ -93,8 +111,25 @@ static gpu_grid grid_of(int64_t blocks, int64_t threads) {
     return (gpu_grid){blocks, .threads = {(unsigned)threads, 1, 1}};
 }
 
+// Leaves the wanted entries where the first pass of the sort reads.
+static dnn_status run_cut(gpu_device *gpu, const gpu_module *module, const sort_shape *shape,
+                          gpu_sort_arguments pass) {
+    const gpu_grid grid = grid_of(pass.rows * pass.parts, shape->threads);
+    int *spare = pass.counts + pass.rows * pass.parts * GPU_RADIX;
+    for (; pass.pass < shape->key_bytes; pass.pass++) {
+        DNN_TRY(gpu_launch(gpu, module, "count_open", grid, &pass));
+        pass.last_counts = pass.counts, pass.counts = spare, spare = pass.last_counts;
+    }
+    pass.to = pass.from;
+    return gpu_launch(gpu, module, "keep_least", grid, &pass);
+}
+
 static dnn_status run_radix(gpu_device *gpu, const gpu_module *module, const sort_shape *shape,
                             gpu_sort_arguments pass) {
+    if (shape->is_cut) {
+        DNN_TRY(run_cut(gpu, module, shape, pass));
+        pass = in_parts(gpu, pass, pass.kept);
+    }
     const gpu_grid grid = grid_of(pass.rows * pass.parts, shape->threads);
     if (pass.parts == 1) return gpu_launch(gpu, module, "sort_whole", grid, &pass);
     for (; pass.pass < shape->key_bytes; pass.pass++) {
@@ -129,8 +164,9 @@ static dnn_status run(dnn_device *device, const dnn_step *step, void *workspace)
     gpu_sort_arguments pass = shape.sizes;
     pass.keys = dnn_tensor_data(&op->operands[0]), pass.places = dnn_tensor_data(&op->operands[1]);
     if (workspace) {
-        pass.to = workspace, pass.from = (char *)workspace + shape.to_bytes;
-        pass.counts = (int *)((char *)pass.from + shape.from_bytes);
+        pass.cutoffs = workspace, pass.counts = (int *)((char *)workspace + shape.cutoff_bytes);
+        pass.to = (char *)pass.counts + shape.count_bytes;
+        pass.from = (char *)pass.to + shape.to_bytes;
     }
     return (shape.method == BY_RADIX ? run_radix : run_short)(gpu, step->plan, &shape, pass);
 }

@@ -35,6 +35,7 @@
     X(digits, "cuda/kernels/digits.cuh") \
     X(select, "cuda/kernels/select.cuh") \
     X(sort, "cuda/kernels/sort.cu") \
+    X(cutoff, "cuda/kernels/cutoff.cuh") \
     X(radix, "cuda/kernels/radix.cu") \
     X(scan, "cuda/kernels/scan.cu") \
     X(resample, "cuda/kernels/resample.cu") \

@@ -44,6 +44,7 @@ describe("the GPU gives exactly the CPU's", function()
     { 1, 1200001 },
     { 2, 5000, 3 },
     { 2, 9001, 37 },
+    { 2, 20001, 27 },
   } do
     on_gpu("order of " .. spell(shape), function(device)
       local ranges = { bf16 = 1e6, f16 = 6e4, f32 = 1e7, f64 = 1e15, i32 = 1e9, u8 = 255 }
@@ -53,6 +54,8 @@ describe("the GPU gives exactly the CPU's", function()
           function(x)
             return x:argsort(2),
               x:argsort(2, { descending = true, count = shape[2] // 3 }),
+              x:argsort(2, { count = shape[2] // 4 }),
+              x:argsort(2, { descending = true, count = math.min(1025, shape[2]) }),
               x:argsort(2, { count = math.min(1000, shape[2]) }),
               x:argsort(2, { descending = true, count = math.min(70, shape[2]) }),
               x:argsort(2, { count = math.min(16, shape[2]) })
@@ -75,8 +78,15 @@ describe("the GPU gives exactly the CPU's", function()
 
   on_gpu("first places of a long row of equal numbers", function(device)
     for _, dtype in ipairs { "bf16", "f32", "f64" } do
-      local function first(x) return x:argsort(2, { count = 300 }) end
-      agrees(device, first, whole({ 2, 70000 }, 4, 4, dtype), dtype)
+      local function first(x) return x:argsort(2, { count = 300 }), x:argsort(2, { count = 9000 }) end
+      agrees(device, first, whole({ 16, 70000 }, 4, 4, dtype), dtype)
+    end
+  end)
+
+  on_gpu("first places of a long row whose numbers all come last", function(device)
+    local function first(x) return x:argsort(2, { count = 2000 }) end
+    for _, dtype in ipairs { "bf16", "f32", "f64" } do
+      agrees(device, first, dnn.full({ 120, 9001 }, 0 / 0, { device = "cpu" }):to(dtype), dtype)
     end
   end)
 
@@ -85,11 +95,13 @@ describe("the GPU gives exactly the CPU's", function()
       { 0 / 0, math.huge, -math.huge, 0.0, -0.0, 1, -1 },
       { device = "cpu" }
     )
-    local x = special:index_select(1, whole({ 9000 }, 1, 7, "i32"))
+    local x = special:index_select(1, whole({ 120 * 9000 }, 1, 7, "i32")):reshape { 120, 9000 }
     local function orders(own)
       return own:argsort(),
-        own:argsort(1, { count = 900 }),
-        own:argsort(1, { descending = true, count = 900 })
+        own:argsort(2, { count = 900 }),
+        own:argsort(2, { descending = true, count = 900 }),
+        own:argsort(2, { count = 2000 }),
+        own:argsort(2, { descending = true, count = 2000 })
     end
     for _, dtype in ipairs { "bf16", "f16", "f32", "f64" } do
       agrees(device, orders, x:to(dtype), dtype)

@@ -50,15 +50,23 @@ enum {
     GPU_SELECTED_SPAN = 4096, // the entries from which a block selects
 };
 
+// The high bytes of the rank at which the wanted entries of a row end, as a block has found them.
+typedef struct {
+    unsigned long long rank;
+    int missing;      // of the entries that have those bytes, how many are wanted
+    int below, equal; // in the row's earlier parts
+} gpu_cutoff;
+
 // The first `kept` places of each row are wanted. Blocks share a long row out in `parts`, which in
 // a radix sort have `span` entries each.
 typedef struct {
     const void *keys;
     void *from, *to;
-    int *places, *counts;
+    int *places, *counts, *last_counts;
+    gpu_cutoff *cutoffs;
     long long rows, length, parts, span, kept;
     long long next_length; // of the rows that a selection leaves
-    int pass;              // of a radix sort
+    int pass;              // of a radix sort, or of the search for its cutoff
 } gpu_sort_arguments;
 
 enum { GPU_SCAN_WARPS = 8, GPU_SCAN_EACH = 8 };

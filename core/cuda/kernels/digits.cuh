@@ -28,3 +28,43 @@ inline int sum_before(int own) {
         if (warp < threadIdx.x / 32) sum += by_warp[warp];
     return sum - own;
 }
+
+// The byte at which the `missing` least of the counted entries end.
+struct Border {
+    int digit, below, equal;
+};
+
+inline Border find_border(int count, int missing) {
+    __shared__ Border border;
+    const int below = sum_before(count);
+    if (below < missing && missing <= below + count) border = {(int)threadIdx.x, below, count};
+    __syncthreads();
+    return border;
+}
+
+// The stretch of a row that a block has.
+struct Part {
+    i64 row, start, end;
+
+    Part(const gpu_sort_arguments &arguments) {
+        const unsigned parts = arguments.parts;
+        row = blockIdx.x / parts, start = blockIdx.x % parts * arguments.span;
+        end = min(start + arguments.span, arguments.length);
+    }
+};
+
+// How often the thread's digit occurs in the block's row, and in its parts before the block's.
+struct Totals {
+    int in_row, in_earlier;
+};
+
+inline Totals sum_parts(const int *by_block, int parts) {
+    const int own = blockIdx.x % parts;
+    const int *counts = by_block + (i64)(blockIdx.x - own) * DIGITS + threadIdx.x;
+    Totals totals = {0, 0};
+    _Pragma("unroll 16") for (int part = 0; part < parts; part++) {
+        const int count = counts[part * DIGITS];
+        totals.in_row += count, totals.in_earlier += part < own ? count : 0;
+    }
+    return totals;
+}

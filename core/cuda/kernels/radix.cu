@@ -1,21 +1,22 @@
 // The sort of long rows: a stable pass for each byte of the ranks, from the lowest. A block takes a
 // part of a row, and has a thread for each value of a byte. It needs to know how often each value
 // occurs in the row's other parts, so those are counted by a launch of their own.
+//
+// sort.c defines IS_CUT, which says that the rows are what cutoff.cuh has left of longer ones.
 #include "cuda/kernels/digits.cuh"
 
 constexpr int EACH = GPU_RADIX_EACH, TILE = DIGITS * EACH, PASSES = sizeof(T);
 
+#if IS_CUT
+#include "cuda/kernels/cutoff.cuh"
+#endif
+
 // A block's work in one pass. Entries go back and forth between two buffers.
-struct Pass {
+struct Pass : Part {
     const gpu_sort_arguments &arguments;
     int number;
-    i64 row, start, end;
 
-    Pass(const gpu_sort_arguments &given, int pass) : arguments(given), number(pass) {
-        const unsigned parts = given.parts;
-        row = blockIdx.x / parts, start = blockIdx.x % parts * given.span;
-        end = min(start + given.span, given.length);
-    }
+    Pass(const gpu_sort_arguments &given, int pass) : Part(given), arguments(given), number(pass) {}
 
     void *buffer(int pass) const { return pass % 2 ? arguments.from : arguments.to; }
     int digit(Entry entry) const { return digit_of(entry, PLACE_BYTES + number); }
@@ -24,7 +25,7 @@ struct Pass {
     static int place(int i) { return (threadIdx.x / 32 * EACH + i) * 32 + threadIdx.x % 32; }
 
     void read(i64 tile, Entry (&own)[EACH]) const {
-        Source(arguments, row, number > 0 ? buffer(number - 1) : nullptr)
+        Source(arguments, row, number > 0 || IS_CUT ? buffer(number + 1) : nullptr)
             .read(tile + place(0), 32, own);
     }
 
@@ -104,15 +105,8 @@ KERNEL __launch_bounds__(DIGITS) count_parts(const gpu_sort_arguments arguments)
 }
 
 KERNEL __launch_bounds__(DIGITS) move_parts(const gpu_sort_arguments arguments) {
-    const Pass pass(arguments, arguments.pass);
-    const int parts = arguments.parts, own = blockIdx.x % parts;
-    const int *counts = arguments.counts + pass.row * parts * DIGITS + threadIdx.x;
-    int in_row = 0, in_earlier = 0;
-    _Pragma("unroll 16") for (int part = 0; part < parts; part++) {
-        const int count = counts[part * DIGITS];
-        in_row += count, in_earlier += part < own ? count : 0;
-    }
-    distribute(pass, sum_before(in_row) + in_earlier);
+    const Totals totals = sum_parts(arguments.counts, arguments.parts);
+    distribute(Pass(arguments, arguments.pass), sum_before(totals.in_row) + totals.in_earlier);
 }
 
 // A block that has a whole row waits for no other, so it makes all passes.

@@ -7,19 +7,6 @@
 
 #include "cuda/kernels/digits.cuh"
 
-// The byte at which the `missing` least of the counted entries end.
-struct Border {
-    int digit, below, equal;
-};
-
-inline Border find_border(int count, int missing) {
-    __shared__ Border border;
-    const int below = sum_before(count);
-    if (below < missing && missing <= below + count) border = {(int)threadIdx.x, below, count};
-    __syncthreads();
-    return border;
-}
-
 KERNEL __launch_bounds__(DIGITS) select_least(const gpu_sort_arguments arguments) {
     constexpr int EACH = GPU_SELECTED_SPAN / DIGITS;
     __shared__ int counts[DIGITS], written;
