@@ -95,19 +95,23 @@ describe("channels are padded", function()
   end
   local function matmul(x, w) return x:matmul(w) end
   local function einsum(x, w) return dnn.einsum("ij,jk->ki", x, w) end
+  local function after_tanh(x, w) return ops.linear(x:tanh(), w) end
   local function tied(x, w) return x:matmul(w:transpose()) end
   for _, case in ipairs {
     { "for a linear layer with many rows", { { 2, 256, 3 }, { 5, 3 }, { 5 } }, ops.linear, 0 },
     { "for a linear layer with odd inputs", { { 32, 9 }, { 8, 9 }, { 8 } }, ops.linear, 0 },
     { "for a head with few rows", { { 8, 16 }, { 11, 16 } }, ops.linear, 0 },
-    { "for a product with one matrix", { { 2, 16, 25 }, { 25, 3 } }, matmul, 0 },
-    { "for a product with a transposed matrix", { { 32, 5 }, { 27, 5 } }, tied, 0 },
-    { "for an einsum with one matrix", { { 32, 25 }, { 25, 3 } }, einsum, 0 },
+    { "for a product with one matrix", { { 2, 16, 15 }, { 15, 3 } }, matmul, 0 },
+    { "for a product with a transposed matrix", { { 32, 5 }, { 13, 5 } }, tied, 0 },
+    { "for an einsum with one matrix", { { 32, 15 }, { 15, 3 } }, einsum, 0 },
     { "for a batch of one matrix", { { 2, 4, 24 }, { 1, 24, 10 } }, matmul, 0 },
     { "for a matrix with odd rows", { { 8, 24 }, { 24, 10 } }, matmul, 0 },
     { "but not for few rows of odd inputs", { { 8, 1025 }, { 8, 1025 } }, ops.linear, 3 },
     { "but not for a small product", { { 64, 5 }, { 5, 3 } }, matmul, 3, large = switches.large },
     { "but not for a thin matrix", { { 64, 58 }, { 16, 58 } }, ops.linear, 3 },
+    { "but not for a wider one with two odd sides", { { 64, 150 }, { 150, 150 } }, ops.linear, 3 },
+    { "for a wider one with one odd side", { { 64, 150 }, { 152, 150 } }, ops.linear, 0 },
+    { "for a thin matrix whose input needs no copy", { { 64, 58 }, { 16, 58 } }, after_tanh, 0 },
     { "but not for a single row", { { 1, 1024 }, { 3, 1024 } }, ops.linear, 3 },
   } do
     it(case[1], function()

@@ -81,7 +81,7 @@ local function transposed(x) return x:original():transpose(#x.shape - 1, #x.shap
 local function times_matrix(x, matrix, gradient_dtype)
   local inputs, outputs, last = matrix.shape[1], matrix.shape[2], #x.shape
   local count, resized = x:count() // inputs, padding.resized
-  local wide_inputs, wide_outputs = padding.product_widths(count, inputs, outputs, x.dtype)
+  local wide_inputs, wide_outputs = padding.product_widths(x, outputs)
   local rows = resized(x:reshape { count, inputs }, 2, 1, wide_inputs)
   local wide = padding.padded_matrix(matrix, wide_inputs, wide_outputs)
   local y = product(rows, wide, nil, shapes.with(x.shape, last, wide_outputs))
@@ -107,8 +107,7 @@ local function gains_by_padding(left, right)
   if rank > #strides or right:count() > inputs * outputs or strides[#strides] ~= 1 then
     return false
   end
-  local wide_inputs, wide_outputs =
-    padding.product_widths(left:count() // inputs, inputs, outputs, left.dtype)
+  local wide_inputs, wide_outputs = padding.product_widths(left, outputs)
   return wide_inputs > inputs or wide_outputs > outputs
 end
 

@@ -42,10 +42,8 @@ function convolve.run(kind, a, b, window, shape)
   local groups, filters = window.groups, kind == "conv_filter" and shape or b.shape
   local images = a:count() + (kind == "conv_filter" and b:count() or shapes.count(shape))
   local is_product = groups * filters[3] * filters[4] * window.stride[1] * window.stride[2] == 1
-  -- What is yet to be computed gets its zeros from the sweep that computes it, without a copy.
-  local needs_copy = a:original():root().kind ~= "map"
   local pads = padding.pays(a.dtype, images)
-    and not (is_product and needs_copy and padding.is_thin(filters[2], filters[1], a.dtype))
+    and not (is_product and padding.is_thin(a, filters[2], filters[1]))
   if not pads then return call(kind, a, b, window, shape) end
   local inputs, outputs = padding.fast_widths(filters, groups, a.dtype)
   local padded = padding.padded

@@ -142,15 +142,19 @@ function padding.fast_widths(filters, groups, dtype)
 end
 
 ---Whether a matrix is so thin that multiplying by it takes less time than copying the activations
----of its odd side. Only timing finds the kernels for that.
+---of its odd sides. Only timing finds the kernels for that.
+---@param x dnn.Value the activations that it multiplies
 ---@param inputs integer
 ---@param outputs integer
----@param dtype dnn.Dtype
 ---@return boolean
-function padding.is_thin(inputs, outputs, dtype)
-  if not trace.active.is_tuned then return false end
-  local wide_inputs, wide_outputs = padding.fast_widths({ outputs, inputs }, 1, dtype)
-  local function outweighs(odd, other) return odd > 32 and odd <= 512 and other <= 128 end
+function padding.is_thin(x, inputs, outputs)
+  -- What is yet to be computed gets its zeros from the sweep that computes it, without a copy.
+  if x:original():root().kind == "map" or not trace.active.is_tuned then return false end
+  local wide_inputs, wide_outputs = padding.fast_widths({ outputs, inputs }, 1, x.dtype)
+  local lesser, greater = math.min(inputs, outputs), math.max(inputs, outputs)
+  if greater > 512 then return false end
+  if wide_inputs > inputs and wide_outputs > outputs then return greater > 16 and lesser <= 160 end
+  local function outweighs(odd, other) return odd > 16 and other <= (odd > 32 and 128 or 32) end
   return wide_inputs > inputs and outweighs(inputs, outputs)
     or wide_outputs > outputs and outweighs(outputs, inputs)
 end
@@ -165,17 +169,17 @@ local function least_work(is_costly)
 end
 
 ---The widths at which rows are best multiplied by a matrix. A vector has kernels of its own.
----@param rows integer
----@param inputs integer
+---@param x dnn.Value [..., inputs]
 ---@param outputs integer
----@param dtype dnn.Dtype
 ---@return integer inputs
 ---@return integer outputs
-function padding.product_widths(rows, inputs, outputs, dtype)
+function padding.product_widths(x, outputs)
   local FEW_ROWS, TILE_ROWS = 32, 64
+  local dtype, inputs = x.dtype, x.shape[#x.shape]
+  local rows = x:count() // inputs
   local may_pad = trace.active and padding.is_for_tensor_cores(dtype)
   if not may_pad or math.min(rows, inputs, outputs) == 1 then return inputs, outputs end
-  if padding.is_thin(inputs, outputs, dtype) then return inputs, outputs end
+  if padding.is_thin(x, inputs, outputs) then return inputs, outputs end
   local wide_inputs, wide_outputs = padding.fast_widths({ outputs, inputs }, 1, dtype)
   -- Odd inputs take more launches to pad than odd outputs do. But only timing finds good kernels
   -- for their gradients: cuBLASLt's first choice can be many times slower.
