@@ -50,8 +50,10 @@ static gpu_sort_arguments in_parts(const gpu_device *gpu, gpu_sort_arguments siz
 }
 
 static void shape_radix(const gpu_device *gpu, sort_shape *self) {
-    const gpu_sort_arguments sizes = self->sizes = in_parts(gpu, self->sizes, self->sizes.length);
-    self->method = BY_RADIX, self->threads = GPU_RADIX;
+    const gpu_sort_arguments sizes = in_parts(gpu, self->sizes, self->sizes.length);
+    self->method = BY_RADIX, self->threads = GPU_RADIX, self->sizes = sizes;
+    // Finding the cutoff reads the keys once for each of their bytes and once more. That pays only
+    // if it spares most of them several passes of the sort.
     const bool is_large = sizes.rows * sizes.length >= LEAST_CUT;
     self->is_cut = is_large && self->key_bytes > 1 && sizes.kept <= sizes.length / 4;
     const int64_t sorted = self->is_cut ? sizes.kept : sizes.length;
@@ -59,11 +61,13 @@ static void shape_radix(const gpu_device *gpu, sort_shape *self) {
     if (self->key_bytes > 1) self->to_bytes = bytes;
     if (self->key_bytes > 2 || self->is_cut) self->from_bytes = bytes;
     const size_t blocks = (size_t)(sizes.rows * sizes.parts);
+    const size_t table_bytes = blocks * GPU_RADIX * sizeof(int);
+    if (sizes.parts > 1) self->count_bytes = table_bytes;
+    if (!self->is_cut) return;
     // A search for the cutoff reads one pass's counts while it writes the next one's. The sort
     // that follows has less than twice its blocks.
-    const size_t tables = self->is_cut ? 2 : sizes.parts > 1;
-    self->count_bytes = tables * blocks * GPU_RADIX * sizeof(int);
-    if (self->is_cut) self->cutoff_bytes = blocks * sizeof(gpu_cutoff);
+    self->count_bytes = 2 * table_bytes;
+    self->cutoff_bytes = (size_t)dnn_round_up((int64_t)(blocks * sizeof(gpu_cutoff)), 256);
 }
 
 static sort_shape shape_of(const gpu_device *gpu, const dnn_op *op) {
@@ -117,7 +121,7 @@ static dnn_status run_cut(gpu_device *gpu, const gpu_module *module, const sort_
     const gpu_grid grid = grid_of(pass.rows * pass.parts, shape->threads);
     int *spare = pass.counts + pass.rows * pass.parts * GPU_RADIX;
     for (; pass.pass < shape->key_bytes; pass.pass++) {
-        DNN_TRY(gpu_launch(gpu, module, "count_open", grid, &pass));
+        DNN_TRY(gpu_launch(gpu, module, "count_undecided", grid, &pass));
         pass.last_counts = pass.counts, pass.counts = spare, spare = pass.last_counts;
     }
     pass.to = pass.from;

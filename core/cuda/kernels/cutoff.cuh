@@ -1,6 +1,6 @@
-// Shortens long rows of which many places, but not most, are wanted. Each pass counts one byte of
-// the ranks, from the highest, and so finds one more of the rank at which the `kept` least end.
-// Those entries are then copied in the row's order, which a radix sort needs to stay stable.
+// Shortens long rows of which a small share, but over a thousand places, are wanted. Each pass
+// counts one byte of the ranks, from the highest, and so finds that byte of the rank at which the
+// `kept` least end. Those are then copied in the row's order, which keeps the radix sort stable.
 //
 // radix.cu includes this file, after its EACH, TILE and PASSES.
 #pragma once
@@ -25,7 +25,8 @@ inline gpu_cutoff refine(const gpu_sort_arguments &arguments) {
     return refined;
 }
 
-KERNEL __launch_bounds__(DIGITS) count_open(const gpu_sort_arguments arguments) {
+// Counts the next byte of the entries whose higher bytes are the cutoff's.
+KERNEL __launch_bounds__(DIGITS) count_undecided(const gpu_sort_arguments arguments) {
     __shared__ int counts[DIGITS];
     const Part part(arguments);
     const gpu_cutoff cutoff = refine(arguments);

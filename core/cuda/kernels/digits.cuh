@@ -16,7 +16,8 @@ inline int digit_of(Wide entry, int byte) {
 
 // The sum of the `own` of the block's earlier threads.
 inline int sum_before(int own) {
-    __shared__ int by_warp[WARPS];
+    // It is read in vectors, which without this alignment would overlap its neighbours.
+    alignas(16) __shared__ int by_warp[WARPS];
     int sum = own;
     UNROLLED (int gap = 1; gap < 32; gap *= 2) {
         const int other = __shfl_up_sync(~0u, sum, gap);
