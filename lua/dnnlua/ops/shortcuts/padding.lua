@@ -141,20 +141,27 @@ function padding.fast_widths(filters, groups, dtype)
   return width, width
 end
 
----Whether a matrix is so thin that multiplying by it takes less time than copying the activations
----of its odd sides. Only timing finds the kernels for that.
----@param x dnn.Value the activations that it multiplies
+---Whether a product is faster as it is, because its matrix is so thin that multiplying by it takes
+---less time than copying the activations of its odd sides. Only timing finds the kernels for that.
+---@param x dnn.Value the activations that it reads, of either side
 ---@param inputs integer
 ---@param outputs integer
 ---@return boolean
 function padding.is_thin(x, inputs, outputs)
-  -- What is yet to be computed gets its zeros from the sweep that computes it, without a copy.
+  -- These widths are where the two ways took equally long on an H100.
+  local TINY, NARROW, THIN, THIN_IF_BOTH_ODD, WIDEST = 16, 32, 128, 160, 512
+  -- A product that follows a sweep usually leads to another, and sweeps can read and write padded
+  -- tensors. They need a copy only if something else wants those tensors dense.
   if x:original():root().kind == "map" or not trace.active.is_tuned then return false end
   local wide_inputs, wide_outputs = padding.fast_widths({ outputs, inputs }, 1, x.dtype)
   local lesser, greater = math.min(inputs, outputs), math.max(inputs, outputs)
-  if greater > 512 then return false end
-  if wide_inputs > inputs and wide_outputs > outputs then return greater > 16 and lesser <= 160 end
-  local function outweighs(odd, other) return odd > 16 and other <= (odd > 32 and 128 or 32) end
+  if greater > WIDEST then return false end
+  if wide_inputs > inputs and wide_outputs > outputs then
+    return greater > TINY and lesser <= THIN_IF_BOTH_ODD
+  end
+  local function outweighs(odd, other)
+    return odd > NARROW and other <= THIN or odd > TINY and other <= NARROW
+  end
   return wide_inputs > inputs and outweighs(inputs, outputs)
     or wide_outputs > outputs and outweighs(outputs, inputs)
 end
