@@ -77,7 +77,8 @@ function ops.sort(x, dim, settings)
   return x:gather(dim or -1, indices), indices
 end
 
----The `k` largest along a dimension, by default the last, with the largest first.
+---The `k` largest along a dimension, by default the last, with the largest first. Ties and NaN
+---are ordered as by `argsort`.
 ---@param x dnn.Tensor
 ---@param k integer
 ---@param dim? integer
