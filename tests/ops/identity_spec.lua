@@ -85,6 +85,25 @@ describe("a first layer is packed", function()
       assert.equal(1, first_conv(steps).window.size[2])
     end)
   end
+
+  it("with any window, and so is the gradient of its image", function()
+    local next_bits = require("dnnlua.ops.random").stream(3)
+    local function up_to(most) return (next_bits() >> 1) % most + 1 end
+    for _ = 1, 60 do
+      local channels, rows, columns = up_to(4), up_to(5), up_to(7) + 1
+      local window = { stride = { up_to(4), up_to(5) }, pad = { up_to(4) - 1, up_to(6) - 1 } }
+      local down, across = window.stride[1] == 1 and up_to(3) or 1, up_to(channels <= 2 and 3 or 1)
+      window.dilation = { down, across }
+      local height, width = (rows - 1) * down + up_to(9), (columns - 1) * across + up_to(20)
+      local image = { up_to(2), channels, height, width }
+      local steps = check(
+        { image, { up_to(9), channels, rows, columns } },
+        function(x, w) return ops.conv2d(x, w, nil, window) end
+      )
+      local function is_wide(step) return step.window and step.window.size[2] > 1 end
+      assert.equal(0, count(steps, is_wide))
+    end
+  end)
 end)
 
 describe("channels are padded", function()

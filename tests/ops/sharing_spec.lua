@@ -108,6 +108,30 @@ describe("the GPU gives exactly the CPU's", function()
     end
   end)
 
+  for _, case in ipairs {
+    { { 8, 1, 11, 11 }, { pad = 5 } },
+    { { 16, 3, 7, 7 }, { pad = 3, stride = 2 } },
+    { { 8, 3, 3, 3 }, { pad = 4, dilation = 4 } },
+    { { 8, 1, 1, 40 }, {} },
+  } do
+    on_gpu("gradient of the image behind first filters of " .. spell(case[1]), function(device)
+      for dtype, precision in pairs { bf16 = "bf16", f16 = "fp16", f32 = "tf32" } do
+        local w = whole(case[1], -1, 1, dtype)
+        local function step(x, filters)
+          local y = ops.conv2d(x, filters, nil, case[2])
+          y:backward { gradient = y:detach():sign() }
+          return y
+        end
+        agrees(device, function(own)
+          local leaf = dnn.parameter(own:clone())
+          local run = own.device == w.device and step
+            or dnn.compile(step, { precision = precision })
+          return run(leaf, w:to(own.device)), leaf.grad
+        end, whole({ 2, case[1][2], 30, 53 }, -1, 1, dtype), dtype)
+      end
+    end)
+  end
+
   on_gpu("gradient of a sort in 16 bits", function(device)
     for _, count in ipairs { 3001, 77 } do
       local first = dnn.compile(function(x)

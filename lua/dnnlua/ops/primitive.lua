@@ -70,4 +70,17 @@ function primitive.along(step, x, dim, size, dtype, ...)
   return Value.call(step, { source, ... }, { result })[1]
 end
 
+---@param kind dnn.ConvKind
+---@param a dnn.Value
+---@param b dnn.Value
+---@param window dnn.Window
+---@param shape dnn.Shape of the result
+---@param seen_as? dnn.Shape what the primitive takes the result's shape to be
+---@return dnn.Value
+function primitive.convolution(kind, a, b, window, shape, seen_as)
+  local step = { kind = kind, window = window, tf32 = primitive.allows_tf32() }
+  local result = { shape = shape, dtype = a.dtype, seen_as = seen_as }
+  return (primitive.call(step, { a, b }, { result }))
+end
+
 return primitive

@@ -3,6 +3,7 @@
 local Value = require "dnnlua.graph.value"
 local attach = require "dnnlua.compile.attach"
 local centre = require "dnnlua.ops.shortcuts.centre"
+local packing = require "dnnlua.ops.shortcuts.packing"
 local padding = require "dnnlua.ops.shortcuts.padding"
 local primitive = require "dnnlua.ops.primitive"
 local shapes = require "dnnlua.graph.shape"
@@ -10,26 +11,12 @@ local switches = require "dnnlua.compile.switches"
 local trace = require "dnnlua.graph.trace"
 local windows = require "dnnlua.ops.window"
 
-local convolve = {}
+local call = primitive.convolution
 
--- A first layer that grows its input this much costs little more than writing its result.
-local CHEAP_GROWTH = 3
+local convolve = {}
 
 ---@alias dnn.ConvBackward fun(dy: dnn.Value): dnn.Value, dnn.Value gives dx and dw
 ---@alias dnn.ConvKind "conv"|"conv_data"|"conv_filter"
-
----@param kind dnn.ConvKind
----@param a dnn.Value
----@param b dnn.Value
----@param window dnn.Window
----@param shape dnn.Shape of the result
----@param seen_as? dnn.Shape what the primitive takes the result's shape to be
----@return dnn.Value
-local function call(kind, a, b, window, shape, seen_as)
-  local step = { kind = kind, window = window, tf32 = primitive.allows_tf32() }
-  local result = { shape = shape, dtype = a.dtype, seen_as = seen_as }
-  return (primitive.call(step, { a, b }, { result }))
-end
 
 ---One of the three forms, with zero channels added where they make it faster.
 ---@param kind dnn.ConvKind
@@ -140,99 +127,6 @@ function convolve.is_pointwise(window)
   return window.groups == 1 and reach == 1 and math.max(table.unpack(window.pad_before)) == 0
 end
 
----Memory seen in row-major order under another shape.
----@param x dnn.Value dense
----@param shape dnn.Shape
----@return dnn.Value
-local function memory_as(x, shape) return x:view(shape, shapes.row_major(shape), 0) end
-
----The reverse: a row-major value's memory as a tensor's.
----@param x dnn.Value
----@param shape dnn.Shape
----@return dnn.Value
-local function memory_of(x, shape) return x:view(shape, shapes.strides(shape), 0) end
-
----@param like dnn.Value
----@param shape dnn.Shape
----@return dnn.Value
-local function zeros(like, shape) return Value.blank(shape, like.dtype, like.device):assign(0) end
-
----@param number integer
----@return integer
-local function round_up(number) return (number + 7) // 8 * 8 end
-
----The image's rows, zero-padded, cut into overlapping runs that become the channels of a new image.
----@param x dnn.Value
----@param window dnn.Window
----@param shape dnn.Shape of the new image
----@param step integer the pixels from one run to the next
----@return dnn.Value
-local function cut_runs(x, window, shape, step)
-  local channels, stack = x.shape[2], window.stride[1]
-  local length, top, left = shape[2] // stack, window.pad_before[1], window.pad_before[2]
-  local margin = round_up(left) -- keeps the rows aligned
-  local reach = margin - left + (shape[4] - 1) * step + (length + channels - 1) // channels
-  local height, width =
-    math.max(shape[3] * stack, top + x.shape[3]), round_up(math.max(reach, margin + x.shape[4]))
-  local padded = zeros(x, { x.shape[1], channels, height, width })
-  padded = padded:narrow(3, top + 1, x.shape[3]):narrow(4, margin + 1, x.shape[4]):assign(x)
-  local row = width * channels
-  local runs = padded:view(
-    { shape[1], shape[3], shape[4], stack, length },
-    { height * row, stack * row, step * channels, row, 1 },
-    (margin - left) * channels
-  )
-  return memory_of(runs:copy(), shape)
-end
-
----A first layer has too few channels. So the filter's whole width, and as many rows as the stride
----skips, become channels; and neighbouring outputs are computed together, as more filters.
----@param x dnn.Value
----@param w dnn.Value
----@param window dnn.Window
----@param shape dnn.Shape
----@return dnn.Value, dnn.ConvBackward
-local function packed(x, w, window, shape)
-  local filters, channels, rows, columns = table.unpack(w.shape)
-  local stack, stride, together = window.stride[1], window.stride[2], 1
-  while shape[4] % (2 * together) == 0 and 2 * together * filters <= 128 do
-    together = 2 * together
-  end
-  local length, height =
-    round_up((columns + (together - 1) * stride) * channels), (rows + stack - 1) // stack
-  local output = { shape[1], together * filters, shape[3], shape[4] // together }
-  local runs = cut_runs(
-    x,
-    window,
-    { shape[1], stack * length, shape[3] + height - 1, output[4] },
-    together * stride
-  )
-
-  -- Each filter stands in the new ones once for each of those outputs, shifted along its run.
-  local copies, size = { together, filters, 1, rows, columns * channels }, height * stack * length
-  local strides = { filters * size + stride * channels, size, 0, length, 1 }
-  local wide = zeros(w, { output[2], stack * length, height, 1 })
-  wide = wide:view(copies, strides, 0):assign(memory_as(w, shapes.with(copies, 1, 1)))
-
-  local column, input_shape = windows.new({ height, 1 }, { stride = 1, pad = 0 }), x.shape
-  local y = call("conv", runs, wide, column, shape, output)
-  y.is_cheap = y:count() >= CHEAP_GROWTH * runs:count()
-  return y,
-    function(dy)
-      local dwide = call("conv_filter", runs, memory_of(dy, output), column, wide.shape)
-      local dw = memory_of(dwide:view(copies, strides, 0):sum({ 1 }):dense(), w.shape)
-      return convolve.run("conv_data", dy, w, window, input_shape), dw
-    end
-end
-
----@param w dnn.Value
----@param window dnn.Window
----@return boolean
-local function is_first_layer(w, window)
-  local is_dense = window.groups == 1 and math.max(table.unpack(window.dilation)) == 1
-  return is_dense and w.shape[2] <= 4 and w.shape[4] > 1 and padding.is_for_tensor_cores(w.dtype)
-end
-
 ---Kernels can take batch norm's sums as they go, given a centre. One that ignores the padding is
 ---only near the mean if the filter fits within the image.
 ---@param y dnn.Value
@@ -265,7 +159,7 @@ end
 ---@return dnn.ConvBackward backward
 function convolve.forward(x, w, window, shape)
   w = w:dense()
-  local y, backward = (is_first_layer(w, window) and packed or direct)(x, w, window, shape)
+  local y, backward = (packing.suits(w, window) and packing.convolve or direct)(x, w, window, shape)
   offer_centre(y, x, w, window)
   return y, function(dy) return backward(dy:dense()) end
 end
