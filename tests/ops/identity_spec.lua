@@ -86,13 +86,19 @@ describe("a first layer is packed", function()
     end)
   end
 
+  it("but not the gradient of the image behind a long filter", function()
+    local steps = check({ { 1, 1, 1, 100 }, { 2, 1, 1, 60 } }, ops.conv2d)
+    local function is_whole(step) return step.kind == "conv_data" and step.window.size[2] == 60 end
+    assert.equal(1, count(steps, is_whole))
+  end)
+
   it("with any window, and so is the gradient of its image", function()
     local next_bits = require("dnnlua.ops.random").stream(3)
     local function up_to(most) return (next_bits() >> 1) % most + 1 end
     for _ = 1, 60 do
       local channels, rows, columns = up_to(4), up_to(5), up_to(7) + 1
       local window = { stride = { up_to(4), up_to(5) }, pad = { up_to(4) - 1, up_to(6) - 1 } }
-      local down, across = window.stride[1] == 1 and up_to(3) or 1, up_to(channels <= 2 and 3 or 1)
+      local down, across = window.stride[1] == 1 and up_to(3) or 1, up_to(4 // channels)
       window.dilation = { down, across }
       local height, width = (rows - 1) * down + up_to(9), (columns - 1) * across + up_to(20)
       local image = { up_to(2), channels, height, width }

@@ -111,7 +111,7 @@ describe("the GPU gives exactly the CPU's", function()
   for _, case in ipairs {
     { { 8, 1, 11, 11 }, { pad = 5 } },
     { { 16, 3, 7, 7 }, { pad = 3, stride = 2 } },
-    { { 8, 3, 3, 3 }, { pad = 4, dilation = 4 } },
+    { { 8, 1, 5, 5 }, { pad = 4, dilation = 4 } },
     { { 8, 1, 1, 40 }, {} },
   } do
     on_gpu("gradient of the image behind first filters of " .. spell(case[1]), function(device)

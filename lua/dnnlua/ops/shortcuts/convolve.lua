@@ -49,7 +49,7 @@ function convolve.run(kind, a, b, window, shape)
   return padding.resized(result, 2, groups, shape[2] // groups)
 end
 
--- In every backward below, dw comes first, so that the next sweep finds dx in the cache.
+-- In every backward, dw comes first, so that the next sweep finds dx in the cache.
 
 ---@param x dnn.Value
 ---@param w dnn.Value
@@ -161,7 +161,13 @@ function convolve.forward(x, w, window, shape)
   w = w:dense()
   local y, backward = (packing.suits(w, window) and packing.convolve or direct)(x, w, window, shape)
   offer_centre(y, x, w, window)
-  return y, function(dy) return backward(dy:dense()) end
+  local input_shape = x.shape
+  return y,
+    function(dy)
+      dy = dy:dense()
+      local dx, dw = backward(dy)
+      return dx or convolve.run("conv_data", dy, w, window, input_shape), dw
+    end
 end
 
 return convolve

@@ -13,7 +13,6 @@ local packing = {}
 
 -- A first layer that grows its input this much costs little more than writing its result.
 local CHEAP_GROWTH = 3
-local LONGEST_DILATED = 48
 
 ---Memory seen in row-major order under another shape.
 ---@param x dnn.Value dense
@@ -60,6 +59,26 @@ local function cut_runs(x, window, shape, step)
   return memory_of(runs:copy(), shape)
 end
 
+---The steps that the filters of one run reach across.
+---@param window dnn.Window
+---@param step integer
+---@return integer
+local function count_pieces(window, step)
+  local reach = windows.span(window, 2) + step - window.stride[2]
+  return (reach + step - 1) // step
+end
+
+---Whether the image's gradient is better taken from that of the runs. Long runs take much memory,
+---and small filters gain too little for their partial sums to be rounded to 16 bits.
+---@param window dnn.Window
+---@param step integer
+---@param dtype dnn.Dtype
+---@return boolean
+local function is_worth_joining(window, step, dtype)
+  local is_small = window.size[1] * window.size[2] <= 9 and (dtype == "bf16" or dtype == "f16")
+  return not is_small and count_pieces(window, step) <= 48
+end
+
 ---The gradient of `cut_runs`: each pixel gets the sum of its places in the runs that overlap it.
 ---@param runs dnn.Value
 ---@param window dnn.Window
@@ -73,8 +92,7 @@ local function join_runs(runs, window, shape, step)
   local across = math.max(runs.shape[4], (left + shape[4] + step - 1) // step)
 
   -- A run is some pieces of one step each. Zeros stand for the runs that are missing at the edges.
-  local piece = step * channels
-  local pieces = (windows.span(window, 2) - window.stride[2] + 2 * step - 1) // step
+  local piece, pieces = step * channels, count_pieces(window, step)
   local room = round_up(math.max(length, pieces * piece))
   local whole = zeros(runs, { images, height, pieces - 1 + across, stack, room })
   local known = { images, runs.shape[3], runs.shape[4], stack, length }
@@ -100,7 +118,8 @@ end
 ---@param w dnn.Value
 ---@param window dnn.Window
 ---@param shape dnn.Shape
----@return dnn.Value, dnn.ConvBackward
+---@return dnn.Value y
+---@return fun(dy: dnn.Value): dnn.Value?, dnn.Value backward gives dw, and dx if that pays
 function packing.convolve(x, w, window, shape)
   local filters, channels, rows, columns = table.unpack(w.shape)
   local stack, stride, together = window.stride[1], window.stride[2], 1
@@ -134,6 +153,7 @@ function packing.convolve(x, w, window, shape)
       local wide_dy = memory_of(dy, output)
       local dwide = call("conv_filter", runs, wide_dy, column, wide.shape)
       local dw = memory_of(dwide:view(copies, strides, 0):sum({ 1 }):dense(), w.shape)
+      if not is_worth_joining(window, together * stride, dy.dtype) then return nil, dw end
       local druns = call("conv_data", wide_dy, wide, column, runs.shape)
       return join_runs(druns, window, input_shape, together * stride), dw
     end
@@ -143,12 +163,10 @@ end
 ---@param window dnn.Window
 ---@return boolean
 function packing.suits(w, window)
-  local is_first = window.groups == 1 and w.shape[2] <= 4 and w.shape[4] > 1
-  -- Stacked rows must be neighbours, and a run holds the gaps of a dilated filter too.
+  -- A run holds the gaps of a dilated filter too, and stacked rows must be neighbours.
+  local is_narrow = w.shape[2] * window.dilation[2] <= 4 and w.shape[4] > 1
   local can_stack = window.dilation[1] == 1 or window.stride[1] == 1
-  local is_short = window.dilation[2] == 1
-    or windows.span(window, 2) * w.shape[2] <= LONGEST_DILATED
-  return is_first and can_stack and is_short and padding.is_for_tensor_cores(w.dtype)
+  return window.groups == 1 and is_narrow and can_stack and padding.is_for_tensor_cores(w.dtype)
 end
 
 return packing
