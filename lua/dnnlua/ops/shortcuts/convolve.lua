@@ -49,21 +49,19 @@ function convolve.run(kind, a, b, window, shape)
   return padding.resized(result, 2, groups, shape[2] // groups)
 end
 
--- In every backward, dw comes first, so that the next sweep finds dx in the cache.
-
 ---@param x dnn.Value
 ---@param w dnn.Value
 ---@param window dnn.Window
 ---@param shape dnn.Shape
----@return dnn.Value, dnn.ConvBackward
+---@return dnn.Value y
+---@return fun(dy: dnn.Value): dnn.Value backward gives dw
 local function direct(x, w, window, shape)
   local dense = x:dense()
   return convolve.run("conv", dense, w, window, shape),
     function(dy)
       -- If x is a copy whose source has changed since, the copy has to be made after all.
       local kept = dense:root().superseded and x:dense() or dense
-      local dw = convolve.run("conv_filter", kept, dy, window, w.shape)
-      return convolve.run("conv_data", dy, w, window, x.shape), dw
+      return convolve.run("conv_filter", kept, dy, window, w.shape)
     end
 end
 
@@ -165,7 +163,8 @@ function convolve.forward(x, w, window, shape)
   return y,
     function(dy)
       dy = dy:dense()
-      local dx, dw = backward(dy)
+      -- dw comes first, so that the next sweep finds dx in the cache.
+      local dw, dx = backward(dy)
       return dx or convolve.run("conv_data", dy, w, window, input_shape), dw
     end
 end

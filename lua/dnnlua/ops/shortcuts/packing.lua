@@ -59,14 +59,17 @@ local function cut_runs(x, window, shape, step)
   return memory_of(runs:copy(), shape)
 end
 
----The steps that the filters of one run reach across.
+---The pixels that the filters of one run reach across.
 ---@param window dnn.Window
 ---@param step integer
 ---@return integer
-local function count_pieces(window, step)
-  local reach = windows.span(window, 2) + step - window.stride[2]
-  return (reach + step - 1) // step
-end
+local function reach_of_run(window, step) return windows.span(window, 2) + step - window.stride[2] end
+
+---The steps that cover that reach.
+---@param window dnn.Window
+---@param step integer
+---@return integer
+local function count_pieces(window, step) return (reach_of_run(window, step) + step - 1) // step end
 
 ---Whether the image's gradient is better taken from that of the runs. Long runs take much memory,
 ---and small filters gain too little for their partial sums to be rounded to 16 bits.
@@ -105,7 +108,7 @@ local function join_runs(runs, window, shape, step)
     local sizes = { images, height, stack, across, piece }
     return whole:view(sizes, { by[1], by[2], by[4], by[3], 1 }, offset)
   end
-  local sum = term(1):cast(runs.dtype == "f64" and "f64" or "f32")
+  local sum = term(1):widened()
   for number = 2, pieces do
     sum = sum + term(number)
   end
@@ -119,23 +122,23 @@ end
 ---@param window dnn.Window
 ---@param shape dnn.Shape
 ---@return dnn.Value y
----@return fun(dy: dnn.Value): dnn.Value?, dnn.Value backward gives dw, and dx if that pays
+---@return fun(dy: dnn.Value): dnn.Value, dnn.Value? backward gives dw, and dx if that pays
 function packing.convolve(x, w, window, shape)
   local filters, channels, rows, columns = table.unpack(w.shape)
   local stack, stride, together = window.stride[1], window.stride[2], 1
   while shape[4] % (2 * together) == 0 and 2 * together * filters <= 128 do
     together = 2 * together
   end
-  local length, height =
-    round_up((windows.span(window, 2) + (together - 1) * stride) * channels),
-    (rows + stack - 1) // stack
+  local step = together * stride
+  local length = round_up(reach_of_run(window, step) * channels)
+  local height = (rows + stack - 1) // stack
   local down, across = table.unpack(window.dilation)
   local output = { shape[1], together * filters, shape[3], shape[4] // together }
   local runs = cut_runs(
     x,
     window,
     { shape[1], stack * length, shape[3] + (height - 1) * down, output[4] },
-    together * stride
+    step
   )
 
   -- Each filter stands in the new ones once for each of those outputs, shifted along its run.
@@ -153,9 +156,9 @@ function packing.convolve(x, w, window, shape)
       local wide_dy = memory_of(dy, output)
       local dwide = call("conv_filter", runs, wide_dy, column, wide.shape)
       local dw = memory_of(dwide:view(copies, strides, 0):sum({ 1 }):dense(), w.shape)
-      if not is_worth_joining(window, together * stride, dy.dtype) then return nil, dw end
+      if not is_worth_joining(window, step, dy.dtype) then return dw end
       local druns = call("conv_data", wide_dy, wide, column, runs.shape)
-      return join_runs(druns, window, input_shape, together * stride), dw
+      return dw, join_runs(druns, window, input_shape, step)
     end
 end
 
